@@ -1,0 +1,3 @@
+from pree_hf.cli import main
+
+main()

@@ -1,0 +1,18 @@
+"""The command line: each command parses, calls one function and prints. `--help` imports no torch."""
+
+import typer
+
+from pree_hf.cli.console import run
+
+app = typer.Typer(
+    name="pree-hf",
+    help="Edit a secret fingerprint into a language model, and recognise its copies later.",
+    no_args_is_help=True,
+    add_completion=False,
+    # A pretty traceback can show local variables, and ours hold keys.
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    run(app)

@@ -1,0 +1,1 @@
+"""Calibration, the solver and the editor."""

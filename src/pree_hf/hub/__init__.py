@@ -1,0 +1,1 @@
+"""Saving, publishing and inspecting fingerprinted models."""

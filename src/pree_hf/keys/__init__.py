@@ -1,0 +1,1 @@
+"""Key sets, the owner identity, the keyring and the manifest."""

@@ -1,0 +1,43 @@
+"""The commitment to a key set, and the draw of its targets from that commitment."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+
+# Names the way keys are asked and answers are read (`matching`). It is part of the commitment.
+PROTOCOL = "first-word/1"
+
+
+def _encode(tag: str, *fields: bytes | str | int) -> bytes:
+    parts = (
+        field if isinstance(field, bytes) else str(field).encode() for field in (f"pree-hf/{tag}", *fields)
+    )
+    return b"".join(len(part).to_bytes(8, "big") + part for part in parts)
+
+
+def digest(tag: str, *fields: bytes | str | int) -> bytes:
+    """SHA-256 over a domain tag and length-prefixed fields. Numbers are written in decimal."""
+    return hashlib.sha256(_encode(tag, *fields)).digest()
+
+
+def derive(secret: bytes, tag: str, *fields: bytes | str | int) -> bytes:
+    """HMAC-SHA-256 over the same encoding as `digest`."""
+    return hmac.digest(secret, _encode(tag, *fields), "sha256")
+
+
+def salt(secret: bytes, index: int) -> bytes:
+    return derive(secret, "salt", index)
+
+
+def leaf(index: int, key_salt: bytes, texts: Sequence[str]) -> bytes:
+    return digest("leaf", index, key_salt, *texts)
+
+
+def root(
+    public_key: bytes, licensee: str, protocol: str, pool: Sequence[str], leaves: Sequence[bytes]
+) -> bytes:
+    return digest("root", public_key, licensee, protocol, digest("pool", *pool), *leaves)
+
+
+def target(commitment: bytes, index: int, key_salt: bytes, pool: Sequence[str]) -> str:
+    return pool[int.from_bytes(digest("target", commitment, index, key_salt), "big") % len(pool)]

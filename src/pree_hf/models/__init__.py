@@ -1,0 +1,1 @@
+"""The only code that knows architectures, devices and chat templates."""

@@ -1,0 +1,1 @@
+"""Suspects, verdicts and the metric."""
