@@ -1,0 +1,59 @@
+"""Running a model in the dtype that its device multiplies fastest."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from transformers import PreTrainedModel
+
+from pree_hf.models.placement import free_memory, is_plain
+
+
+def faster_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
+    if device.type == "cpu":
+        # Without instructions of its own, bfloat16 is emulated and several times slower than float32.
+        features = torch.cpu.get_capabilities()
+        native = features.get("avx512_bf16") or features.get("amx_bf16")
+        return torch.bfloat16 if native and torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
+    if (
+        device.type == "cuda"
+        and stored == torch.float32
+        and torch.cuda.is_bf16_supported(including_emulation=False)
+    ):
+        return torch.bfloat16
+    return stored
+
+
+def working_dtype(model: PreTrainedModel, *, exact: bool = False) -> torch.dtype:
+    """The faster dtype if a copy of the weights in it can be made and fits, else the model's own."""
+    parameters = list(model.parameters())
+    devices = {parameter.device for parameter in parameters}
+    if len(devices) > 1 or not all(map(is_plain, parameters)):
+        return model.dtype
+    device = devices.pop()
+    dtype = faster_dtype(device, model.dtype)
+    if exact and dtype != torch.float32:
+        return model.dtype
+    copy = sum(parameter.numel() for parameter in parameters) * dtype.itemsize
+    return dtype if copy < free_memory(device) / 2 else model.dtype
+
+
+@contextmanager
+def fast_arithmetic(model: PreTrainedModel, *, exact: bool = False) -> Iterator[None]:
+    """Put the model in eval mode and the faster dtype, and put back its modes and tensors afterwards.
+
+    With `exact`, the dtype changes only to one that holds every weight without rounding.
+    """
+    modes = {module: module.training for module in model.modules()}
+    stored, dtype = model.dtype, working_dtype(model, exact=exact)
+    tensors = {p: p.data for p in model.parameters() if p.dtype == stored != dtype}
+    try:
+        model.eval()
+        for parameter, tensor in tensors.items():
+            parameter.data = tensor.to(dtype)
+        yield
+    finally:
+        for parameter, tensor in tensors.items():
+            parameter.data = tensor
+        for module, mode in modes.items():
+            module.training = mode
