@@ -1,0 +1,75 @@
+"""The Hub client's failures, each as one line that names the cause and the way out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from huggingface_hub import errors as hub
+from huggingface_hub.utils import httpx
+
+from pree_hf.errors import HubError, PreeError
+
+
+@contextmanager
+def explain_hub_errors(repo_id: str) -> Iterator[None]:
+    """Turn a failure of the Hub client into a `HubError`. Other errors pass unchanged."""
+    try:
+        yield
+    except PreeError:
+        raise
+    except Exception as error:
+        # The client wraps what went wrong in errors about its cache, so the first cause says the most.
+        for cause in reversed(_causes(error)):
+            if explanation := _explain(cause, repo_id):
+                raise HubError(explanation) from None
+        raise
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    return [error, *_causes(error.__cause__)] if error.__cause__ else [error]
+
+
+def _explain(error: BaseException, repo_id: str) -> str | None:
+    match error:
+        case hub.HFValidationError():
+            return f"{repo_id} is not a valid repo id. Write it as owner/name."
+        case hub.OfflineModeIsEnabled():
+            return f"{repo_id} needs the Hub, but offline mode is on. Unset HF_HUB_OFFLINE."
+        case hub.HfHubHTTPError():
+            return _explain_refusal(error, repo_id)
+        case httpx.TransportError() | hub.XetDownloadError() | ConnectionError():
+            return (
+                f"The connection to the Hub failed or dropped for {repo_id}. Check the network and run again."
+            )
+        case hub.LocalEntryNotFoundError() | hub.RevisionResolutionError() | hub.FileMetadataError():
+            return f"{repo_id} is not in the cache and could not be fetched. Check the network and run again."
+    return None
+
+
+def _explain_refusal(error: hub.HfHubHTTPError, repo_id: str) -> str:
+    status = error.response.status_code
+    if isinstance(error, hub.GatedRepoError):
+        cause, remedy = f"{repo_id} is gated", "Request access on its page, then run `hf auth login`."
+    elif isinstance(error, hub.DisabledRepoError):
+        cause, remedy = f"The Hub has disabled {repo_id}", "Use a copy in a folder."
+    elif isinstance(error, hub.RevisionNotFoundError):
+        cause, remedy = f"{repo_id} has no such revision", "Check the branch, tag or commit."
+    elif isinstance(error, hub.RemoteEntryNotFoundError):
+        cause, remedy = f"A file was not found in {repo_id}", "Check the repo and the revision."
+    elif isinstance(error, hub.RepositoryNotFoundError) or status == 404:
+        cause = f"{repo_id} was not found on the Hub, or is private"
+        remedy = "Check the name, or log in with `hf auth login`."
+    elif status == 401:
+        cause, remedy = f"The Hub wants a valid token for {repo_id}", "Log in with `hf auth login`."
+    elif status == 403:
+        cause = f"The Hub denied permission for {repo_id}"
+        remedy = "Use a token with the right access: `hf auth login`."
+    elif status in (409, 412):
+        cause, remedy = f"Another commit changed {repo_id} meanwhile", "Run again."
+    elif status == 429:
+        cause, remedy = f"The Hub's rate limit was reached for {repo_id}", "Wait a few minutes and run again."
+    elif status >= 500:
+        cause, remedy = f"The Hub had a server error for {repo_id}", "Run again later."
+    else:
+        cause = f"The Hub refused a request for {repo_id}"
+        remedy = " ".join((error.server_message or "It gave no reason.").split())[:300]
+    return f"{cause} (HTTP {status}). {remedy}"
