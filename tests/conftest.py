@@ -9,6 +9,8 @@ os.environ["HF_MODULES_CACHE"] = _modules.name
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+pytest_plugins = ["hub_server"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

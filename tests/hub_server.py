@@ -1,0 +1,408 @@
+"""A loopback Hub that the real `huggingface_hub` client can push to and download from."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+TOKEN = "hf_loopback"
+USER = "acme"
+GITATTRIBUTES = b"*.safetensors filter=lfs diff=lfs merge=lfs -text\n"
+_LARGE_SUFFIXES = (".safetensors", ".bin", ".gguf", ".pt", ".pth", ".onnx", ".h5", ".model")
+_DATE = "2026-01-01T00:00:00.000Z"
+
+
+@dataclass
+class Commit:
+    sha: str
+    title: str
+    files: dict[str, bytes]
+    parent: "Commit | None"
+
+
+@dataclass
+class Repo:
+    private: bool = False
+    gated: bool = False
+    refs: dict[str, Commit] = field(default_factory=dict)
+    commits: dict[str, Commit] = field(default_factory=dict)
+
+    def at(self, revision="main"):
+        for name in (revision, f"refs/heads/{revision}", f"refs/tags/{revision}"):
+            if commit := self.refs.get(name) or self.commits.get(name):
+                return commit
+        raise Refusal(404, "Revision not found", "RevisionNotFound")
+
+    def history(self, revision="main"):
+        """Newest first."""
+        commits = [self.at(revision)]
+        while commits[-1].parent:
+            commits.append(commits[-1].parent)
+        return commits
+
+    def commit(self, files, title, branch="main"):
+        """Make `files` the whole content of a branch. A new branch starts from main."""
+        ref = branch if branch.startswith("refs/") else f"refs/heads/{branch}"
+        parent = self.refs.get(ref) or self.refs.get("refs/heads/main")
+        content = sorted((name, _blob_id(data)) for name, data in files.items())
+        sha = hashlib.sha1(repr((parent and parent.sha, title, content)).encode()).hexdigest()
+        self.refs[ref] = self.commits[sha] = Commit(sha, title, files, parent)
+        return sha
+
+
+@dataclass
+class Request:
+    method: str
+    path: str
+    headers: dict[str, str]
+    body: bytes
+
+
+@dataclass
+class _Fault:
+    pattern: str
+    action: int | str | Callable[[], object]
+    times: float
+
+
+class Refusal(Exception):
+    def __init__(self, status, message, code=None):
+        headers = {"X-Error-Message": message} | ({"X-Error-Code": code} if code else {})
+        self.response = status, headers, json.dumps({"error": message}).encode()
+
+
+def _is_large(name, size):
+    return size > 0 and (name.endswith(_LARGE_SUFFIXES) or size > 10_000_000)
+
+
+def _blob_id(data):
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+def _oid(name, data):
+    return hashlib.sha256(data).hexdigest() if _is_large(name, len(data)) else _blob_id(data)
+
+
+def _describe(name, data, blob_key, digest_key):
+    if not _is_large(name, len(data)):
+        return {"size": len(data), blob_key: _blob_id(data)}
+    digest = _oid(name, data)
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{digest}\nsize {len(data)}\n".encode()
+    lfs = {digest_key: digest, "size": len(data), "pointerSize": len(pointer)}
+    return {"size": len(data), blob_key: _blob_id(pointer), "lfs": lfs}
+
+
+class Hub:
+    """`TOKEN` writes to any repo and reads private ones. Nobody is let into the files of a gated repo."""
+
+    def __init__(self):
+        self.repos: dict[str, Repo] = {}
+        self.requests: list[Request] = []
+        self._objects: dict[str, bytes] = {}
+        self._faults: list[_Fault] = []
+        self._lock = threading.RLock()
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.hub = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=(0.005,), daemon=True).start()
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def seed(self, repo_id, content, *, private=False, gated=False, branch="main", replace=False):
+        """Commit a folder, or a dict from names to bytes (None deletes), and return the commit's hash.
+
+        `branch` may be a whole ref, such as `refs/tags/v1`. With `replace`, all other files are deleted.
+        """
+        if not isinstance(content, dict):
+            paths = (path for path in Path(content).rglob("*") if path.is_file())
+            content = {path.relative_to(content).as_posix(): path.read_bytes() for path in paths}
+        repo = self.repos.get(repo_id) or self._create(repo_id, private, gated)
+        start = repo.refs.get(branch) or repo.refs.get(f"refs/heads/{branch}") or repo.at()
+        files = ({".gitattributes": GITATTRIBUTES} if replace else start.files) | content
+        return repo.commit({name: data for name, data in files.items() if data is not None}, "Seed", branch)
+
+    def files(self, repo_id, revision="main"):
+        return dict(self.repos[repo_id].at(revision).files)
+
+    def head(self, repo_id):
+        return self.repos[repo_id].at().sha
+
+    def fail(self, pattern, action, times=float("inf")):
+        """Disturb the requests whose "METHOD /path" holds the regular expression.
+
+        `action` is a status to answer with, "drop" to hang up before acting, "lose reply" to hang up after
+        acting, "truncate" to hang up halfway through the reply, or a function to call first.
+        """
+        self._faults.append(_Fault(pattern, action, times))
+
+    def heal(self):
+        self._faults.clear()
+
+    def downloaded(self):
+        """The names of the files that were fetched."""
+        found = (re.search(r"/resolve/[^/]+/(.+)", r.path) for r in self.requests if r.method == "GET")
+        return {unquote(match[1]) for match in found if match}
+
+    def uploaded(self):
+        """Every byte received: paths, headers and bodies, and what the bodies carry in base64."""
+        parts = []
+        for request in self.requests:
+            parts += [unquote(request.path).encode(), repr(request.headers).encode(), request.body]
+            if re.search("/(commit|preupload)/", request.path):
+                encoded = re.findall(rb'"(?:content|sample)": ?"([^"]*)"', request.body)
+                parts += map(base64.b64decode, encoded)
+        return b"\n".join(parts)
+
+    def respond(self, request):
+        """A status, headers and a body, or None to hang up."""
+        with self._lock:
+            self.requests.append(request)
+            line = f"{request.method} {urlsplit(request.path).path}"
+            fault = next((f for f in self._faults if f.times > 0 and re.search(f.pattern, line)), None)
+            action = fault and fault.action
+            if fault:
+                fault.times -= 1
+            if action == "drop":
+                return None
+            if callable(action):
+                action()
+            try:
+                if isinstance(action, int):
+                    raise Refusal(action, "Injected fault")
+                result = self._route(line, request)
+            except Refusal as refusal:
+                return refusal.response
+            headers, body = result if isinstance(result, tuple) else ({}, json.dumps(result).encode())
+            if action == "truncate":
+                return 200, headers | {"Content-Length": len(body)}, body[: len(body) // 2]
+            return None if action == "lose reply" else (200, headers, body)
+
+    def _route(self, line, request):
+        repo = r"([^/]+/[^/]+)"
+        routes = {
+            "GET /api/whoami-v2": self._whoami,
+            "POST /api/repos/create": self._create_repo,
+            "POST /api/validate-yaml": lambda request: {},
+            f"GET /api/models/{repo}(?:/revision/(.+))?": self._info,
+            f"GET /api/models/{repo}/auth-check(/write)?": self._auth_check,
+            f"GET /api/models/{repo}/tree/([^/]+)(?:/(.+))?": self._tree,
+            f"GET /api/models/{repo}/refs": self._refs,
+            f"GET /api/models/{repo}/commits/(.+)": self._commits,
+            f"POST /api/models/{repo}/preupload/(.+)": self._preupload,
+            f"POST /api/models/{repo}/commit/(.+)": self._commit,
+            rf"POST /{repo}\.git/info/lfs/objects/batch": self._batch,
+            "PUT /lfs/([0-9a-f]{64})": self._store,
+            f"(?:GET|HEAD) /{repo}/resolve/([^/]+)/(.+)": self._resolve,
+        }
+        for pattern, handler in routes.items():
+            if match := re.fullmatch(pattern, line):
+                return handler(request, *(part and unquote(part) for part in match.groups()))
+        raise Refusal(404, "No such route")
+
+    def _create(self, repo_id, private=False, gated=False):
+        repo = self.repos[repo_id] = Repo(private, gated)
+        repo.commit({".gitattributes": GITATTRIBUTES}, "initial commit")
+        return repo
+
+    def _log_in(self, request):
+        if request.headers.get("authorization") != f"Bearer {TOKEN}":
+            raise Refusal(401, "Invalid credentials in Authorization header")
+
+    def _open(self, request, repo_id):
+        known = request.headers.get("authorization") == f"Bearer {TOKEN}"
+        repo = self.repos.get(repo_id)
+        if repo is None or (repo.private and not known):
+            raise Refusal(404 if known else 401, "Repository not found", "RepoNotFound")
+        return repo
+
+    def _whoami(self, request):
+        self._log_in(request)
+        return {"name": USER, "type": "user", "orgs": []}
+
+    def _auth_check(self, request, repo_id, write):
+        if write:
+            self._log_in(request)
+        if self._open(request, repo_id).gated and not write:
+            raise Refusal(403, "Access to this model is restricted", "GatedRepo")
+        return {}
+
+    def _create_repo(self, request):
+        self._log_in(request)
+        asked = json.loads(request.body)
+        repo_id = f"{asked['organization'] or USER}/{asked['name']}"
+        answer = {"url": f"{self.url}/{repo_id}"}
+        if repo_id in self.repos:
+            refusal = Refusal(409, "You already created this model repo")
+            refusal.response = (*refusal.response[:2], json.dumps(answer).encode())
+            raise refusal
+        self._create(repo_id, private=asked.get("visibility") == "private")
+        return answer
+
+    def _info(self, request, repo_id, revision):
+        repo = self._open(request, repo_id)
+        commit, sized = repo.at(revision or "main"), "blobs=" in request.path
+        siblings = [
+            {"rfilename": name} | (_describe(name, data, "blobId", "sha256") if sized else {})
+            for name, data in commit.files.items()
+        ]
+        state = {"private": repo.private, "gated": repo.gated and "manual", "lastModified": _DATE}
+        return {"id": repo_id, "sha": commit.sha, "siblings": siblings} | state
+
+    def _tree(self, request, repo_id, revision, folder):
+        start, entries = f"{folder}/" if folder else "", {}
+        for name, data in self._open(request, repo_id).at(revision).files.items():
+            if name.startswith(start):
+                for end in re.finditer("/", name[len(start) :]):
+                    entries[name[: len(start) + end.start()]] = {"type": "directory", "oid": "0" * 40}
+                entries[name] = {"type": "file"} | _describe(name, data, "oid", "oid")
+        if folder and not entries:
+            raise Refusal(404, "Entry not found", "EntryNotFound")
+        recursive = "recursive=true" in request.path.lower()
+        return [
+            {"path": name} | entry
+            for name, entry in entries.items()
+            if recursive or "/" not in name[len(start) :]
+        ]
+
+    def _refs(self, request, repo_id):
+        refs = self._open(request, repo_id).refs
+        kinds = {"branches": "heads", "tags": "tags", "converts": "convert", "pullRequests": "pr"}
+        return {
+            kind: [
+                {"name": ref.split("/", 2)[2], "ref": ref, "targetCommit": commit.sha}
+                for ref, commit in refs.items()
+                if ref.startswith(f"refs/{folder}/")
+            ]
+            for kind, folder in kinds.items()
+        }
+
+    def _commits(self, request, repo_id, revision):
+        return [
+            {"id": commit.sha, "title": commit.title, "message": "", "authors": [], "date": _DATE}
+            for commit in self._open(request, repo_id).history(revision)
+        ]
+
+    def _preupload(self, request, repo_id, revision):
+        self._log_in(request)
+        present, asked = self._open(request, repo_id).at(revision).files, json.loads(request.body)
+        rules = asked.get("gitIgnore", present.get(".gitignore", b"").decode()).split()
+        return {
+            "files": [
+                {
+                    "path": (name := file["path"]),
+                    "uploadMode": "lfs" if _is_large(name, file["size"]) else "regular",
+                    "shouldIgnore": any(Path(name).match(rule) for rule in rules),
+                    "oid": _oid(name, present[name]) if name in present else None,
+                }
+                for file in asked["files"]
+            ]
+        }
+
+    def _batch(self, request, repo_id):
+        self._log_in(request)
+        self._open(request, repo_id)
+        objects = json.loads(request.body)["objects"]
+        for item in objects:
+            if item["oid"] not in self._objects:
+                item["actions"] = {"upload": {"href": f"{self.url}/lfs/{item['oid']}"}}
+        return {"transfer": "basic", "objects": objects}
+
+    def _store(self, request, oid):
+        if hashlib.sha256(request.body).hexdigest() != oid:
+            raise Refusal(400, "The content does not match its digest")
+        self._objects[oid] = request.body
+        return {}
+
+    def _commit(self, request, repo_id, branch):
+        self._log_in(request)
+        repo = self._open(request, repo_id)
+        header, *operations = map(json.loads, request.body.splitlines())
+        head = repo.at(branch)
+        if header["value"].get("parentCommit", head.sha) != head.sha:
+            raise Refusal(412, "A commit has happened since. Please refresh and try again.")
+        files = dict(head.files)
+        for operation in operations:
+            kind, value = operation["key"], operation["value"]
+            if kind == "file":
+                files[value["path"]] = base64.b64decode(value["content"])
+            elif kind == "lfsFile":
+                files[value["path"]] = self._objects[value["oid"]]
+            elif files.pop(value["path"], None) is None:
+                raise Refusal(404, "A file with this name doesn't exist", "EntryNotFound")
+        sha = repo.commit(files, header["value"]["summary"], branch)
+        return {"commitUrl": f"{self.url}/{repo_id}/commit/{sha}", "commitOid": sha}
+
+    def _resolve(self, request, repo_id, revision, name):
+        repo = self._open(request, repo_id)
+        if repo.gated and name != "README.md":
+            raise Refusal(403, "Access to this model is restricted", "GatedRepo")
+        commit = repo.at(revision)
+        if name not in commit.files:
+            raise Refusal(404, "Entry not found", "EntryNotFound")
+        data = commit.files[name]
+        return {"X-Repo-Commit": commit.sha, "ETag": f'"{_oid(name, data)}"'}, data
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def _serve(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        response = self.server.hub.respond(Request(self.command, self.path, headers, body))
+        if response is None:
+            return
+        status, headers, body = response
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | headers).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    do_GET = do_HEAD = do_POST = do_PUT = _serve
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    """A fresh Hub, at which the clients of this process and of its children point."""
+    from huggingface_hub import constants, file_download, hf_api
+    from huggingface_hub.utils import _http
+
+    server, scratch = Hub(), tmp_path_factory.mktemp("hub-client")
+    settings = {
+        "HF_HUB_CACHE": str(scratch / "cache"),
+        "HF_HUB_DISABLE_XET": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+        "HF_HUB_OFFLINE": False,
+        "HF_TOKEN_PATH": str(scratch / "token"),
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, str(value))
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    # The endpoint is read at import, and kept by two shared clients.
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)
+    no_waiting = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
+    monkeypatch.setattr(_http, "time", no_waiting)
+    monkeypatch.setattr(file_download, "time", no_waiting)
+    yield server
+    server.close()
