@@ -1,0 +1,128 @@
+"""A folder, or a Hub repo pinned to one commit, whose files are fetched only when asked for."""
+
+import glob
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import (
+    HfApi,
+    get_cached_repo_tree,
+    is_offline_mode,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, HFValidationError
+from huggingface_hub.utils import tqdm, validate_repo_id
+
+from pree_hf.errors import HubError, ModelError
+from pree_hf.models.hub_errors import explain_hub_errors
+
+# Far above the shard index of the largest open models.
+MAX_JSON_BYTES = 64 * 2**20
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
+
+
+@dataclass
+class Source:
+    name: str
+    files: frozenset[str]
+    folder: Path | None = None
+    commit: str | None = None
+    hub_options: dict[str, Any] = field(default_factory=dict, repr=False)
+    fetched: set[str] = field(default_factory=set, repr=False)
+
+    def fetch(self, names: Iterable[str]) -> Path:
+        """Make sure these files are on the disk, and return the folder that their names start from."""
+        wanted = set(names)
+        if missing := wanted - self.files:
+            raise ModelError(f"{self.name} is incomplete: it has no file {min(missing)!r:.100}.")
+        self.fetched |= wanted
+        if self.folder:
+            return self.folder
+        options = {"allow_patterns": [glob.escape(name) for name in wanted], **self.hub_options}
+        if not any(name.endswith((".safetensors", ".bin", ".gguf")) for name in wanted):
+            options["tqdm_class"] = _NoBar
+        with explain_hub_errors(self.name):
+            return Path(snapshot_download(self.name, revision=self.commit, **options))
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        path = self.fetch([name]) / name
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ModelError(f"{name} in {self.name} is larger than {MAX_JSON_BYTES >> 20} MB.")
+        try:
+            content = json.loads(path.read_bytes())
+        except (ValueError, RecursionError):
+            content = None
+        if not isinstance(content, dict):
+            raise ModelError(f"{name} in {self.name} is damaged: it is not a JSON object.")
+        return content
+
+
+def is_repo_id(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return True
+
+
+def locate(name: str | os.PathLike[str], revision: str | None = None, **options: Any) -> Source:
+    """The folder of this name if there is one, else the repo. `options` are those of `locate_repo`."""
+    path = Path(name).expanduser()
+    if os.fspath(name) and path.is_dir():
+        if revision:
+            raise ModelError(
+                f"{name} is a folder, and only a Hub repo has revisions. Leave the revision out."
+            )
+        return Source(os.fspath(name), _list(path), path.absolute())
+    if path.is_file():
+        raise ModelError(f"{name} is a file. Give the folder that holds the model's config.json.")
+    if not isinstance(name, str) or not is_repo_id(name):
+        raise ModelError(f"{name} was not found: it is neither a folder nor a repo id such as owner/name.")
+    return locate_repo(name, revision, **options)
+
+
+def locate_repo(
+    repo_id: str, revision: str | None = None, *, cached_will_do: bool = False, **hub_options: Any
+) -> Source:
+    """Pin a repo to a commit. A cached commit may be stale, so it stands in only offline or if allowed."""
+    try:
+        with explain_hub_errors(repo_id):
+            info = HfApi().model_info(repo_id, revision=revision, token=hub_options.get("token"))
+    except HubError:
+        if cached_will_do or is_offline_mode():
+            cache = hub_options.get("cache_dir")
+            if cached := _cached(repo_id, revision, cache):
+                return cached
+        raise
+    files = frozenset(file.rfilename for file in info.siblings or ())
+    return Source(repo_id, files, commit=info.sha, hub_options=hub_options)
+
+
+def _cached(repo_id: str, revision: str | None, cache: str | None) -> Source | None:
+    try:
+        listed = [file.path for file in get_cached_repo_tree(repo_id, revision=revision, cache_dir=cache)]
+    except CachedRepoTreeNotFoundError:
+        listed = []
+    for name in ("config.json", *listed):
+        if isinstance(path := try_to_load_from_cache(repo_id, name, cache, revision), str):
+            snapshot = Path(path).parents[name.count("/")]
+            return Source(repo_id, frozenset(listed) or _list(snapshot), snapshot, snapshot.name)
+    return None
+
+
+def _list(folder: Path) -> frozenset[str]:
+    names = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        paths = (Path(parent, name) for name in files)
+        names += [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+    return frozenset(names)

@@ -1,0 +1,97 @@
+"""Which models a folder or repo holds, and which files each of them needs."""
+
+import posixpath
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pree_hf.errors import ModelError
+from pree_hf.models.download import Source
+
+ADAPTER_CONFIG = "adapter_config.json"
+# Both in the order in which transformers and peft look for them.
+WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model", "tekken.json")
+TOKENIZER_FILES = (
+    *VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One model in a source, known by its file of weights or its index of shards."""
+
+    source: Source
+    path: str
+
+    def __str__(self) -> str:
+        return self.source.name if self.path in WEIGHTS[:2] else f"{self.source.name} ({self.path})"
+
+    @property
+    def subfolder(self) -> str:
+        return posixpath.dirname(self.path)
+
+    @property
+    def filename(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def kind(self) -> Literal["weights", "adapter", "gguf"]:
+        return (
+            "weights"
+            if self.filename in WEIGHTS
+            else "adapter"
+            if self.filename in ADAPTER_WEIGHTS
+            else "gguf"
+        )
+
+    def has(self, name: str) -> bool:
+        return posixpath.join(self.subfolder, name) in self.source.files
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        return self.source.read_json(posixpath.join(self.subfolder, name))
+
+    def fetch(self, *names: str) -> Path:
+        """Fetch files from beside the weights, and return their folder."""
+        return self.source.fetch(posixpath.join(self.subfolder, name) for name in names) / self.subfolder
+
+    def weight_files(self) -> list[str]:
+        if not self.filename.endswith(".index.json"):
+            return [self.filename]
+        shards = self.read_json(self.filename).get("weight_map")
+        if not isinstance(shards, dict) or not shards:
+            raise ModelError(f"The shard index of {self} lists no weights.")
+        suffix = Path(self.filename.removesuffix(".index.json")).suffix
+        for name in shards.values():
+            if not isinstance(name, str) or "/" in name or "\\" in name or not name.endswith(suffix):
+                raise ModelError(
+                    f"The shard index of {self} names {name!r:.100}, not a {suffix} file in its folder."
+                )
+        return [self.filename, *sorted(set(shards.values()))]
+
+
+def find_checkpoints(source: Source) -> list[Checkpoint]:
+    """Every model in the source, starting with the one that `from_pretrained` would load."""
+    order = {name: rank for rank, name in enumerate(ADAPTER_WEIGHTS + WEIGHTS)}
+    found = [
+        Checkpoint(source, path)
+        for path in source.files
+        if posixpath.basename(path) in order or path.lower().endswith(".gguf")
+    ]
+    if not found:
+        raise ModelError(
+            f"{source.name} holds no model: no model.safetensors, pytorch_model.bin, adapter or GGUF file."
+        )
+    return sorted(found, key=lambda one: (one.subfolder, order.get(one.filename, len(order)), one.path))

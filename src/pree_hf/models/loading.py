@@ -1,0 +1,208 @@
+"""Loading a model whole, or saying in one line why it cannot be."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from pree_hf.errors import HubError, ModelError, PreeError
+from pree_hf.models.batching import is_out_of_memory
+from pree_hf.models.download import Source, locate
+from pree_hf.models.download_plan import (
+    ADAPTER_CONFIG,
+    TOKENIZER_FILES,
+    VOCABULARIES,
+    Checkpoint,
+    find_checkpoints,
+)
+
+_OTHER_HEADS = ("Classification", "QuestionAnswering", "MaskedLM", "MultipleChoice")
+
+
+def load_for_editing(
+    source: str | PathLike[str],
+    *,
+    dtype: str | torch.dtype = "auto",
+    device_map: Any = None,
+    max_memory: dict[int | str, int | str] | None = None,
+    revision: str | None = None,
+    **kwargs: Any,
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Load a folder or repo. An adapter is merged into its base. `kwargs` go on to `from_pretrained`."""
+    hub_options = {name: kwargs.pop(name) for name in ("token", "cache_dir") if name in kwargs}
+    subfolder = kwargs.pop("subfolder", "")
+    with explain_loading(source):
+        top = base = _editable(locate(source, revision, cached_will_do=True, **hub_options), subfolder)
+        if top.kind == "adapter":
+            adapter = top.read_json(ADAPTER_CONFIG)
+            if not (name := adapter.get("base_model_name_or_path")):
+                raise ModelError(f"{top} is an adapter that names no base. Merge it into its base first.")
+            base = _editable(locate(name, adapter.get("revision"), cached_will_do=True, **hub_options))
+        if base.has(ADAPTER_CONFIG):
+            raise ModelError(f"{base} mixes an adapter with its base. Merge them into one checkpoint first.")
+
+        refuse_unknown_architecture(base.read_json("config.json"), base)
+        config = AutoConfig.from_pretrained(base.fetch("config.json"), trust_remote_code=False)
+        auto_class = auto_class_for(config, base)
+        if any(name.endswith(_OTHER_HEADS) for name in config.architectures or ()):
+            raise _not_causal(base, config.architectures[0])
+        if quantization_of(config) or kwargs.get("quantization_config"):
+            raise _quantised(base)
+        owner = top if any(map(top.has, VOCABULARIES)) else base
+        tokenizer = _own_tokenizer(owner.source, owner.subfolder)
+
+        folder = base.fetch(*base.weight_files(), *filter(base.has, ["generation_config.json"]))
+        options = {"dtype": dtype, "device_map": device_map, "max_memory": max_memory, **kwargs}
+        model = load_whole(auto_class, folder, base, **options)
+        if top is not base:
+            folder = top.fetch(ADAPTER_CONFIG, top.filename)
+            model = attach_adapter(model, folder, tokenizer).merge_and_unload().requires_grad_()
+    model.name_or_path = model.config.name_or_path = top.source.name
+    return model, tokenizer
+
+
+def tokenizer_of(model: PreTrainedModel) -> PreTrainedTokenizerBase:
+    """The tokenizer in the folder or repo that the model was loaded from."""
+    remedy = "Pass the tokenizer as well."
+    if not (name := getattr(model, "name_or_path", None)):
+        raise ModelError(f"The model was not loaded from a folder or repo, so it has no tokenizer. {remedy}")
+    try:
+        with explain_loading(name):
+            return _own_tokenizer(locate(name, cached_will_do=True), "")
+    except ModelError as error:
+        raise ModelError(f"The model's tokenizer was not found. {error} {remedy}") from None
+
+
+def refuse_uneditable(model: PreTrainedModel) -> None:
+    """Raise unless this is a causal language model with full-precision weights."""
+    refuse_non_causal(model)
+    packed = any(not weight.is_floating_point() or weight.element_size() < 2 for weight in model.parameters())
+    if packed or quantization_of(model.config):
+        raise _quantised("The model")
+
+
+def refuse_non_causal(model: PreTrainedModel) -> None:
+    config = getattr(model, "config", None)
+    if not isinstance(config, PreTrainedConfig) or not _is_decoder(config) or not model.can_generate():
+        raise _not_causal("The model", type(model).__name__)
+
+
+def refuse_unknown_architecture(settings: dict[str, Any], name: object) -> None:
+    model_type = settings.get("model_type")
+    if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
+        return
+    if "auto_map" in settings:
+        raise ModelError(
+            f"{name} needs remote code, which is never run. If you trust it, load it in Python yourself."
+        )
+    raise ModelError(
+        f"{name} has the unknown model type {model_type!r:.60}. A newer transformers may know it."
+    )
+
+
+def auto_class_for(config: PreTrainedConfig, name: object) -> Any:
+    """The class that loads all of the checkpoint, a vision tower included."""
+    if _is_decoder(config):
+        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        text_only = causal and any(name.endswith("ForCausalLM") for name in config.architectures or ())
+        if not text_only and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+        if causal:
+            return transformers.AutoModelForCausalLM
+    raise _not_causal(name, config.model_type)
+
+
+def quantization_of(config: PreTrainedConfig) -> Any:
+    return getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", None
+    )
+
+
+def load_whole(auto_class: Any, folder: Path, name: object, **options: Any) -> PreTrainedModel:
+    """`from_pretrained`, but a weight that it would fill with random numbers is an error."""
+    fixed = {"trust_remote_code": False, "weights_only": True, "ignore_mismatched_sizes": True}
+    model, report = auto_class.from_pretrained(folder, output_loading_info=True, **options | fixed)
+    mismatched = [entry[0] for entry in report["mismatched_keys"]]
+    for weights, fault in ((mismatched, "do not fit its config"), (report["missing_keys"], "are missing")):
+        if weights:
+            raise ModelError(
+                f"{name} is damaged: {len(weights)} of its weights {fault}, such as {min(weights)}."
+            )
+    return model
+
+
+def attach_adapter(model: PreTrainedModel, folder: Path, tokenizer: PreTrainedTokenizerBase) -> Any:
+    """Wrap the model in the adapter in `folder`, all of whose weights must be there."""
+    from peft import PeftModel, load_peft_weights
+
+    rows, width = model.get_input_embeddings().weight.shape
+    shapes = {tuple(weight.shape) for weight in load_peft_weights(str(folder), device="cpu").values()}
+    if len(tokenizer) != rows and (len(tokenizer), width) in shapes:
+        # It was trained with added tokens, and brings their embeddings along.
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    return PeftModel.from_pretrained(model, str(folder), low_cpu_mem_usage=True, strict_adapter_check="error")
+
+
+@contextmanager
+def explain_loading(name: object) -> Iterator[None]:
+    """Turn whatever a library raises on a model's files into a one-line `ModelError`."""
+    try:
+        yield
+    except HubError as error:
+        raise ModelError(str(error)) from None
+    except PreeError:
+        raise
+    except pickle.UnpicklingError:
+        raise ModelError(
+            f"{name} has a pickle that is damaged or holds more than weights. It was not run."
+        ) from None
+    except Exception as error:
+        detail = " ".join(str(error).split())[:300] or type(error).__name__
+        if isinstance(error, SafetensorError):
+            raise ModelError(f"The weights of {name} are truncated or damaged ({detail}).") from None
+        if is_out_of_memory(error):
+            raise ModelError(f"{name} does not fit in memory. Spread it with --device-map auto.") from None
+        raise ModelError(f"{name} could not be loaded: {detail}") from error
+
+
+def _editable(source: Source, subfolder: str = "") -> Checkpoint:
+    found = find_checkpoints(source)
+    checkpoint = next((one for one in found if one.subfolder == subfolder), None)
+    if not checkpoint:
+        raise ModelError(f"{source.name} has no model at that level. There is one in {found[0].subfolder!r}.")
+    if checkpoint.kind == "gguf":
+        raise _quantised(checkpoint)
+    return checkpoint
+
+
+def _own_tokenizer(source: Source, subfolder: str) -> PreTrainedTokenizerBase:
+    beside = Checkpoint(source, f"{subfolder}/".lstrip("/") + "model.safetensors")
+    if not any(map(beside.has, VOCABULARIES)):
+        raise ModelError(f"{source.name} has no tokenizer files.")
+    folder = beside.fetch(*filter(beside.has, ("config.json", *TOKENIZER_FILES)))
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _is_decoder(config: PreTrainedConfig) -> bool:
+    # BERT and its kin have a causal class too, which would load their weights without complaint.
+    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", False
+    )
+    return not masked and not getattr(config, "is_encoder_decoder", False)
+
+
+def _not_causal(name: object, kind: str) -> ModelError:
+    return ModelError(f"{name} is not a causal language model ({kind}). Use one like Llama, Qwen or GPT-2.")
+
+
+def _quantised(name: object) -> ModelError:
+    return ModelError(
+        f"{name} has quantised weights, which cannot be edited. Fingerprint the original, then quantise that."
+    )
