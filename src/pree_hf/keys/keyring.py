@@ -1,0 +1,152 @@
+"""The folder that holds an owner's identities and key sets.
+
+Each entry is a file of its own, renamed into place, so readers need no lock. Writers take one.
+"""
+
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+
+from filelock import FileLock
+
+from pree_hf.errors import KeysError
+from pree_hf.keys.documents import Document, Hex32
+from pree_hf.keys.identity import Identity
+from pree_hf.keys.keyset import KeySet
+from pree_hf.storage import keyring_folder, write_private
+
+_REPAIR = "Restore it with `pree-hf keys import` or `pree-hf keys recover`, or move it out of the keyring."
+
+
+class _State(Document):
+    current: Hex32 | None
+    backed_up: list[Hex32]
+
+
+class Keyring:
+    """By default the user's own, which is under `PREE_HF_HOME` when that is set."""
+
+    def __init__(self, folder: str | PathLike[str] | None = None) -> None:
+        self.folder = keyring_folder() if folder is None else Path(folder).expanduser()
+        self._state_file = self.folder / "keyring.json"
+        self._identities = self.folder / "identities"
+        self._key_sets = self.folder / "key-sets"
+
+    def identity(self) -> Identity:
+        """The identity that new keys are bound to. It is made on first use."""
+        with self._writing() as state:
+            if not (identities := self.identities()):
+                identities = [Identity.generate()]
+                self._store_identity(identities[0])
+            if state.current != identities[0].public_key:
+                self._save(current=identities[0].public_key, backed_up=state.backed_up)
+            return identities[0]
+
+    def identities(self) -> list[Identity]:
+        """Every identity, the current one first."""
+        current = self._state().current
+        found = [_read_identity(path) for path in _entries(self._identities)]
+        return sorted(found, key=lambda identity: identity.public_key != current)
+
+    def find_identity(self, public_key: str) -> Identity | None:
+        return next((each for each in self.identities() if each.public_key == public_key), None)
+
+    def import_identities(self, identities: list[Identity]) -> None:
+        """Add identities from a backup. The first becomes current, unless the current one has a backup."""
+        with self._writing() as state:
+            for identity in identities:
+                self._store_identity(identity)
+            imported = [identity.public_key for identity in identities]
+            # An identity without a backup is most often one that a rented machine made for itself.
+            keep = state.current in state.backed_up or not imported
+            self._save(current=state.current if keep else imported[0], backed_up=state.backed_up + imported)
+
+    def is_backed_up(self, public_key: str) -> bool:
+        return public_key in self._state().backed_up
+
+    def mark_backed_up(self, public_keys: Iterable[str]) -> None:
+        with self._writing() as state:
+            self._save(current=state.current, backed_up=[*state.backed_up, *public_keys])
+
+    def add(self, keys: KeySet) -> Path:
+        """Record a key set. One that is already there stays as it is."""
+        path = self._key_sets / f"{keys.commitment}.json"
+        with self._writing():
+            _store(path, keys.to_bytes(), _read_key_set)
+        return path
+
+    def key_sets(self) -> list[KeySet]:
+        """Every key set, oldest first. A damaged one raises: skipping it could turn a match into none."""
+        self._state()
+        found = [_read_key_set(path) for path in _entries(self._key_sets)]
+        return sorted(found, key=lambda keys: keys.created.timestamp() if keys.created else 0)
+
+    def find(self, commitment: str) -> KeySet | None:
+        self._state()
+        return next((_read_key_set(p) for p in _entries(self._key_sets) if p.stem == commitment), None)
+
+    def _store_identity(self, identity: Identity) -> None:
+        _store(self._identities / f"{identity.public_key}.json", identity.to_bytes(), _read_identity)
+
+    def _state(self) -> _State:
+        """Also refuses a keyring of a newer format, whose entries might be kept elsewhere."""
+        try:
+            return _State.parse(self._state_file.read_bytes(), str(self._state_file))
+        except FileNotFoundError:
+            return _State(format_version=1, current=None, backed_up=[])
+
+    def _save(self, current: str | None, backed_up: list[str]) -> None:
+        state = _State(format_version=1, current=current, backed_up=sorted(set(backed_up)))
+        write_private(self._state_file, state.to_bytes(), replace=True)
+
+    @contextmanager
+    def _writing(self) -> Iterator[_State]:
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with FileLock(self.folder / ".lock", mode=0o600):
+                if not self._state_file.exists():
+                    self._save(current=None, backed_up=[])
+                yield self._state()
+        except OSError as error:
+            raise KeysError(
+                f"Cannot write to the keyring in {self.folder}: {error.strerror}. "
+                "PREE_HF_HOME chooses another place."
+            ) from None
+
+
+def _entries(folder: Path) -> list[Path]:
+    # Not `glob`, to which a folder that cannot be read looks empty.
+    try:
+        return sorted(p for p in folder.iterdir() if p.suffix == ".json" and not p.name.startswith("."))
+    except FileNotFoundError:
+        return []
+
+
+def _read_identity(path: Path) -> Identity:
+    try:
+        return Identity.parse(path.read_bytes(), f"The identity {path}")
+    except KeysError as error:
+        raise KeysError(f"{error} Restore it with `pree-hf keys import`.") from None
+
+
+def _read_key_set(path: Path) -> KeySet:
+    try:
+        keys = KeySet.load(path)
+    except KeysError as error:
+        raise KeysError(f"The keyring has an entry that cannot be read. {error} {_REPAIR}") from None
+    if keys.commitment != path.stem:
+        raise KeysError(f"{path} was altered: its keys are not those that its name commits to. {_REPAIR}")
+    return keys
+
+
+def _store(path: Path, content: bytes, read: Callable[[Path], object]) -> None:
+    """Write an entry unless a sound one is there. An unreadable one is set aside, not destroyed."""
+    if path.exists():
+        try:
+            read(path)
+            return
+        except KeysError:
+            write_private(path.with_suffix(f".{secrets.token_hex(4)}.damaged"), path.read_bytes())
+    write_private(path, content, replace=True)
