@@ -1,0 +1,205 @@
+"""The public, signed record that is published beside the weights. `docs/manifest.md` specifies it."""
+
+import json
+from datetime import UTC, datetime
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+from pydantic import Field, StringConstraints, field_validator
+
+from pree_hf.errors import KeysError, ManifestError
+from pree_hf.keys import draw
+from pree_hf.keys.documents import Document, Hex32
+from pree_hf.keys.identity import Identity, is_signed_by
+from pree_hf.keys.keyring import Keyring
+from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.published_files import (
+    MANIFEST_NAME,
+    FileChanges,
+    FileDigest,
+    compare,
+    covered_files,
+    digest_file,
+    file_within,
+    is_covered,
+    is_plain_path,
+)
+from pree_hf.keys.sealing import seal, unseal
+
+MAX_MANIFEST_BYTES = 32 * 2**20
+MAX_FILES = 10_000
+MAX_TEXT = 1000
+
+ShortText = Annotated[str, StringConstraints(max_length=MAX_TEXT)]
+
+
+class Manifest(Document):
+    owner: ShortText | None
+    public_key: Hex32
+    created: str = Field(pattern=r"^[0-9]{4}(-[0-9]{2}){2}T[0-9]{2}(:[0-9]{2}){2}Z$")
+    base_model: ShortText | None
+    base_revision: ShortText | None
+    previous: Hex32 | None
+    commitment: Hex32
+    files: dict[ShortText, FileDigest] = Field(min_length=1, max_length=MAX_FILES, repr=False)
+    sealed_keys: str = Field(pattern=r"^[A-Za-z0-9+/]+={0,2}$", repr=False)
+    signature: str = Field(pattern=r"^[0-9a-f]{128}$", repr=False)
+
+    @field_validator("files")
+    @classmethod
+    def _check_names(cls, files: dict[str, FileDigest]) -> dict[str, FileDigest]:
+        for name in files:
+            if not (is_plain_path(name) and is_covered(name)):
+                raise ValueError(f"{name!a:.80} is not a path that a manifest may list")
+        return files
+
+    @classmethod
+    def from_bytes(cls, content: bytes, name: str = "The manifest") -> Self:
+        """Parse a stranger's manifest. This does not check the signature."""
+        check_manifest_size(len(content), name)
+        # Parsed, a few bytes such as "[]," take dozens of times their size. A listed file takes three.
+        if sum(map(content.count, b"[{,")) > 5 * MAX_FILES:
+            raise ManifestError(f"{name} has more entries than a manifest may have.")
+        return cls.parse(content, name, ManifestError)
+
+    @classmethod
+    def signed(cls, identity: Identity, **fields: Any) -> Self:
+        draft = cls(format_version=1, public_key=identity.public_key, signature="0" * 128, **fields)
+        return draft.model_copy(update={"signature": identity.sign(bytes.fromhex(draft.digest)).hex()})
+
+    @property
+    def digest(self) -> str:
+        """The hash of every field but the signature: what is signed, and what `previous` names."""
+        fields = self.model_dump(exclude={"signature"})
+        canonical = json.dumps(fields, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+        return draw.digest("manifest", canonical).hex()
+
+    @property
+    def signature_valid(self) -> bool:
+        return is_signed_by(self.public_key, bytes.fromhex(self.digest), bytes.fromhex(self.signature))
+
+    def unseal(self, keyring: Keyring | None = None) -> KeySet:
+        """The sealed key set, which takes the signer's identity to open."""
+        if not self.signature_valid:
+            raise ManifestError("The manifest's signature is bad: it was changed after it was signed.")
+        identity = _identity_for(self.public_key, keyring or Keyring(), "The manifest is sealed")
+        return unseal(self.sealed_keys, self.commitment, identity)
+
+
+def check_manifest_size(size: int, name: str) -> None:
+    if size > MAX_MANIFEST_BYTES:
+        raise ManifestError(
+            f"{name} is larger than the {MAX_MANIFEST_BYTES >> 20} MiB that a manifest may be."
+        )
+
+
+def read_manifest(path: str | PathLike[str], *, check_signature: bool = True) -> Manifest:
+    """Read a manifest file, or that of a folder."""
+    path = Path(path)
+    if path.is_dir():
+        path /= MANIFEST_NAME
+    if not path.exists():
+        raise ManifestError(f"{path.parent} has no {path.name}.")
+    if not (file := file_within(path.parent, path.name)):
+        raise ManifestError(f"{path} is not a regular file inside its folder.")
+    check_manifest_size(file.stat().st_size, str(path))
+    manifest = Manifest.from_bytes(file.read_bytes(), str(path))
+    if check_signature and not manifest.signature_valid:
+        raise ManifestError(f"{path} has a bad signature: it was changed after it was signed.")
+    return manifest
+
+
+def check_sealable(keys: KeySet, previous: Manifest | None = None) -> Identity:
+    """Raise now what `write_manifest` would raise about these keys. Returns the identity that will sign."""
+    keyring = Keyring()
+    if keys.public_key:
+        identity = _identity_for(keys.public_key, keyring, "These keys are bound")
+    else:
+        identity = keyring.identity()
+    if len(keys.owner or "") > MAX_TEXT:
+        raise KeysError(f"The owner's name is longer than the {MAX_TEXT:,} characters that a manifest holds.")
+    if previous and _reuses(keys, previous, keyring):
+        raise KeysError(
+            "The previous version of this model carries some of these keys, so the two could not be told "
+            "apart. A new version needs new keys."
+        )
+    seal(keys, identity)
+    return identity
+
+
+def write_manifest(
+    folder: str | PathLike[str],
+    keys: KeySet,
+    *,
+    base_model: str | None,
+    base_revision: str | None,
+    previous: Manifest | None = None,
+) -> Manifest:
+    """Sign the files that are in the folder now. `base_model` is recorded only if it is a repo id."""
+    folder = Path(folder)
+    identity = check_sealable(keys, previous)
+    names = covered_files(folder)
+    if not 0 < len(names) <= MAX_FILES:
+        raise ManifestError(f"{folder} has {len(names):,} files, and a manifest lists 1 to {MAX_FILES:,}.")
+    files = {}
+    for name in names:
+        if not (is_plain_path(name) and (file := file_within(folder, name))):
+            raise ManifestError(f"{name!a} in {folder} is not a regular file with a name fit to publish.")
+        files[name] = digest_file(file)
+    on_hub = base_model is not None and _is_repo_id(base_model)
+    manifest = Manifest.signed(
+        identity,
+        owner=keys.owner,
+        created=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        base_model=base_model if on_hub else None,
+        base_revision=base_revision if on_hub else None,
+        previous=previous.digest if previous else None,
+        commitment=keys.commitment,
+        files=files,
+        sealed_keys=seal(keys, identity),
+    )
+    path = folder / MANIFEST_NAME
+    path.unlink(missing_ok=True)  # an old one may be a link into the Hub cache
+    path.write_bytes(manifest.to_bytes())
+    return manifest
+
+
+def compare_files(manifest: Manifest, folder: str | PathLike[str]) -> FileChanges:
+    """A link that leaves the folder is never read, and counts as a file that differs."""
+
+    def agrees(name: str, signed: FileDigest) -> bool:
+        file = file_within(Path(folder), name)
+        return file is not None and file.stat().st_size == signed.size and digest_file(file) == signed
+
+    return compare(manifest.files, covered_files(Path(folder)), agrees)
+
+
+def _identity_for(public_key: str, keyring: Keyring, subject: str) -> Identity:
+    if identity := keyring.find_identity(public_key):
+        return identity
+    raise KeysError(
+        f"{subject} to the identity {public_key[:16]}, which this keyring lacks. "
+        "If it is yours, restore it with `pree-hf keys import BACKUP`."
+    )
+
+
+def _reuses(keys: KeySet, previous: Manifest, keyring: Keyring) -> bool:
+    if previous.commitment == keys.commitment:
+        return True
+    # The same pairs get another commitment each time they are read.
+    if keyring.find_identity(previous.public_key):
+        return not {key.trigger for key in keys.keys}.isdisjoint(
+            key.trigger for key in previous.unseal(keyring).keys
+        )
+    return False
+
+
+def _is_repo_id(source: str) -> bool:
+    try:
+        validate_repo_id(source)
+    except HFValidationError:
+        return False
+    return not Path(source).exists()

@@ -1,0 +1,89 @@
+"""The files of a model folder that a manifest vouches for, found without leaving the folder."""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import Field
+
+from pree_hf.keys.documents import Hex32, Record
+
+MANIFEST_NAME = "pree_manifest.json"
+
+# The card may be edited later. The Hub and its clients write the others by themselves.
+_UNCOVERED_FILES = (MANIFEST_NAME, "README.md", ".gitattributes")
+_UNCOVERED_FOLDERS = (".cache/", ".git/")
+
+
+class FileDigest(Record):
+    # The upper bound is the largest integer that every JSON parser keeps exact.
+    size: int = Field(ge=0, lt=2**53)
+    sha256: Hex32
+
+
+@dataclass(frozen=True)
+class FileChanges:
+    """False when the files are exactly those that were signed."""
+
+    differing: tuple[str, ...]
+    missing: tuple[str, ...]
+    added: tuple[str, ...]
+
+    def __bool__(self) -> bool:
+        return bool(self.differing or self.missing or self.added)
+
+
+def is_covered(name: str) -> bool:
+    return name not in _UNCOVERED_FILES and not name.startswith(_UNCOVERED_FOLDERS)
+
+
+def is_plain_path(name: str) -> bool:
+    """Whether this names something inside a folder, on any system, in characters that can be seen."""
+    parts = name.split("/")
+    return name.isprintable() and not {"", ".", ".."} & set(parts) and not {"\\", ":"} & set(name)
+
+
+def covered_files(folder: Path) -> list[str]:
+    """Names relative to the folder. A link to a folder is listed as one name, and not followed."""
+    names, prefixes = [], [""]
+    while prefixes:
+        prefix = prefixes.pop()
+        with os.scandir(folder / prefix) as entries:
+            for entry in entries:
+                name = prefix + entry.name
+                if not entry.is_dir(follow_symlinks=False):
+                    names.append(name)
+                elif f"{name}/" not in _UNCOVERED_FOLDERS:
+                    prefixes.append(f"{name}/")
+    return sorted(filter(is_covered, names))
+
+
+def file_within(folder: Path, name: str) -> Path | None:
+    """The regular file behind a name, or None for a pipe, a device, or a link that leads elsewhere."""
+    folder = folder.resolve()
+    allowed = [folder]
+    for parent in folder.parents:
+        if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
+            # A snapshot in the Hub cache links into its repo's blobs, and those into the cache's.
+            allowed += [parent.parent / "blobs", parent.parent.parent / "blobs"]
+    path = Path(os.path.realpath(folder / name))
+    return path if any(map(path.is_relative_to, allowed)) and path.is_file() else None
+
+
+def digest_file(path: Path) -> FileDigest:
+    with path.open("rb") as file:
+        return FileDigest(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=file.tell())
+
+
+def compare(
+    signed: Mapping[str, FileDigest], names: list[str], agrees: Callable[[str, FileDigest], bool]
+) -> FileChanges:
+    """`agrees` is asked only about names that are present, so a manifest cannot direct a read."""
+    present = set(filter(is_covered, names))
+    return FileChanges(
+        differing=tuple(name for name in sorted(present & set(signed)) if not agrees(name, signed[name])),
+        missing=tuple(sorted(set(signed) - present)),
+        added=tuple(sorted(present - set(signed))),
+    )
