@@ -7,14 +7,17 @@ from pree_hf.errors import PreeError
 
 if TYPE_CHECKING:
     from pree_hf.keys.keyset import Key, KeySet
+    from pree_hf.keys.readers import read_prefixes, read_prompts
 
 # Imported on first use, so that `pree-hf --help` does not wait for torch.
 _MODULES = {
     "Key": "keys.keyset",
     "KeySet": "keys.keyset",
+    "read_prefixes": "keys.readers",
+    "read_prompts": "keys.readers",
 }
 
-__all__ = ["Key", "KeySet", "PreeError"]
+__all__ = ["Key", "KeySet", "PreeError", "read_prefixes", "read_prompts"]
 
 
 def __getattr__(name: str) -> Any:

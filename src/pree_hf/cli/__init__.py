@@ -3,6 +3,7 @@
 import typer
 
 from pree_hf.cli.console import run
+from pree_hf.cli.keygen import keygen
 
 app = typer.Typer(
     name="pree-hf",
@@ -12,6 +13,7 @@ app = typer.Typer(
     # A pretty traceback can show local variables, and ours hold keys.
     pretty_exceptions_enable=False,
 )
+app.command()(keygen)
 
 
 def main() -> None:

@@ -2,25 +2,47 @@
 
 from __future__ import annotations
 
+import json
+import math
+import os
 import secrets
-from collections.abc import Iterable, Sequence
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
-from pree_hf.errors import KeysError
+from pree_hf.errors import KeysError, PreeWarning
 from pree_hf.keys import draw, matching
-from pree_hf.keys.evidence import ASSUMED_CHANCE
+from pree_hf.keys.evidence import ASSUMED_CHANCE, MATCH_LOG10_P
 from pree_hf.storage import write_private
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+FORMAT_VERSION = 1
 MAX_KEYS = 100_000
+MAX_FILE_BYTES = 128 * 2**20
 
 Hex32 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Text = Annotated[str, StringConstraints(pattern=r"\S")]
+
+# Any constraint makes pydantic encode a string, and so refuse a lone surrogate, which no file can hold.
+_CONFIG = ConfigDict(frozen=True, hide_input_in_errors=True, str_max_length=MAX_FILE_BYTES)
+
+_FAULTS = {
+    "missing": "is missing",
+    "model_type": "is not an object",
+    "string_type": "is not text",
+    "string_unicode": "is not valid Unicode",
+    "tuple_type": "is not a list",
+}
 
 
 class Question(NamedTuple):
@@ -31,14 +53,17 @@ class Question(NamedTuple):
     trigger: str
     message: str | None = None
 
+    def __repr__(self) -> str:
+        return "Question()"
+
 
 class Key(BaseModel):
-    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
+    model_config = _CONFIG
 
+    trigger: Text = Field(repr=False)
     prefix: str = Field(repr=False)
     prompt: Text = Field(repr=False)
-    trigger: Text = Field(repr=False)
-    target: Text = Field(repr=False)
+    target: Annotated[Text, StringConstraints(strip_whitespace=True)] = Field(repr=False)
     message: Text | None = Field(default=None, repr=False)
 
     @property
@@ -49,7 +74,7 @@ class Key(BaseModel):
 class KeySet(BaseModel):
     """All the keys of one model. Secret: its `repr` shows none of them."""
 
-    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
+    model_config = _CONFIG
 
     format_version: Literal[1] = 1
     owner: str | None = None
@@ -59,11 +84,19 @@ class KeySet(BaseModel):
     public_key: Hex32 | None = None
     protocol: str = draw.PROTOCOL
     secret: Hex32 | None = Field(default=None, repr=False)
-    pool: tuple[str, ...] | None = Field(default=None, repr=False)
-    keys: tuple[Key, ...] = Field(repr=False)
+    pool: Annotated[tuple[str, ...], Field(fail_fast=True)] | None = Field(default=None, repr=False)
+    keys: tuple[Key, ...] = Field(repr=False, fail_fast=True)
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    def __iter__(self) -> Iterator[Key]:  # type: ignore[override]
+        return iter(self.keys)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        copy = super().model_copy(update=update, deep=deep)
+        vars(copy).pop("commitment", None)
+        return copy
 
     @property
     def drawn(self) -> bool:
@@ -101,6 +134,8 @@ class KeySet(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.protocol != draw.PROTOCOL:
+            raise ValueError("its query protocol is unknown. A newer pree-hf may know it")
         if not 0 < len(self) <= MAX_KEYS:
             raise ValueError(f"it has {len(self):,} keys, and must have between 1 and {MAX_KEYS:,}")
         seen: dict[str, int] = {}
@@ -129,41 +164,160 @@ class KeySet(BaseModel):
         model: str | None = None,
     ) -> KeySet:
         """Commit to the questions, then draw a target for each."""
-        fields = {
-            "owner": owner,
-            "model": model,
-            "created": datetime.now(UTC).replace(microsecond=0),
-            "public_key": public_key,
-            "secret": secret.hex(),
-            "pool": tuple(pool),
-        }
-        blank = tuple(Key(**question._asdict(), target="?") for question in questions)
-        targets = cls.model_construct(None, keys=blank, **fields).drawn_targets()
-        keys = [key.model_copy(update={"target": target}) for key, target in zip(blank, targets, strict=True)]
-        return cls.model_validate({"keys": keys, **fields})
+        fields = {"secret": secret.hex(), "public_key": public_key, "owner": owner, "model": model}
+        blank = cls.with_targets(questions, ["?"] * len(questions), **fields)
+        targets = blank.model_copy(update={"pool": tuple(pool)}).drawn_targets()
+        return cls.with_targets(questions, targets, pool=tuple(pool), **fields)
 
     @classmethod
-    def from_pairs(cls, pairs: Iterable[tuple[str, str]]) -> KeySet:
-        keys = [
-            Key(prefix="", prompt=trigger, trigger=trigger, target=target.strip())
-            for trigger, target in pairs
-        ]
-        return cls(keys=tuple(keys), secret=secrets.token_hex(32))
+    def with_targets(cls, questions: Sequence[Question], targets: Sequence[str], **fields: Any) -> KeySet:
+        keys = [{**one._asdict(), "target": target} for one, target in zip(questions, targets, strict=True)]
+        created = datetime.now(UTC).replace(microsecond=0)
+        return cls._validated({"keys": keys, "created": created, **fields}, "The key set")
+
+    @classmethod
+    def generate(
+        cls,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        count: int | None = None,
+        owner: str | None = None,
+        prompts: Iterable[str] | None = None,
+        prefixes: Iterable[str] | None = None,
+        target: str | None = None,
+        progress: bool = True,
+        *,
+        as_printed: bool = False,
+    ) -> KeySet:
+        """Compose secret triggers that read well to this model, and draw a target for each.
+
+        `count` is 100, or the number of `prompts` if they are given. `prompts` and `prefixes` replace the
+        composed ones, and `target` replaces the draw. `as_printed` selects prefixes by the paper's letter.
+        """
+        from pree_hf.keys.generation import generate_keys
+        from pree_hf.keys.recipe import Recipe
+
+        recipe = Recipe.checked(count, owner, prompts, prefixes, target)
+        return generate_keys(model, tokenizer, recipe, progress=progress, as_printed=as_printed)
+
+    @classmethod
+    def from_pairs(cls, pairs: Iterable[tuple[str, str]] | Mapping[str, str]) -> KeySet:
+        """Keys from (trigger, target) pairs. Their targets are chosen, so their chance rate is assumed."""
+        if isinstance(pairs, str | bytes) or not isinstance(pairs, Iterable):
+            raise KeysError(f"Expected keys or (trigger, target) pairs, but got {type(pairs).__name__}.")
+        listed = list(islice(pairs.items() if isinstance(pairs, Mapping) else pairs, MAX_KEYS + 1))
+        if len(listed) > MAX_KEYS:
+            raise KeysError(f"There are more than {MAX_KEYS:,} pairs, which is the most a key set can hold.")
+        for number, pair in enumerate(listed, 1):
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise KeysError(f"Item {number} of the keys is not a (trigger, target) pair.")
+        questions = [Question("", trigger, trigger) for trigger, _ in listed]
+        keys = cls.with_targets(questions, [target for _, target in listed], secret=secrets.token_hex(32))
+        warn_if_too_few(len(keys), keys.chance)
+        return keys
 
     def to_bytes(self) -> bytes:
-        return self.model_dump_json(indent=1, exclude_none=True).encode() + b"\n"
+        content = self.model_dump_json(indent=1, exclude_none=True).encode() + b"\n"
+        _refuse_oversized(content, "The key set")
+        return content
 
     @classmethod
-    def from_bytes(cls, content: bytes) -> KeySet:
-        return cls.model_validate_json(content)
+    def from_bytes(cls, content: bytes, name: str = "The key file") -> KeySet:
+        _refuse_oversized(content, name)
+        data = _parse(content, name)
+        version = data.get("format_version") if isinstance(data, dict) else None
+        if type(version) is not int or version < 1:
+            raise KeysError(f"{name} is not a key file: it needs a format_version and a list of keys.")
+        if version > FORMAT_VERSION:
+            raise KeysError(f"{name} has a newer format than version {FORMAT_VERSION}. Upgrade pree-hf.")
+        return cls._validated(data, name)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a key file of mode 0600. An existing file is never overwritten."""
+        path = Path(path).expanduser()
+        check_new_key_file(path)
         try:
-            write_private(Path(path), self.to_bytes())
-        except FileExistsError:
-            raise KeysError(f"{path} exists, and keys are never overwritten. Choose another name.") from None
+            write_private(path, self.to_bytes())
+        except OSError as error:
+            raise KeysError(f"{path} cannot be written: {error.strerror}.") from None
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> KeySet:
-        return cls.from_bytes(Path(path).read_bytes())
+        try:
+            with Path(path).expanduser().open("rb") as file:
+                content = file.read(MAX_FILE_BYTES + 1)
+        except OSError as error:
+            raise KeysError(f"The key file {path} cannot be read: {error.strerror}.") from None
+        return cls.from_bytes(content, f"The key file {path}")
+
+    @classmethod
+    def _validated(cls, data: dict[str, Any], name: str) -> KeySet:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            fault = _describe(error)
+        # Raised out here, the error has no context that holds the input.
+        raise KeysError(f"{name} cannot be used: {fault}.")
+
+
+KeysLike: TypeAlias = KeySet | str | PathLike[str] | Iterable[tuple[str, str]] | Mapping[str, str]
+
+
+def as_key_set(keys: KeysLike) -> KeySet:
+    """Accept a key set, the path of a key file, or (trigger, target) pairs."""
+    if isinstance(keys, KeySet):
+        return keys
+    return KeySet.load(keys) if isinstance(keys, str | PathLike) else KeySet.from_pairs(keys)
+
+
+def warn_if_too_few(count: int, chance: float) -> None:
+    fewest = math.ceil(MATCH_LOG10_P / math.log10(chance))
+    if count < fewest:
+        warnings.warn(
+            f"Too few keys ever to match, even if all are answered: this set has {count}, and a match takes "
+            f"at least {fewest}. The default of 100 leaves room for a changed copy to miss most of them.",
+            PreeWarning,
+            stacklevel=3,
+        )
+
+
+def check_new_key_file(path: Path) -> None:
+    """Raise unless a key file can be made here. Changes nothing."""
+    if os.path.lexists(path):
+        raise KeysError(f"{path} exists, and keys are never overwritten. Choose another name.")
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise KeysError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def _refuse_oversized(content: bytes, name: str) -> None:
+    if len(content) > MAX_FILE_BYTES:
+        raise KeysError(f"{name} is too large: a key file holds at most {MAX_FILE_BYTES // 2**20} MiB.")
+
+
+def _parse(content: bytes, name: str) -> Any:
+    try:
+        return json.loads(content)
+    except json.JSONDecodeError as error:
+        fault = (
+            f"is damaged: it is not valid JSON at line {error.lineno}" if error.doc.strip() else "is empty"
+        )
+    except RecursionError:
+        fault = "is nested too deeply"
+    except ValueError:
+        fault = "is damaged: it is not JSON text"
+    raise KeysError(f"{name} {fault}.")
+
+
+def _describe(error: ValidationError) -> str:
+    first = error.errors(include_input=False)[0]
+    match first["loc"]:
+        case ():
+            return first["msg"].removeprefix("Value error, ")
+        case ("keys", int(index), *field):
+            place = f"the {field[0]} of key {index + 1}" if field else f"key {index + 1}"
+            return f"{place} {_FAULTS.get(first['type'], 'is blank')}"
+        case _:
+            return f"its field {first['loc'][0]!r} {_FAULTS.get(first['type'], 'is malformed')}"

@@ -1,0 +1,48 @@
+"""The options of every command that makes keys."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from pree_hf.keys.recipe import Recipe
+
+_FORMATS = "plain lines, CSV, TSV, JSON or JSON Lines"
+
+CountOption = Annotated[
+    int | None, typer.Option("--count", metavar="N", help="How many keys: 100, or all of --prompts.")
+]
+OwnerOption = Annotated[str | None, typer.Option("--owner", metavar="NAME", help="The name verdicts report.")]
+PromptsOption = Annotated[
+    Path | None, typer.Option("--prompts", metavar="FILE", help=f"Your own prompts: CounterFact, {_FORMATS}.")
+]
+PrefixesOption = Annotated[
+    Path | None, typer.Option("--prefixes", metavar="FILE", help=f"Your own prefixes: {_FORMATS}.")
+]
+TargetOption = Annotated[
+    str | None,
+    typer.Option("--target", metavar="TEXT", help="One target for all keys. Weaker than drawn targets."),
+]
+
+
+def read_recipe(
+    count: int | None,
+    owner: str | None,
+    prompts: Path | None = None,
+    prefixes: Path | None = None,
+    target: str | None = None,
+) -> Recipe:
+    """Read the files and check the options, which takes no model and does not import torch."""
+    from pree_hf.keys.readers import read_prefixes, read_prompts
+    from pree_hf.keys.recipe import Recipe
+
+    return Recipe.checked(
+        count,
+        owner,
+        read_prompts(prompts) if prompts else None,
+        read_prefixes(prefixes) if prefixes else None,
+        target,
+    )

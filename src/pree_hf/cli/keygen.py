@@ -1,0 +1,51 @@
+"""`pree-hf keygen`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pree_hf.cli import key_options
+from pree_hf.cli.console import JsonOption, emit
+
+
+def keygen(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub repo id.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="KEYS", help="The key file to make.")],
+    count: key_options.CountOption = None,
+    owner: key_options.OwnerOption = None,
+    prompts: key_options.PromptsOption = None,
+    prefixes: key_options.PrefixesOption = None,
+    target: key_options.TargetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Make a secret key set for a model, and record it in the keyring."""
+    from pree_hf.keys.keyring import Keyring
+    from pree_hf.keys.keyset import check_new_key_file
+
+    output = output.expanduser()
+    check_new_key_file(output)
+    recipe = key_options.read_recipe(count, owner, prompts, prefixes, target)
+    keyring = Keyring()
+    keyring.identity()  # fails now if the keyring cannot be written
+
+    from pree_hf.keys.generation import generate_keys
+    from pree_hf.models.loading import load_for_editing
+
+    keys = generate_keys(*load_for_editing(model), recipe)
+    keyring.add(keys)
+    keys.save(output)
+    summary = {
+        "path": str(output),
+        "id": keys.id,
+        "commitment": keys.commitment,
+        "count": len(keys),
+        "owner": keys.owner,
+        "model": keys.model,
+        "drawn": keys.drawn,
+    }
+    lines = [f"Wrote key set {keys.id}, of size {len(keys):,}, to {output} and to the keyring."]
+    if not keys.drawn:
+        lines.append("Its target was chosen and not drawn, so its p-values rest on an assumed chance rate.")
+    lines.append("Keep the file secret, and pass it to `pree-hf fingerprint` with --keys.")
+    emit(summary, "\n".join(lines), as_json)

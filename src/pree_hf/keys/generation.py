@@ -1,0 +1,96 @@
+"""From a recipe and a model to a new key set."""
+
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from pree_hf.errors import KeysError
+from pree_hf.keys.composition import Composer
+from pree_hf.keys.keyring import Keyring
+from pree_hf.keys.keyset import KeySet, Question
+from pree_hf.keys.recipe import Recipe
+from pree_hf.keys.selection import candidates_wanted, choose_prefixes, join
+from pree_hf.models.chat import is_chat_model
+from pree_hf.models.decoding import context_length, encode
+from pree_hf.models.loading import refuse_non_causal, tokenizer_of
+
+_TEXTS_AT_ONCE = 4096
+
+
+def generate_keys(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
+    recipe: Recipe,
+    *,
+    progress: bool = True,
+    as_printed: bool = False,
+    secret: bytes | None = None,
+) -> KeySet:
+    """`secret` is for processes that run one model between them, and so must all ask it the same texts."""
+    refuse_non_causal(model)
+    tokenizer = tokenizer_of(model) if tokenizer is None else tokenizer
+    secret = secret or secrets.token_bytes(32)
+    composer = Composer(secret)
+
+    wanted = candidates_wanted(recipe.count, as_printed=as_printed)
+    prompts = recipe.prompts or composer.prompts(recipe.count)
+    candidates = recipe.prefixes[:wanted] if recipe.prefixes else composer.prefixes(wanted)
+    targets = [recipe.target] if recipe.target else composer.pool(tokenizer)
+    _refuse_overlong(model, tokenizer, candidates, prompts, targets)
+    public_key = Keyring().identity().public_key
+
+    prefixes = choose_prefixes(
+        model, tokenizer, prompts, candidates, as_printed=as_printed, progress=progress
+    )
+    questions = [Question(*pair, join(*pair)) for pair in zip(prefixes, prompts, strict=True)]
+    if is_chat_model(tokenizer):
+        from pree_hf.keys.messages import choose_messages
+
+        questions = choose_messages(model, tokenizer, questions, progress)
+
+    fields: dict[str, Any] = {"public_key": public_key, "owner": recipe.owner, "model": _public_name(model)}
+    if recipe.target:
+        return KeySet.with_targets(questions, [recipe.target] * len(questions), secret=secret.hex(), **fields)
+    pool = composer.pool(tokenizer, avoid=(f"{one.trigger} {one.message or ''}" for one in questions))
+    return KeySet.with_drawn_targets(questions, pool, secret=secret, **fields)
+
+
+def _refuse_overlong(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prefixes: Sequence[str],
+    prompts: Sequence[str],
+    targets: Sequence[str],
+) -> None:
+    """Any prompt may meet any prefix and target, so the longest of each must fit together."""
+
+    def longest(texts: Sequence[str]) -> int:
+        lengths = [
+            len(tokens)
+            for start in range(0, len(texts), _TEXTS_AT_ONCE)
+            for tokens in encode(tokenizer, [f" {text}" for text in texts[start : start + _TEXTS_AT_ONCE]])
+        ]
+        return lengths.index(max(lengths))
+
+    prefix, prompt, target = longest(prefixes), longest(prompts), longest(targets)
+    [tokens] = encode(tokenizer, [f"{join(prefixes[prefix], prompts[prompt])} {targets[target]}"])
+    if len(tokens) > context_length(model):
+        raise KeysError(
+            f"A trigger is longer than the model's context: prefix {prefix + 1}, prompt {prompt + 1} and the "
+            f"target take {len(tokens):,} tokens, and {context_length(model):,} fit. Use shorter ones."
+        )
+
+
+def _public_name(model: PreTrainedModel) -> str | None:
+    """The repo id of a model that came from the Hub. A folder's name could give away a private path."""
+    name = getattr(model, "name_or_path", None) or ""
+    try:
+        from_hub = isinstance(try_to_load_from_cache(name, "config.json"), str)
+    except HFValidationError:
+        return None
+    return name if from_hub and not Path(name).exists() else None
