@@ -4,20 +4,48 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pree_hf.errors import PreeError
+from pree_hf.verification import metric_shim
 
 if TYPE_CHECKING:
+    from pree_hf.hub.inspection import inspect, recover
+    from pree_hf.keys.backup import export_keyring, import_keyring
+    from pree_hf.keys.keyring import Keyring
     from pree_hf.keys.keyset import Key, KeySet
     from pree_hf.keys.readers import read_prefixes, read_prompts
+    from pree_hf.verification.verdict import Verdict
+    from pree_hf.verification.verifying import verify
 
 # Imported on first use, so that `pree-hf --help` does not wait for torch.
 _MODULES = {
+    "Keyring": "keys.keyring",
+    "export_keyring": "keys.backup",
+    "import_keyring": "keys.backup",
+    "inspect": "hub.inspection",
+    "recover": "hub.inspection",
     "Key": "keys.keyset",
     "KeySet": "keys.keyset",
     "read_prefixes": "keys.readers",
     "read_prompts": "keys.readers",
+    "Verdict": "verification.verdict",
+    "verify": "verification.verifying",
 }
 
-__all__ = ["Key", "KeySet", "PreeError", "read_prefixes", "read_prompts"]
+__all__ = [
+    "Key",
+    "KeySet",
+    "Keyring",
+    "PreeError",
+    "Verdict",
+    "export_keyring",
+    "import_keyring",
+    "inspect",
+    "read_prefixes",
+    "read_prompts",
+    "recover",
+    "verify",
+]
+
+metric_shim.install()
 
 
 def __getattr__(name: str) -> Any:

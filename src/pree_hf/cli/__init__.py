@@ -2,8 +2,11 @@
 
 import typer
 
+from pree_hf.cli import keys
 from pree_hf.cli.console import run
+from pree_hf.cli.inspect import inspect
 from pree_hf.cli.keygen import keygen
+from pree_hf.cli.verify import verify
 
 app = typer.Typer(
     name="pree-hf",
@@ -14,6 +17,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(keygen)
+app.command()(verify)
+app.command()(inspect)
+app.add_typer(keys.app, name="keys")
 
 
 def main() -> None:

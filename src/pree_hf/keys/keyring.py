@@ -96,6 +96,8 @@ class Keyring:
             return _State.parse(self._state_file.read_bytes(), str(self._state_file))
         except FileNotFoundError:
             return _State(format_version=1, current=None, backed_up=[])
+        except KeysError as error:
+            raise KeysError(f"{error} It holds no key, so a damaged one can be deleted.") from None
 
     def _save(self, current: str | None, backed_up: list[str]) -> None:
         state = _State(format_version=1, current=current, backed_up=sorted(set(backed_up)))
@@ -135,7 +137,7 @@ def _read_key_set(path: Path) -> KeySet:
     try:
         keys = KeySet.load(path)
     except KeysError as error:
-        raise KeysError(f"The keyring has an entry that cannot be read. {error} {_REPAIR}") from None
+        raise KeysError(f"{error} {_REPAIR}") from None
     if keys.commitment != path.stem:
         raise KeysError(f"{path} was altered: its keys are not those that its name commits to. {_REPAIR}")
     return keys

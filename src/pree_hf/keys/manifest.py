@@ -6,8 +6,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import validate_repo_id
 from pydantic import Field, StringConstraints, field_validator
 
 from pree_hf.errors import KeysError, ManifestError
@@ -28,6 +26,7 @@ from pree_hf.keys.published_files import (
     is_plain_path,
 )
 from pree_hf.keys.sealing import seal, unseal
+from pree_hf.models.download import is_repo_id
 
 MAX_MANIFEST_BYTES = 32 * 2**20
 MAX_FILES = 10_000
@@ -149,7 +148,7 @@ def write_manifest(
         if not (is_plain_path(name) and (file := file_within(folder, name))):
             raise ManifestError(f"{name!a} in {folder} is not a regular file with a name fit to publish.")
         files[name] = digest_file(file)
-    on_hub = base_model is not None and _is_repo_id(base_model)
+    on_hub = base_model is not None and is_repo_id(base_model) and not Path(base_model).exists()
     manifest = Manifest.signed(
         identity,
         owner=keys.owner,
@@ -195,11 +194,3 @@ def _reuses(keys: KeySet, previous: Manifest, keyring: Keyring) -> bool:
             key.trigger for key in previous.unseal(keyring).keys
         )
     return False
-
-
-def _is_repo_id(source: str) -> bool:
-    try:
-        validate_repo_id(source)
-    except HFValidationError:
-        return False
-    return not Path(source).exists()

@@ -1,0 +1,164 @@
+"""`pree-hf keys`: list, back up and restore the keyring."""
+
+from __future__ import annotations
+
+import getpass
+import os
+import sys
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Group
+from rich.table import Table
+
+from pree_hf.cli.console import JsonOption, emit, note, one_line
+from pree_hf.errors import KeysError
+
+if TYPE_CHECKING:
+    from pree_hf.keys.backup import BackupContents
+    from pree_hf.keys.keyset import KeySet
+
+app = typer.Typer(help="List, back up and restore your identity and keys.", no_args_is_help=True)
+
+_PASSPHRASE_HELP = "The passphrase comes from PREE_HF_PASSPHRASE, or else from a prompt or a pipe."
+
+
+@app.command("list")
+def list_keyring(as_json: JsonOption = False) -> None:
+    """List the identities and key sets in the keyring. Shows no secret."""
+    from pree_hf.keys.keyring import Keyring
+
+    keyring = Keyring()
+    identities = [
+        {"public_key": each.public_key, "current": i == 0, "backed_up": keyring.is_backed_up(each.public_key)}
+        for i, each in enumerate(keyring.identities())
+    ]
+    key_sets = [_summary(keys) for keys in keyring.key_sets()]
+    lines = [f"Keyring: {one_line(keyring.folder)}"]
+    for identity in identities:
+        backup = "backed up" if identity["backed_up"] else "NOT backed up: run `pree-hf keys export FILE`"
+        lines.append(
+            f"Identity: {identity['public_key']} ({'current, ' * bool(identity['current'])}{backup})"
+        )
+    table = Table(box=None, pad_edge=False)
+    for heading in ("Key set", "Keys", "Owner", "Model", "Created", "Identity"):
+        table.add_column(heading, overflow="fold", no_wrap=heading not in ("Owner", "Model"))
+    for row in key_sets:
+        day, identity_id = (row["created"] or "")[:10], (row["public_key"] or "")[:8]
+        cells = (row["id"], row["count"], row["owner"], row["model"], day, identity_id)
+        table.add_row(*(one_line(cell or "-") for cell in cells))
+    empty = "No key sets. `pree-hf fingerprint` makes one, and `pree-hf keys import FILE` restores a backup."
+    data = {"keyring": str(keyring.folder), "identities": identities, "key_sets": key_sets}
+    emit(data, Group(*lines, table if key_sets else empty), as_json)
+
+
+@app.command("export", epilog=_PASSPHRASE_HELP)
+def export_backup(
+    file: Annotated[Path, typer.Argument(help="The backup to write. It must not exist yet.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Write the whole keyring to one file, encrypted under a passphrase."""
+    from pree_hf.keys.backup import export_keyring
+
+    contents = export_keyring(file, partial(_passphrase, confirm=True))
+    emit(_backup_summary(file, contents), _exported(file, contents), as_json)
+
+
+@app.command("import", epilog=_PASSPHRASE_HELP)
+def import_backup(
+    file: Annotated[Path, typer.Argument(help="A backup made by `keys export`, or a key file.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Add a backup to the keyring. Nothing that is already there is lost."""
+    from pree_hf.keys.backup import import_keyring
+    from pree_hf.keys.keyring import Keyring
+
+    contents = import_keyring(file, partial(_passphrase, confirm=False))
+    current = next((identity.public_key for identity in Keyring().identities()), None)
+    text = f"Imported {_counted(contents)} from {one_line(file)}."
+    if current:
+        text += f"\nNew keys will be bound to the identity {current[:16]}."
+    emit(_backup_summary(file, contents) | {"current": current}, text, as_json)
+
+
+@app.command("recover")
+def recover_keys(
+    source: Annotated[str, typer.Argument(metavar="REPO_ID", help="Your published repo, or a model folder.")],
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of the repo.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Restore a model's keys from its manifest. Needs the identity that signed it."""
+    from pree_hf.hub.inspection import recover
+
+    keys = recover(source, revision)
+    text = f"Recovered the key set {keys.id} from {one_line(source)}. It is now in the keyring."
+    emit({"source": source, **_summary(keys)}, text, as_json)
+
+
+def offer_backup(public_key: str) -> bool:
+    """In a terminal, offer to back up an identity that has no backup. Returns whether it now has one."""
+    from pree_hf.keys.backup import export_keyring
+    from pree_hf.keys.keyring import Keyring
+
+    keyring = Keyring()
+    if not keyring.is_backed_up(public_key) and keyring.find_identity(public_key) and sys.stdin.isatty():
+        note("Your identity exists only on this computer. Without it, nobody can recover this model's keys.")
+        if _ask("Back it up now? [Y/n]").lower() in ("", "y", "yes"):
+            # Not the working folder, which may be the one that is about to be published.
+            default = Path.home() / f"pree-hf-backup-{datetime.now():%Y%m%d-%H%M%S}.json"
+            file = Path(_ask(f"File [{one_line(default)}]:") or default)
+            note(_exported(file, export_keyring(file, partial(_passphrase, confirm=True))))
+    return keyring.is_backed_up(public_key)
+
+
+def _ask(question: str) -> str:
+    print(question, end=" ", file=sys.stderr, flush=True)
+    if not (line := sys.stdin.readline()):
+        raise typer.Abort
+    return line.strip()
+
+
+def _passphrase(confirm: bool) -> str:
+    """Never an argument, which the process list and the shell's history would show."""
+    if passphrase := os.environ.get("PREE_HF_PASSPHRASE"):
+        return passphrase
+    if not sys.stdin.isatty():
+        if passphrase := sys.stdin.readline().rstrip("\r\n"):
+            return passphrase
+        raise KeysError("A passphrase is needed. Set PREE_HF_PASSPHRASE, pipe it in, or use a terminal.")
+    try:
+        passphrase = getpass.getpass("Passphrase: ")
+        if confirm and getpass.getpass("The same again: ") != passphrase:
+            raise KeysError("The two passphrases differ. No backup was made.")
+    except EOFError:
+        raise typer.Abort from None
+    return passphrase
+
+
+def _summary(keys: KeySet) -> dict[str, Any]:
+    public = keys.model_dump(mode="json", include={"owner", "licensee", "model", "created", "public_key"})
+    return {"id": keys.id, "commitment": keys.commitment, "count": len(keys), **public}
+
+
+def _backup_summary(file: Path, contents: BackupContents) -> dict[str, Any]:
+    return {
+        "file": str(file),
+        "identities": [identity.public_key for identity in contents.identities],
+        "key_sets": [keys.id for keys in contents.key_sets],
+    }
+
+
+def _counted(contents: BackupContents) -> str:
+    identities, key_sets = len(contents.identities), len(contents.key_sets)
+    noun = "identity" if identities == 1 else "identities"
+    return f"{identities} {noun} and {key_sets} key set{'s' * (key_sets != 1)}"
+
+
+def _exported(file: Path, contents: BackupContents) -> str:
+    return (
+        f"Backed up {_counted(contents)} to {one_line(file)}.\n"
+        "Copy it off this computer, and keep the passphrase: nothing else opens it."
+    )
