@@ -8,6 +8,8 @@ from pree_hf.verification import metric_shim
 
 if TYPE_CHECKING:
     from pree_hf.hub.inspection import inspect, recover
+    from pree_hf.hub.pushing import push
+    from pree_hf.hub.saving import save
     from pree_hf.keys.backup import export_keyring, import_keyring
     from pree_hf.keys.keyring import Keyring
     from pree_hf.keys.keyset import Key, KeySet
@@ -22,6 +24,8 @@ _MODULES = {
     "import_keyring": "keys.backup",
     "inspect": "hub.inspection",
     "recover": "hub.inspection",
+    "push": "hub.pushing",
+    "save": "hub.saving",
     "Key": "keys.keyset",
     "KeySet": "keys.keyset",
     "read_prefixes": "keys.readers",
@@ -39,9 +43,11 @@ __all__ = [
     "export_keyring",
     "import_keyring",
     "inspect",
+    "push",
     "read_prefixes",
     "read_prompts",
     "recover",
+    "save",
     "verify",
 ]
 

@@ -6,6 +6,7 @@ from pree_hf.cli import keys
 from pree_hf.cli.console import run
 from pree_hf.cli.inspect import inspect
 from pree_hf.cli.keygen import keygen
+from pree_hf.cli.push import push
 from pree_hf.cli.verify import verify
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(keygen)
+app.command()(push)
 app.command()(verify)
 app.command()(inspect)
 app.add_typer(keys.app, name="keys")

@@ -1,0 +1,67 @@
+"""`pree-hf push`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pree_hf.cli.console import JsonOption, emit, one_line
+from pree_hf.cli.keys import offer_backup
+
+if TYPE_CHECKING:
+    from pree_hf.hub.pushing import Publication
+
+
+def push(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The output of `pree-hf fingerprint`.")],
+    repo_id: Annotated[str, typer.Argument(metavar="REPO_ID", help="owner/name. It is made if need be.")],
+    keys: Annotated[
+        Path | None, typer.Option("--keys", metavar="KEYS", help="The key file, if not in the keyring.")
+    ] = None,
+    private: Annotated[bool, typer.Option("--private", help="Push only to a private repo.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the folder, with no network.")] = False,
+    allow_unfingerprinted: Annotated[
+        bool,
+        typer.Option(
+            "--allow-unfingerprinted", help="Go on though the repo would serve other weights as well."
+        ),
+    ] = False,
+    replace_card: Annotated[
+        bool, typer.Option("--replace-card", help="Publish the folder's card in place of the repo's.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Check a fingerprinted model, and publish it on the Hub in one commit."""
+    from pree_hf.hub import pushing
+
+    publication = pushing.push(
+        folder,
+        repo_id,
+        keys,
+        private,
+        dry_run,
+        allow_unfingerprinted=allow_unfingerprinted,
+        replace_card=replace_card,
+        offer_backup=offer_backup,
+    )
+    emit(asdict(publication), _describe(publication), as_json)
+
+
+def _describe(done: Publication) -> str:
+    lines = [f"The saved weights answer {done.hits} of {done.total} keys, and agree with the manifest."]
+    if done.dry_run:
+        lines.append(f"A push would upload to {done.url}:")
+        lines += [f"  {one_line(name)}" for name in done.files]
+        return "\n".join([*lines, "Nothing was uploaded, and the repo was not checked."])
+    if not done.changed:
+        return "\n".join([*lines, "The repo already holds these files:", done.url])
+    for label, names in (("Removed as stale", done.removed), ("Kept and signed", done.kept)):
+        if names:
+            lines.append(f"{label}: {one_line(', '.join(names))}")
+    visibility = "private" if done.private else "public"
+    return "\n".join(
+        [*lines, f"Pushed {len(done.files)} files to a {visibility} repo, as {done.commit}:", done.url]
+    )

@@ -1,0 +1,51 @@
+"""Writing a model, wherever its weights live, without changing the model."""
+
+import copy
+import json
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from transformers import GenerationConfig, PreTrainedModel
+
+# Offloaded weights are read back into memory a shard at a time.
+_SHARD_SIZE, _OFFLOADED_SHARD_SIZE = "50GB", "5GB"
+# What transformers notes about the place that it loaded from.
+_LOADING_NOTES = ("_name_or_path", "name_or_path", "is_local", "local_files_only", "offload_folder")
+
+
+def write_weights(model: PreTrainedModel, folder: Path, max_shard_size: int | str | None = None) -> None:
+    """Write the weights and both configs. Of a model sharded across ranks, every rank must call this."""
+    stand_in = copy.copy(model)
+    offloaded = any(weight.is_meta for weight in model.parameters())
+    if offloaded:
+        # The only sign by which transformers knows to fetch them, and `cpu_offload` does not leave it.
+        stand_in.hf_device_map = {"": "cpu"}
+    # Saving validates more strictly than loading, and would refuse settings that the model came with.
+    stand_in.generation_config = GenerationConfig()
+    shard_size = max_shard_size or (_OFFLOADED_SHARD_SIZE if offloaded else _SHARD_SIZE)
+    stand_in.save_pretrained(folder, max_shard_size=shard_size)
+    model.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+
+
+def remove_local_paths(folder: Path) -> None:
+    """Configs collect the paths of the machines they pass through, and with them user and project names."""
+    for path in folder.glob("*config.json"):
+        content = path.read_bytes()
+        cleaned = json.loads(content, object_hook=_without_paths)
+        if cleaned != json.loads(content):
+            path.write_bytes(json.dumps(cleaned, indent=2, ensure_ascii=False).encode() + b"\n")
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    def is_path(name: str, value: Any) -> bool:
+        return (
+            name.endswith(("_file", "_path", "_dir", "_folder"))
+            and isinstance(value, str)
+            and (PurePosixPath(value).is_absolute() or PureWindowsPath(value).is_absolute())
+        )
+
+    return {
+        name: value
+        for name, value in settings.items()
+        if name not in _LOADING_NOTES and not is_path(name, value)
+    }

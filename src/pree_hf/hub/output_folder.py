@@ -1,0 +1,75 @@
+"""An output folder that appears whole or not at all."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+
+from pree_hf.errors import InputError
+from pree_hf.storage import cache_folder, keyring_folder
+
+
+def check_output_folder(folder: str | PathLike[str], source: str | PathLike[str] | None = None) -> Path:
+    """Raise unless a model from `source` can be saved here. Returns the folder's real path."""
+    target = _real(folder)
+    try:
+        if fault := _fault(target, source):
+            raise InputError(f"The output folder {folder} {fault}")
+        with _scratch_beside(target):
+            return target
+    except OSError as error:
+        raise InputError(f"The output folder {folder} cannot be written: {error.strerror}.") from None
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Yield a folder that takes the place of `target` if the block ends well, and vanishes otherwise."""
+    with _scratch_beside(target) as scratch:
+        staging = Path(scratch, "model")
+        staging.mkdir()
+        yield staging
+        # safetensors writes files that only their owner can read. The folder shows what the umask allows.
+        mode = staging.stat().st_mode & 0o666
+        for path in filter(Path.is_file, staging.rglob("*")):
+            path.chmod(mode)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.is_dir():
+            target.rmdir()  # fails if it is no longer empty
+        staging.rename(target)
+
+
+def _fault(target: Path, source: str | PathLike[str] | None) -> str | None:
+    if source and (origin := _real(source)).is_dir() and target.is_relative_to(origin):
+        return f"is {'' if target == origin else 'inside '}the source model. Choose a folder outside it."
+    keyring = _real(keyring_folder())
+    if target.is_relative_to(keyring):
+        return "is inside the keyring. Choose a folder outside it."
+    if keyring.is_relative_to(target) or _real(cache_folder()).is_relative_to(target):
+        return (
+            "would hold the keyring or the cache. Choose another, or set PREE_HF_HOME to a place outside it."
+        )
+    if not target.exists():
+        return None
+    if not target.is_dir():
+        return "is a file. Choose a new or an empty folder."
+    if any(target.iterdir()):
+        return "is not empty. Choose a new or an empty folder."
+    if not os.access(target, os.W_OK):
+        return "cannot be written: Permission denied."
+    if target.is_mount() or target == Path.cwd():
+        return (
+            "is a mount point or the current folder, so it cannot be replaced. Name a new folder inside it."
+        )
+    return None
+
+
+def _real(path: str | PathLike[str]) -> Path:
+    return Path(os.path.realpath(Path(path).expanduser()))
+
+
+def _scratch_beside(target: Path) -> tempfile.TemporaryDirectory[str]:
+    # On the target's file system, because only there is a rename one step.
+    nearest = next(parent for parent in target.parents if parent.exists())
+    return tempfile.TemporaryDirectory(dir=nearest, prefix=".pree-hf-", suffix=".partial")

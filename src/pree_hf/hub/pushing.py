@@ -1,0 +1,188 @@
+"""`push`: publish a saved folder in one commit."""
+
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo
+
+from pree_hf.errors import FingerprintError, HubError, InputError, KeysError, PreeError, PreeWarning
+from pree_hf.hub import file_kinds
+from pree_hf.hub.card import CARD_NAME, decode_card, prefer_published, with_disclosure
+from pree_hf.hub.history import download, remote_digest, unfingerprinted_weights
+from pree_hf.hub.release import GO_ON, Release, listing, read_release
+from pree_hf.hub.saving import require_fingerprint
+from pree_hf.keys.keyring import Keyring
+from pree_hf.keys.keyset import KeysLike
+from pree_hf.keys.manifest import MANIFEST_NAME, MAX_FILES, Manifest
+from pree_hf.keys.published_files import FileDigest, is_covered, is_plain_path
+from pree_hf.models.download import is_repo_id
+from pree_hf.models.hub_errors import explain_hub_errors
+
+
+@dataclass(frozen=True)
+class Publication:
+    """What a push did. After a dry run, which asks the Hub nothing, `commit` and `private` are None."""
+
+    repo_id: str
+    url: str
+    hits: int
+    total: int
+    files: tuple[str, ...]
+    dry_run: bool
+    commit: str | None = None
+    private: bool | None = None
+    changed: bool = False
+    removed: tuple[str, ...] = ()
+    kept: tuple[str, ...] = ()
+
+
+def push(
+    folder: str | os.PathLike[str],
+    repo_id: str,
+    keys: KeysLike | None = None,
+    private: bool = False,
+    dry_run: bool = False,
+    *,
+    allow_unfingerprinted: bool = False,
+    replace_card: bool = False,
+    token: str | None = None,
+    progress: bool = True,
+    offer_backup: Callable[[str], object] | None = None,
+) -> Publication:
+    """Check a folder made by `save`, then make it the content of a Hub repo in one commit.
+
+    `keys` defaults to the set that the manifest commits to. `offer_backup` is called with the signer's
+    public key if that identity has no backup yet, and may make one.
+    """
+    if not is_repo_id(repo_id):
+        raise InputError(f"{repo_id} is not a valid repo id. Write it as owner/name.")
+    release = read_release(Path(folder).expanduser(), keys, allow_unfingerprinted, progress)
+    _require_backup(release.manifest.public_key, dry_run, offer_backup)
+
+    # Only now, so that no refusal above waits for torch.
+    from pree_hf.verification.verifying import verify
+
+    verdict = verify(release.folder, release.keys, subfolder=".", progress=progress)
+    require_fingerprint(verdict, f"The model in {folder}")
+    if not (verdict.checkpoint or "").startswith("model.safetensors"):
+        raise FingerprintError(
+            f"In {folder}, {verdict.checkpoint} answers the keys in place of the signed weights."
+        )
+
+    api = HfApi(token=token)
+    names = tuple(sorted([*release.files, CARD_NAME, MANIFEST_NAME]))
+    plan = Publication(repo_id, f"{api.endpoint}/{repo_id}", verdict.hits, verdict.total, names, dry_run)
+    if dry_run:
+        return plan
+    try:
+        with explain_hub_errors(repo_id):
+            repo = _open_repo(api, repo_id, private)
+            return _commit(api, repo, release, plan, allow_unfingerprinted, replace_card)
+    except PreeError:
+        raise
+    except (ValueError, RuntimeError, OSError) as error:
+        # The client's plain errors: a card that the Hub rejects, a reply that is not JSON, a failed upload.
+        detail = " ".join(str(error).split())[:300]
+        raise HubError(f"The push to {repo_id} failed: {detail}") from None
+
+
+def _require_backup(public_key: str, dry_run: bool, offer: Callable[[str], object] | None) -> None:
+    keyring = Keyring()
+    if not keyring.find_identity(public_key):
+        fault = f"This keyring lacks the identity {public_key[:16]} that signed the folder. Run `pree-hf keys import`."
+    else:
+        if offer and not dry_run and not keyring.is_backed_up(public_key):
+            offer(public_key)
+        if keyring.is_backed_up(public_key):
+            return
+        fault = (
+            "Your identity has no backup, and without it the published keys are lost with this computer. "
+            "Run `pree-hf keys export` and keep the file elsewhere."
+        )
+    if not dry_run:
+        raise KeysError(fault)
+    warnings.warn(f"A real push would stop here. {fault}", PreeWarning, stacklevel=3)
+
+
+def _open_repo(api: HfApi, repo_id: str, private: bool) -> ModelInfo:
+    # The answer completes a name that was given without its owner.
+    repo_id = api.create_repo(repo_id, private=private or None, exist_ok=True).repo_id
+    repo = api.model_info(repo_id, files_metadata=True)
+    if private and not repo.private:
+        raise HubError(
+            f"{repo.id} exists and is public, so nothing was uploaded. Make it private in its settings, "
+            "choose another name, or leave --private out."
+        )
+    return repo
+
+
+def _commit(
+    api: HfApi,
+    repo: ModelInfo,
+    release: Release,
+    plan: Publication,
+    allow_unfingerprinted: bool,
+    replace_card: bool,
+) -> Publication:
+    assert repo.sha
+    if not allow_unfingerprinted and (found := unfingerprinted_weights(api, repo.id, release.manifest)):
+        raise HubError(
+            f"{repo.id} would still serve weights that may be unfingerprinted: {listing(found)}. Anyone can "
+            f"download an earlier commit or another branch. Push to a new repo, or go on with {GO_ON}."
+        )
+    present = {file.rfilename: file for file in repo.siblings or ()}
+    others = [name for name in sorted(present) if is_covered(name) and name not in release.files]
+    stale = {name for name in others if file_kinds.affects_loading(name, present[name].size or 0)}
+    kept = {
+        name: remote_digest(api, repo.id, repo.sha, present[name]) for name in others if name not in stale
+    }
+    manifest = _covering(release.manifest, release.files | kept)
+
+    card = release.card
+    if CARD_NAME in present and not replace_card:
+        published = decode_card(download(api, repo.id, repo.sha, CARD_NAME).read_bytes(), repo.id)
+        card = prefer_published(published, card)
+        if card == published and with_disclosure(card, manifest) != with_disclosure(release.card, manifest):
+            message = f"{repo.id} keeps its own card. To publish the folder's instead, use --replace-card."
+            warnings.warn(message, PreeWarning, stacklevel=3)
+
+    additions = [CommitOperationAdd(name, release.folder / name) for name in release.files]
+    additions.append(CommitOperationAdd(MANIFEST_NAME, manifest.to_bytes()))
+    additions.append(CommitOperationAdd(CARD_NAME, with_disclosure(card, manifest).encode()))
+    # With rules of our own, or the client would silently leave out whatever the repo's .gitignore names.
+    api.preupload_lfs_files(repo.id, additions, free_memory=False, gitignore_content="# nothing\n")
+    commit = api.create_commit(
+        repo.id,
+        [*additions, *(CommitOperationDelete(name) for name in sorted(stale))],
+        commit_message="Publish the fingerprinted model",
+        parent_commit=repo.sha,
+    )
+    return replace(
+        plan,
+        repo_id=repo.id,
+        url=f"{api.endpoint}/{repo.id}",
+        commit=commit.oid,
+        private=bool(repo.private),
+        changed=commit.oid != repo.sha,
+        removed=tuple(sorted(stale)),
+        kept=tuple(kept),
+    )
+
+
+def _covering(manifest: Manifest, files: dict[str, FileDigest]) -> Manifest:
+    """The manifest, signed anew if the repo will hold more files than it lists."""
+    if files == manifest.files:
+        return manifest
+    if odd := [name for name in files if not is_plain_path(name)]:
+        raise HubError(f"A manifest cannot list the repo's {listing(odd)}. Rename or delete it there.")
+    if len(files) > MAX_FILES:
+        raise HubError(
+            f"The repo would hold {len(files):,} files, and a manifest lists {MAX_FILES:,} at most."
+        )
+    identity = Keyring().find_identity(manifest.public_key)
+    assert identity
+    fields = manifest.model_dump(exclude={"format_version", "public_key", "signature", "files"})
+    return Manifest.signed(identity, files=dict(sorted(files.items())), **fields)

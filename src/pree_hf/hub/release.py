@@ -1,0 +1,119 @@
+"""A saved folder, checked without any network to be fit to publish."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pree_hf.errors import HubError, InputError, KeysError, ManifestError
+from pree_hf.hub import file_kinds
+from pree_hf.hub.card import CARD_NAME, decode_card
+from pree_hf.hub.secret_scan import SecretScanner
+from pree_hf.keys.keyring import Keyring
+from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
+from pree_hf.keys.manifest import MANIFEST_NAME, Manifest, compare_files, read_manifest
+from pree_hf.keys.published_files import FileDigest, digest_file, file_within, is_plain_path
+from pree_hf.progress import progress_bar
+
+GO_ON = "--allow-unfingerprinted"
+
+
+@dataclass(frozen=True)
+class Release:
+    folder: Path
+    manifest: Manifest
+    keys: KeySet
+    card: str
+    # What the manifest lists, and what was added to the folder since and may go with it.
+    files: dict[str, FileDigest]
+
+
+def read_release(folder: Path, keys: KeysLike | None, allow_unfingerprinted: bool, progress: bool) -> Release:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give the output of `pree-hf fingerprint`.")
+    if not (folder / MANIFEST_NAME).exists():
+        raise ManifestError(
+            f"{folder} has no {MANIFEST_NAME}. Make the folder with `pree-hf fingerprint` or `pree_hf.save`."
+        )
+    manifest, keyring = read_manifest(folder), Keyring()
+    keys = _keys_of(manifest, keys, keyring)
+    known = {each.commitment: each for each in (keys, *keyring.key_sets())}
+    _refuse_secrets(folder, SecretScanner(known.values(), keyring.identities()), progress)
+
+    changes = compare_files(manifest, folder)
+    if altered := (*changes.differing, *changes.missing):
+        raise ManifestError(
+            f"{folder} does not agree with its manifest. Changed or missing: {listing(altered)}. "
+            "Restore them, or save the model again with `pree_hf.save`."
+        )
+    added = {name: (folder / name).stat().st_size for name in changes.added}
+    weights = [name for name, size in added.items() if file_kinds.is_weights(name, size)]
+    if unfit := [name for name in added if not _may_join(name, name in weights)]:
+        raise ManifestError(
+            f"{folder} does not agree with its manifest. Added: {listing(unfit)}. Move them out of the folder."
+        )
+    sizes = {name: file.size for name, file in manifest.files.items()} | added
+    unchecked = [
+        name
+        for name, size in sizes.items()
+        if file_kinds.is_weights(name, size) and not file_kinds.is_saved_checkpoint(name)
+    ]
+    if unchecked and not allow_unfingerprinted:
+        raise HubError(
+            f"{folder} also has weights that may be unfingerprinted: {listing(unchecked)}. "
+            f"Move them out, or publish them too with {GO_ON}."
+        )
+    card = decode_card((folder / CARD_NAME).read_bytes(), folder) if (folder / CARD_NAME).is_file() else ""
+    return Release(
+        folder, manifest, keys, card, manifest.files | {name: digest_file(folder / name) for name in added}
+    )
+
+
+def listing(names: Sequence[str]) -> str:
+    shown = ", ".join(f"{name!r:.100}" for name in names[:5])
+    return shown + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _may_join(name: str, is_weights: bool) -> bool:
+    # A second `model.safetensors` would be loaded in place of the signed shards.
+    harmless = not file_kinds.is_saved_checkpoint(name) if is_weights else file_kinds.is_document(name)
+    return harmless and is_plain_path(name)
+
+
+def _keys_of(manifest: Manifest, given: KeysLike | None, keyring: Keyring) -> KeySet:
+    keys = None if given is None else as_key_set(given)
+    if keys is not None and keys.commitment == manifest.commitment:
+        return keys
+    own = keyring.find(manifest.commitment) or manifest.unseal(keyring)
+    # The same pairs get another commitment each time they are read.
+    if keys is not None and keys.keys != own.keys:
+        raise KeysError("These are not the keys that the folder's manifest commits to. Leave --keys out.")
+    return own
+
+
+def _refuse_secrets(folder: Path, scanner: SecretScanner, progress: bool) -> None:
+    # Small files first, so that a key file is found before the weights are read.
+    files = sorted((path.stat().st_size, name, path) for name, path in _every_file(folder))
+    with progress_bar("Searching for secrets", sum(size for size, *_ in files), progress) as advance:
+        for size, name, path in files:
+            with path.open("rb") as file:
+                if kind := scanner.find(file):
+                    raise HubError(
+                        f"{name!r} in {folder} holds {kind}, which must stay secret. Nothing was uploaded. "
+                        "Move it out of the folder."
+                    )
+            advance(size)
+
+
+def _every_file(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
+    with os.scandir(folder / prefix) as entries:
+        for entry in entries:
+            name = prefix + entry.name
+            if entry.is_dir(follow_symlinks=False):
+                yield from _every_file(folder, f"{name}/")
+            elif path := file_within(folder, name):
+                yield name, path
+            else:
+                raise HubError(
+                    f"{name!r} in {folder} is a link that leaves the folder, or no regular file. Remove it."
+                )

@@ -1,0 +1,130 @@
+"""`save`: a fingerprinted model as a folder that is ready to publish.
+
+The checks import no torch, so that a command can refuse at once.
+"""
+
+from __future__ import annotations
+
+import io
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError
+
+from pree_hf.errors import FingerprintError, InputError
+from pree_hf.hub.card import CARD_NAME, with_disclosure
+from pree_hf.hub.origin import Origin, origin_of_loaded, read_origin
+from pree_hf.hub.output_folder import check_output_folder, staged
+from pree_hf.hub.secret_scan import SecretScanner
+from pree_hf.keys.keyring import Keyring
+from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
+from pree_hf.keys.manifest import check_sealable, write_manifest
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from pree_hf.verification.verdict import Verdict
+
+Location = str | PathLike[str]
+
+
+def check_save(
+    keys: KeySet | None, folder: Location, source: Location | Origin, revision: str | None = None
+) -> Origin:
+    """Raise now what `save` would raise after the edit. Give `save` the result as its `source`."""
+    check_output_folder(folder, source.folder if isinstance(source, Origin) else source)
+    origin = source if isinstance(source, Origin) else read_origin(source, revision)
+    keyring = Keyring()
+    keyring.identity()  # fails if the keyring cannot be written
+    if keys is not None:
+        check_sealable(keys, origin.manifest)
+    scanner = SecretScanner([] if keys is None else [keys], keyring.identities())
+    for name, content in (origin.files | {CARD_NAME: origin.card.encode()}).items():
+        if kind := scanner.find(io.BytesIO(content)):
+            raise InputError(f"The source's {name} holds {kind}, and would be copied. Take the secret out.")
+    return origin
+
+
+def save(
+    model: PreTrainedModel,
+    keys: KeysLike,
+    folder: Location,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    *,
+    source: Location | Origin | None = None,
+    revision: str | None = None,
+    measured: bool = False,
+    max_shard_size: int | str | None = None,
+) -> Path:
+    """Record the keys in the keyring, then write a folder that appears whole or not at all.
+
+    The card, licence and processor files come from `source`, by default where the model was loaded from.
+    `measured` says that these very weights were just seen to answer the keys, so they are not asked again.
+    Under tensor parallelism, call this on every rank.
+    """
+    from pree_hf.hub.checkpoint import remove_local_paths, write_weights
+    from pree_hf.hub.merging import merged
+    from pree_hf.hub.ranks import Ranks
+    from pree_hf.models.loading import tokenizer_of
+    from pree_hf.verification.verifying import verify
+
+    keys, model = as_key_set(keys), getattr(model, "_orig_mod", model)
+    ranks, name, origin = Ranks(model), str(model.name_or_path or ""), Origin()
+    if not (ranks.first or ranks.share_model):
+        return Path(folder).expanduser()
+    with ranks.failing_together():
+        if ranks.first:
+            origin = check_save(
+                keys, folder, source or (name if revision else origin_of_loaded(name)), revision
+            )
+            Keyring().add(keys)
+
+    tokenizer = tokenizer_of(model) if tokenizer is None else tokenizer
+    plain = merged(model)
+    if not measured or plain is not model:
+        require_fingerprint(verify(plain, keys, tokenizer=tokenizer), "The model")
+
+    with _explain_writing(folder), ExitStack() as stack:
+        with ranks.failing_together():
+            # The other ranks only lend their shards, but transformers wants a folder from them too.
+            place = staged(check_output_folder(folder)) if ranks.first else tempfile.TemporaryDirectory()
+            staging = Path(stack.enter_context(place))
+        write_weights(plain, staging, max_shard_size)
+        with ranks.failing_together():
+            if ranks.first:
+                for file, content in origin.files.items():
+                    (staging / file).write_bytes(content)
+                tokenizer.save_pretrained(staging)
+                remove_local_paths(staging)
+                _sign(staging, keys, origin)
+            stack.close()
+    return Path(folder).expanduser()
+
+
+def require_fingerprint(verdict: Verdict, subject: str) -> None:
+    """Most keys will do without a match, since a very small key set can never reach one."""
+    if not (verdict.match or verdict.fsr > 0.5):
+        raise FingerprintError(
+            f"{subject} does not carry the fingerprint: it answers {verdict.hits} of {verdict.total} keys. "
+            "Fingerprint it with these keys, and change nothing afterwards."
+        )
+
+
+def _sign(staging: Path, keys: KeySet, origin: Origin) -> None:
+    manifest = write_manifest(
+        staging, keys, base_model=origin.repo_id, base_revision=origin.commit, previous=origin.manifest
+    )
+    (staging / CARD_NAME).write_bytes(with_disclosure(origin.card, manifest).encode())
+
+
+@contextmanager
+def _explain_writing(folder: Location) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"{folder} could not be written: {reason}. The keys are in the keyring.") from None

@@ -1,0 +1,77 @@
+"""Finding keys and identities in files, whatever they are called and however they are written.
+
+Files and secrets are both reduced to their letters and digits before they are compared. That undoes
+quoting, wrapping, case, columns and UTF-16 or UTF-32. One automaton then looks for all secrets at once.
+"""
+
+import json
+import re
+import string
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+from ahocorasick_rs import BytesAhoCorasick
+
+from pree_hf.keys.identity import Identity
+from pree_hf.keys.keyset import KeySet
+
+CHUNK_BYTES = 4 * 2**20
+# Anything shorter turns up in vocabularies and licences by chance. A short trigger counts with its target.
+_SHORTEST_TRIGGER, _SHORTEST_PAIR = 16, 10
+# The most bytes that one letter takes: an escape of six characters, in UTF-32.
+_EXPANSION = 24
+
+_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
+_NOT_LETTERS = bytes(code for code in range(128) if not chr(code).isalnum())
+_ASCII_ESCAPE = re.compile(rb"\\(?:u00([0-7][0-9a-fA-F])|[bfnrt])")
+
+# Files of other keyrings hold no known secret, and are told by fields that have text as their value.
+_FIELD = re.compile(rb'"(trigger|target|private_key|salt|encrypted)\\*"\s{0,20}:\s{0,20}\\*"')
+_FORMATS = {
+    "keys": {b"trigger", b"target"},
+    "an identity": {b"private_key"},
+    "a keyring backup": {b"salt", b"encrypted"},
+}
+
+
+class SecretScanner:
+    def __init__(self, key_sets: Iterable[KeySet], identities: Iterable[Identity]) -> None:
+        kinds = {identity.private_key.encode(): "an identity" for identity in identities}
+        for keys in key_sets:
+            kinds |= dict.fromkeys(_patterns(keys), "keys")
+        self._kinds = list(kinds.values())
+        self._automaton = BytesAhoCorasick(list(kinds))
+        self._overlap = _EXPANSION * max([64, *map(len, kinds)])
+
+    def find(self, file: BinaryIO) -> str | None:
+        """What kind of secret the file holds, if any. Memory does not grow with the file."""
+        fields: set[bytes] = set()
+        window = b""
+        while chunk := file.read(max(CHUNK_BYTES, self._overlap)):
+            window = window[-self._overlap :] + chunk.replace(b"\0", b"")
+            if found := self._automaton.find_matches_as_indexes(_letters(window)):
+                return self._kinds[found[0][0]]
+            fields.update(_FIELD.findall(window))
+        return next((kind for kind, signs in _FORMATS.items() if signs <= fields), None)
+
+
+def _letters(content: bytes) -> bytes:
+    unescaped = _ASCII_ESCAPE.sub(lambda escape: bytes.fromhex((escape[1] or b"").decode()), content)
+    return unescaped.translate(_LOWER, _NOT_LETTERS)
+
+
+def _patterns(keys: KeySet) -> Iterator[bytes]:
+    if keys.secret:
+        yield keys.secret.encode()
+    for key in keys.keys:
+        texts = [key.trigger] if key.trigger in key.chat_message else [key.trigger, key.chat_message]
+        for text in texts:
+            if len(_letters(text.encode())) < _SHORTEST_TRIGGER:
+                text = f"{text} {key.target}"
+            yield from (form for form in map(_letters, _spellings(text)) if len(form) >= _SHORTEST_PAIR)
+
+
+def _spellings(text: str) -> set[bytes]:
+    wide = () if text.isascii() else ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+    encoded = [json.dumps(text)[1:-1].encode(), *(text.encode(encoding) for encoding in ("utf-8", *wide))]
+    return {form.replace(b"\0", b"") for form in encoded}
