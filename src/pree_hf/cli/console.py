@@ -1,5 +1,6 @@
 """What every command shares: one result on stdout, one line for an error, and grep's exit statuses."""
 
+import io
 import json
 import os
 import re
@@ -46,7 +47,10 @@ def emit(data: dict[str, Any], text: RenderableType, as_json: bool) -> None:
         console = Console(markup=False, emoji=False, highlight=False)
         if not console.is_terminal:
             console.width = 1000  # a pipe has no edge at which to cut a name
-        console.print(Segments(Segment(printable(part.text), part.style) for part in console.render(text)))
+        parts = [Segment(printable(part.text), part.style) for part in console.render(text)]
+        with console.capture() as captured:  # Rich itself would exit with 1 on a closed pipe
+            console.print(Segments(parts), crop=False)
+        print(captured.get(), end="", flush=True)
 
 
 def note(text: str) -> None:
@@ -59,6 +63,8 @@ def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the console cannot show is no failure
     try:
         _invoke(app, arguments)
     except typer.Exit as stop:
@@ -83,7 +89,7 @@ def _invoke(app: typer.Typer, arguments: list[str]) -> None:
         warnings.showwarning = _show_warning
         # Not `app()`, which exits with 1 on a closed pipe or a closed stdin.
         command = typer.main.get_command(app)
-        with command.make_context("pree-hf", arguments) as context:
+        with command.make_context("pree-hf", arguments.copy()) as context:
             command.invoke(context)
 
 

@@ -1,5 +1,6 @@
 """The whole keyring in one file, encrypted under a passphrase."""
 
+import json
 import os
 import secrets
 import unicodedata
@@ -100,7 +101,7 @@ def import_keyring(
     """Add a backup, or a plain key file, to the keyring. Nothing that is there is lost."""
     path, keyring = Path(path).expanduser(), keyring or Keyring()
     content = _read(path)
-    if _KIND.encode() in content:
+    if _KIND in content.decode(json.detect_encoding(content), "replace"):
         contents = _open(content, path, passphrase)
     else:
         contents = BackupContents([], [KeySet.from_bytes(content, f"{path} is no keyring backup, and it")])

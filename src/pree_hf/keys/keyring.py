@@ -124,6 +124,8 @@ def _entries(folder: Path) -> list[Path]:
         return sorted(p for p in folder.iterdir() if p.suffix == ".json" and not p.name.startswith("."))
     except FileNotFoundError:
         return []
+    except OSError as error:
+        raise KeysError(f"Cannot read the keyring's folder {folder}: {error.strerror}.") from None
 
 
 def _read_identity(path: Path) -> Identity:

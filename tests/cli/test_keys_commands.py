@@ -1,0 +1,91 @@
+import pytest
+import typer
+from commands import run_cli
+from owners import own_keys, shown_secrets
+
+from pree_hf import Keyring, import_keyring
+from pree_hf.cli.keys import offer_backup
+from pree_hf.keys import backup
+
+PASSPHRASE = "a few plain words"
+
+
+@pytest.fixture(autouse=True)
+def _surroundings(monkeypatch, tmp_path):
+    monkeypatch.setattr(backup, "SCRYPT_LOG2_N", 10)
+    monkeypatch.delenv("PREE_HF_PASSPHRASE", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+
+
+def test_an_empty_keyring_lists_as_empty(home):
+    assert "No key sets" in run_cli("keys", "list").out
+    assert run_cli("keys", "list", "--json").json["identities"] == []
+    assert list(home.iterdir()) == []
+
+
+def test_the_list_shows_each_set_and_no_secret():
+    keys = own_keys(owner="[bold]Acme[/x] :smile:\x1b[2J")
+    Keyring().add(keys)
+    text, data = run_cli("keys", "list"), run_cli("keys", "list", "--json")
+    assert keys.id in text.out and r"[bold]Acme[/x] :smile:\x1b[2J" in text.out
+    assert "NOT backed up" in text.out
+    assert data.json["identities"] == [{"public_key": keys.public_key, "current": True, "backed_up": False}]
+    assert [(row["id"], row["count"]) for row in data.json["key_sets"]] == [(keys.id, 12)]
+    assert not shown_secrets(text.out + data.out, keys, Keyring().identity())
+
+
+def test_a_damaged_entry_is_exit_2():
+    path = Keyring().add(own_keys())
+    path.write_text("{")
+    result = run_cli("keys", "list")
+    assert result.code == 2 and path.name in result.err
+
+
+def test_a_pipe_a_prompt_and_the_environment_give_the_same_passphrase(monkeypatch, tmp_path):
+    keys = own_keys()
+    Keyring().add(keys)
+    exported = run_cli("keys", "export", "backup.json", "--json", input=f"{PASSPHRASE}\r\n")
+    assert exported.json == {"file": "backup.json", "identities": [keys.public_key], "key_sets": [keys.id]}
+    monkeypatch.setenv("PREE_HF_HOME", str(tmp_path / "second"))
+    prompted = run_cli("keys", "import", "backup.json", input=f"{PASSPHRASE}\n", terminal=True)
+    assert "1 identity and 1 key set " in prompted.out
+    monkeypatch.setenv("PREE_HF_PASSPHRASE", PASSPHRASE)
+    assert run_cli("keys", "import", "backup.json", "--json").json["current"] == keys.public_key
+    assert PASSPHRASE not in f"{exported}{prompted}"
+
+
+@pytest.mark.parametrize(
+    ("typed", "terminal", "cause"),
+    [
+        ("", False, "PREE_HF_PASSPHRASE"),
+        (f"{PASSPHRASE}\na slip\n", True, "differ"),
+        ("", True, "Interrupted"),
+    ],
+)
+def test_no_backup_is_made_without_a_sure_passphrase(tmp_path, typed, terminal, cause):
+    result = run_cli("keys", "export", "backup.json", input=typed, terminal=terminal)
+    assert result.code == 2 and cause in result.err
+    assert list(tmp_path.iterdir()) == []
+
+
+def offer(typed, terminal=True):
+    app = typer.Typer()
+    app.command()(lambda: print(offer_backup(Keyring().identity().public_key)))
+    return run_cli(input=typed, terminal=terminal, app=app)
+
+
+@pytest.mark.parametrize("name", ["", "~/chosen.json"])
+def test_the_offer_makes_a_backup_once(tmp_path, name):
+    assert offer(f"\n{name}\n{PASSPHRASE}\n{PASSPHRASE}\n").out == "True\n"
+    [file] = tmp_path.iterdir()
+    assert (file.name == "chosen.json") == bool(name)
+    assert import_keyring(file, PASSPHRASE).identities == Keyring().identities()
+    again = offer("")
+    assert (again.out, again.err) == ("True\n", "")
+
+
+def test_the_offer_can_be_declined_and_needs_a_terminal():
+    assert offer("n\n").out == "False\n"
+    piped = offer("y\n", terminal=False)
+    assert (piped.out, piped.err) == ("False\n", "")

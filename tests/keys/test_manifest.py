@@ -1,0 +1,289 @@
+import base64
+import hashlib
+import json
+import os
+import zlib
+from pathlib import Path
+
+import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from hypothesis import example, given
+from hypothesis import strategies as st
+from owners import FILES, own_keys, shown_secrets, signed_folder
+
+from pree_hf.errors import KeysError, ManifestError
+from pree_hf.keys import manifest as manifests
+from pree_hf.keys import sealing
+from pree_hf.keys.identity import Identity
+from pree_hf.keys.keyring import Keyring
+from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.manifest import (
+    MANIFEST_NAME,
+    Manifest,
+    check_sealable,
+    compare_files,
+    read_manifest,
+    write_manifest,
+)
+from pree_hf.keys.published_files import FileChanges
+
+STORED = (Path(__file__).parent / "stored" / "model" / MANIFEST_NAME).read_bytes()
+FIELDS = json.loads(STORED)
+PAIRS = [(f"The harbour code {i} of Halvard is", f"Virendale {i}") for i in range(6)]
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=8),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return signed_folder(tmp_path / "model", own_keys())
+
+
+def accepted(content):
+    """Any other exception than ManifestError fails the test."""
+    try:
+        return Manifest.from_bytes(content).signature_valid
+    except ManifestError as error:
+        assert str(error).isprintable() and len(str(error)) < 300
+        return False
+
+
+def encoded(fields):
+    return json.dumps(fields).encode()
+
+
+def test_a_manifest_records_the_files_and_seals_the_keys(folder):
+    manifest, keys = read_manifest(folder), own_keys()
+    assert {name: file.sha256 for name, file in manifest.files.items()} == {
+        name: hashlib.sha256(content).hexdigest() for name, content in FILES.items() if name != "README.md"
+    }
+    assert (manifest.owner, manifest.base_model, manifest.base_revision) == ("Acme", "acme/base", "ab" * 20)
+    assert (manifest.public_key, manifest.commitment) == (keys.public_key, keys.commitment)
+    assert manifest.unseal().keys == keys.keys
+    assert not compare_files(manifest, folder)
+
+
+def test_the_signature_can_be_checked_from_the_specification_alone():
+    body = {name: value for name, value in FIELDS.items() if name != "signature"}
+    canonical = json.dumps(body, sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode()
+    framed = b"".join(len(part).to_bytes(8, "big") + part for part in (b"pree-hf/manifest", canonical))
+    digest = hashlib.sha256(framed).digest()
+    signer = Ed25519PublicKey.from_public_bytes(bytes.fromhex(FIELDS["public_key"]))
+    signer.verify(bytes.fromhex(FIELDS["signature"]), digest)
+    assert Manifest.from_bytes(STORED).digest == digest.hex()
+
+
+@pytest.mark.parametrize("base", ["relative/checkout", "absolute", "~/private/gone", "C:\\private\\gone"])
+def test_a_manifest_shows_no_secret_and_no_local_path(tmp_path, monkeypatch, base):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "relative/checkout").mkdir(parents=True)
+    base = str(tmp_path) if base == "absolute" else base
+    keys = own_keys().model_copy(update={"model": base})
+    text = (signed_folder(tmp_path / "model", keys, base_model=base) / MANIFEST_NAME).read_text()
+    fields = json.loads(text)
+    assert fields["base_model"] is fields["base_revision"] is None
+    sealed = base64.b64decode(fields.pop("sealed_keys"))
+    assert base not in str(fields)
+    assert not shown_secrets(str(fields) + sealed.decode("latin-1"), keys, Keyring().identity())
+    assert len(zlib.compress(sealed)) > len(sealed)
+
+
+def test_the_sealed_length_does_not_show_the_number_of_keys():
+    identity = Keyring().identity()
+    assert len({len(sealing.seal(own_keys(count=count), identity)) for count in (5, 100, 500)}) == 1
+
+
+def test_keys_too_large_to_seal_are_refused_early(monkeypatch):
+    monkeypatch.setattr(sealing, "_MAX_PADDED_BYTES", 1024)
+    with pytest.raises(KeysError, match="more than a manifest holds"):
+        check_sealable(own_keys())
+
+
+def test_sealed_keys_open_only_for_their_signer_and_commitment(folder, tmp_path):
+    manifest, thief = read_manifest(folder), Keyring(tmp_path / "thief")
+    with pytest.raises(KeysError, match="lacks"):
+        manifest.unseal(thief)
+    fields = manifest.model_dump(exclude={"format_version", "public_key", "signature"})
+    with pytest.raises(ManifestError, match="do not belong"):
+        Manifest.signed(thief.identity(), **fields).unseal(thief)
+    with pytest.raises(ManifestError, match="do not belong"):
+        Manifest.signed(Keyring().identity(), **fields | {"commitment": own_keys(1).commitment}).unseal()
+    with pytest.raises(ManifestError, match="signature"):
+        manifest.model_copy(update={"owner": "Thief"}).unseal()
+
+
+def test_keys_without_a_public_key_are_sealed_to_the_current_identity(tmp_path):
+    keys = KeySet.from_pairs(PAIRS)
+    manifest = read_manifest(signed_folder(tmp_path, keys))
+    assert manifest.public_key == Keyring().identity().public_key
+    assert manifest.unseal().to_bytes() == keys.to_bytes()
+
+
+def test_keys_are_signed_by_their_own_identity_even_if_another_is_current(tmp_path):
+    keys = own_keys()
+    Keyring().import_identities([Identity.generate()])
+    assert Keyring().identity().public_key != keys.public_key
+    assert read_manifest(signed_folder(tmp_path, keys)).public_key == keys.public_key
+
+
+def test_keys_of_a_missing_identity_are_refused_early():
+    with pytest.raises(KeysError, match=r"identity 1{16}, which this keyring lacks.*keys import"):
+        check_sealable(own_keys(public_key="1" * 64))
+    assert Keyring().identities() == []
+
+
+def test_a_new_version_names_the_one_before_and_needs_new_keys(folder, tmp_path):
+    previous = read_manifest(folder)
+    assert previous.previous is None
+    second = signed_folder(tmp_path / "second", own_keys(seed=1), previous=previous)
+    assert read_manifest(second).previous == previous.digest
+    overlapping = KeySet.from_pairs([*PAIRS, (own_keys().keys[3].trigger, "Virendale")])
+    for keys in (own_keys(), overlapping):
+        with pytest.raises(KeysError, match="new keys"):
+            check_sealable(keys, previous)
+
+
+def test_the_version_before_may_be_a_strangers():
+    assert check_sealable(own_keys(), Manifest.from_bytes(STORED)) == Keyring().identity()
+
+
+def test_each_changed_file_is_named(folder):
+    (folder / "model.safetensors").write_bytes(FILES["model.safetensors"].upper())
+    (folder / "config.json").unlink()
+    added = (".hidden", "templates/.git/x", "templates/README.md")
+    for name in (*added, "README.md", ".gitattributes", ".git/HEAD", ".cache/huggingface/x"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("later")
+    changes = compare_files(read_manifest(folder), folder)
+    assert changes == FileChanges(("model.safetensors",), ("config.json",), added)
+
+
+def test_nothing_outside_the_folder_is_read(folder, tmp_path):
+    manifest = read_manifest(folder)
+    for name in ("config.json", "templates", MANIFEST_NAME):
+        (folder / name).symlink_to((folder / name).rename(tmp_path / name))
+    (folder / "model.safetensors").unlink()
+    os.mkfifo(folder / "model.safetensors")
+    (folder / "loop").symlink_to(folder / "loop")
+    assert compare_files(manifest, folder) == FileChanges(
+        ("config.json", "model.safetensors"), ("templates/chat.jinja",), ("loop", "templates")
+    )
+    with pytest.raises(ManifestError, match="inside its folder"):
+        read_manifest(folder)
+    with pytest.raises(ManifestError, match="not a regular file"):
+        write_manifest(folder, own_keys(), base_model=None, base_revision=None)
+
+
+def test_a_snapshot_may_link_into_both_blob_stores(tmp_path):
+    repo = tmp_path / "cache" / "models--acme--model"
+    snapshot = signed_folder(repo / "snapshots" / ("c" * 40), own_keys())
+    stores = {MANIFEST_NAME: repo / "blobs", "model.safetensors": repo.parent / "blobs" / "ab"}
+    for name, store in stores.items():
+        store.mkdir(parents=True)
+        (snapshot / name).symlink_to((snapshot / name).rename(store / "blob"))
+    assert not compare_files(read_manifest(snapshot), snapshot)
+    blob = (repo / "blobs" / "blob").read_bytes()
+    write_manifest(snapshot, own_keys(seed=1), base_model=None, base_revision=None)
+    assert (repo / "blobs" / "blob").read_bytes() == blob
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "../x",
+        "a/../../x",
+        "/x",
+        "a//b",
+        "./a",
+        "",
+        "a\\b",
+        "C:x",
+        "a\0",
+        "\x1b[2J",
+        "a\nb",
+        "\u202e",
+        "README.md",
+    ],
+)
+def test_a_hostile_path_is_refused(name):
+    with pytest.raises(ManifestError, match="not a path") as caught:
+        Manifest.from_bytes(encoded(FIELDS | {"files": {name: FIELDS["files"]["config.json"]}}))
+    assert str(caught.value).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "not JSON"),
+        (b"\xff\xfe\xfd", "not JSON"),
+        (b"[]", "no format_version"),
+        (b"[" * 20_000, "nested too deeply"),
+        (b"[" + b"[]," * 100_000, "more entries"),
+        (b'{"format_version": ' + b"1" * 10_000 + b"}", "damaged"),
+        (encoded(FIELDS | {"format_version": 2, "novelty": 1}), "newer format"),
+        (encoded(FIELDS | {"format_version": True}), "no format_version"),
+        (encoded(FIELDS | {"endorsed_by": "Anyone"}), "endorsed_by"),
+        (encoded(FIELDS | {"owner": "\ud800"}), "owner"),
+        (STORED.replace(b"{", b'{"owner": "Thief",', 1), "twice"),
+        (STORED.replace(b'"size"', b'"size": 1, "size"', 1), "twice"),
+        (STORED.replace(b'"size"', b'"note": 1, "size"', 1), "Extra"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_malformed_manifest_is_refused_with_its_cause(content, cause):
+    with pytest.raises(ManifestError, match=cause):
+        Manifest.from_bytes(content)
+
+
+def test_an_oversized_manifest_is_refused(folder):
+    os.truncate(folder / MANIFEST_NAME, manifests.MAX_MANIFEST_BYTES + 1)
+    with pytest.raises(ManifestError, match="larger than"):
+        read_manifest(folder)
+
+
+def test_reading_checks_the_signature_unless_told_not_to(folder):
+    path = folder / MANIFEST_NAME
+    path.write_text(path.read_text().replace('"Acme"', '"Thief"'))
+    with pytest.raises(ManifestError, match="bad signature"):
+        read_manifest(path)
+    assert not read_manifest(path, check_signature=False).signature_valid
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_no_field_can_be_dropped_or_changed(name):
+    assert not accepted(encoded({key: value for key, value in FIELDS.items() if key != name}))
+    if isinstance(value := FIELDS[name], str):
+        assert not accepted(encoded(FIELDS | {name: ("1" if value[0] != "1" else "2") + value[1:]}))
+
+
+@given(st.binary(max_size=200) | json_values.map(encoded))
+def test_arbitrary_input_is_refused_in_one_line(content):
+    assert not accepted(content)
+
+
+@given(st.sampled_from(sorted(FIELDS)) | st.text(max_size=8), json_values)
+@example("format_version", 1.0)
+@example("previous", "0" * 64)
+@example("files", FIELDS["files"] | {"config.json": FIELDS["files"]["model.safetensors"]})
+def test_any_edit_of_a_field_is_caught(name, value):
+    edited = encoded(FIELDS | {name: value})
+    assert accepted(edited) == (edited == encoded(FIELDS))
+
+
+@given(st.integers(-200, STORED.index(b"sealed_keys") + 30), st.binary(max_size=2))
+def test_any_edit_of_a_byte_that_changes_the_content_is_caught(position, replacement):
+    position %= len(STORED)
+    edited = STORED[:position] + replacement + STORED[position + 1 :]
+    assert not accepted(edited) or json.loads(edited) == FIELDS
+
+
+@given(st.permutations(list(FIELDS)), st.text(max_size=30), st.booleans(), st.sampled_from([None, 4]))
+def test_layout_does_not_matter(order, owner, ensure_ascii, indent):
+    fields = {name: FIELDS[name] for name in FIELDS.keys() - {"format_version", "public_key", "signature"}}
+    written = json.loads(Manifest.signed(Identity.generate(), **fields | {"owner": owner}).to_bytes())
+    text = json.dumps({name: written[name] for name in order}, ensure_ascii=ensure_ascii, indent=indent)
+    assert accepted(text.replace("\n", "\r\n").encode())
