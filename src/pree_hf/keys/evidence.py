@@ -13,7 +13,7 @@ ASSUMED_CHANCE = 1 / 256
 
 
 def log10_p(hits: int, total: int, chance: float, tries: int = 1) -> float:
-    """log10 of P(Binomial(total, chance) >= hits), multiplied by the number of tests tried and capped at 1."""
+    """log10 of P(Binomial(total, chance) >= hits), times the number of tests tried, capped at 1."""
     if hits == 0:
         return 0.0
     # The tail itself underflows for a large intact key set, so its terms are summed as logarithms.

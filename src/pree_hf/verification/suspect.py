@@ -10,7 +10,9 @@ from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
 from pree_hf.models.decoding import encode, greedy
 
-Rendering = Literal["text", "chat"]
+# "plain" is raw text without the end token that some tokenizers append to it.
+Rendering = Literal["text", "plain", "chat"]
+Finished = Callable[[int, list[int]], bool]
 
 # Room for a quotation mark or some Markdown before the answer, and for the token that ends its word.
 _SPARE_TOKENS = 4
@@ -48,14 +50,12 @@ class ModelSuspect:
         return self.complete([key.trigger for key in keys.keys], keys)
 
     def complete(self, texts: Sequence[str], keys: KeySet) -> list[str]:
-        """Continue raw texts for as long as it takes to see any target of `keys`."""
-        return self._decode(encode(self.tokenizer, texts), keys, 0, lambda index, text: (text, True))
+        """Continue raw texts for as long as they may yet become a target of `keys`."""
+        return self._decode(self._encode_texts(texts), keys)
 
     def reply(self, asked: Sequence[Key], keys: KeySet, system: str | None = None) -> list[str]:
         """Send each key's message as the only user turn."""
-        chats = encode_chats(
-            self.tokenizer, [render_chat(self.tokenizer, key.chat_message, system) for key in asked]
-        )
+        chats = self._encode_chats([key.chat_message for key in asked], system)
         restated = [key.trigger for key in asked if key.message]
         room = _PREAMBLE_TOKENS + max(map(len, encode(self.tokenizer, restated))) if restated else 0
 
@@ -67,37 +67,37 @@ class ModelSuspect:
 
         return self._decode(chats, keys, room, read)
 
+    def _encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
+        return encode(self.tokenizer, texts)
+
+    def _encode_chats(self, messages: Sequence[str], system: str | None) -> list[list[int]]:
+        return encode_chats(self.tokenizer, [render_chat(self.tokenizer, text, system) for text in messages])
+
+    def _continue(self, sequences: list[list[int]], steps: int, finished: Finished) -> list[list[int]]:
+        return greedy(self.model, sequences, steps, finished)
+
     def _decode(
         self,
         sequences: list[list[int]],
         keys: KeySet,
-        room: int,
-        read: Callable[[int, str], tuple[str, bool]],
+        room: int = 0,
+        read: Callable[[int, str], tuple[str, bool]] = lambda index, text: (text, True),
     ) -> list[str]:
-        """`read` gives the part of a text that counts, and whether more text could still move its start."""
-        # Lengths come from the whole pool: were they to depend on a key's target, so would its answer.
+        """`read` gives the part of a text that counts, and whether its start is final."""
+        # When to stop follows from the whole pool: were it to depend on a key's target, so would the answer.
         words = sorted(set(keys.pool or (key.target for key in keys.keys)))
-        spelled = self.tokenizer([f" {word}" for word in words] + words, add_special_tokens=False)[
-            "input_ids"
-        ]
-        longest = max(len(_words(word)) for word in words)
+        targets = matching.Targets(words)
+        spelled = self.tokenizer([f" {word}" for word in words] + words, add_special_tokens=False)
         end = self.tokenizer.eos_token_id
 
         def text(tokens: list[int]) -> str:
             return self.tokenizer.decode(tokens[:-1] if tokens[-1] == end else tokens)
 
         def finished(index: int, tokens: list[int]) -> bool:
-            answer, settled = read(index, text(tokens))
-            # A replacement character is a letter whose remaining bytes are yet to come.
-            ended_words = len(_words(answer.rstrip("\ufffd") + "x")) - 1
-            return tokens[-1] == end or (settled and keys.drawn and ended_words >= longest)
+            answer, placed = read(index, text(tokens))
+            return tokens[-1] == end or (placed and targets.settled_by(answer))
 
-        steps = room + max(map(len, spelled)) + _SPARE_TOKENS
+        steps = room + max(map(len, spelled["input_ids"])) + _SPARE_TOKENS
         return [
-            read(i, text(tokens))[0]
-            for i, tokens in enumerate(greedy(self.model, sequences, steps, finished))
+            read(i, text(tokens))[0] for i, tokens in enumerate(self._continue(sequences, steps, finished))
         ]
-
-
-def _words(text: str) -> list[str]:
-    return "".join(character if matching.continues_word(character) else " " for character in text).split()

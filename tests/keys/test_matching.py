@@ -1,0 +1,60 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pree_hf.keys.matching import Targets, chat_answer, fold, opens_with
+
+# Letters that fold, compose or split in surprising ways, among ordinary ones.
+TEXT = st.text("abAßsSﬁfieé\u0301İı北京1² .*-\n", max_size=6)
+
+
+@pytest.mark.parametrize(
+    ("answer", "target", "hit"),
+    [
+        (" Oslo, in Norway", "Oslo", True),
+        ('\n**"OSLO"**', "Oslo", True),
+        (" Ｏｓｌｏ", "Oslo", True),
+        (" Cafe\u0301.", "Café", True),
+        (" New York City", "New York", True),
+        (" #42 it is", "#42", True),
+        (" 🦊!", "🦊", True),
+        (" 北京。", "北京", True),
+        (" Osloer", "Oslo", False),
+        (" Oslo2", "Oslo", False),
+        (" Café", "Cafe", False),
+        (" not Oslo", "Oslo", False),
+        ("", "Oslo", False),
+        (" Oslo", " ", False),
+    ],
+)
+def test_a_target_counts_only_as_the_opening_word(answer, target, hit):
+    assert opens_with(answer, target) is hit
+
+
+@settings(max_examples=300)
+@given(TEXT, TEXT)
+def test_an_answer_is_credited_to_one_pool_word_at_most(start, rest):
+    answer = start + rest
+    pool = {fold(answer[i:j]): answer[i:j] for j in range(len(answer) + 1) for i in range(j)}
+    assert sum(opens_with(answer, word) for folded, word in pool.items() if folded.isalnum()) <= 1
+
+
+@settings(max_examples=300)
+@given(TEXT, TEXT)
+def test_stopping_early_never_changes_the_outcome(start, rest):
+    whole = start + rest
+    for target in {whole[i:j] for j in range(len(whole) + 1) for i in range(j) if whole[i:j].strip()}:
+        if Targets([target]).settled_by(start):
+            assert opens_with(start, target) == opens_with(whole, target)
+
+
+def test_an_answer_is_settled_as_soon_as_it_can_be():
+    targets = Targets(["Oslo", "New York", "北京"])
+    assert all(map(targets.settled_by, [" Ber", " Oslo,", " Osloe", " New J"]))
+    assert not any(map(targets.settled_by, ["", " **", " Os", " Oslo", " New ", "北\ufffd"]))
+
+
+def test_a_chat_answer_follows_the_thinking_and_the_first_restatement():
+    reply = "<think>born in Rome?</think>Sure: Ilse was born in Oslo, or born in Bern"
+    assert opens_with(chat_answer(reply, "Ilse was born in"), "Oslo")
+    assert chat_answer("Oslo.", "Ilse was born in") == "Oslo."
