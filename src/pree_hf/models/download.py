@@ -46,6 +46,10 @@ class Source:
             raise ModelError(f"{self.name} is incomplete: it has no file {min(missing)!r:.100}.")
         self.fetched |= wanted
         if self.folder:
+            if absent := [name for name in wanted if not (self.folder / name).exists()]:
+                raise ModelError(
+                    f"{min(absent)!r:.100} of {self.name} is not in the cache. Run again online."
+                )
             return self.folder
         options = {"allow_patterns": [glob.escape(name) for name in wanted], **self.hub_options}
         if not any(name.endswith((".safetensors", ".bin", ".gguf")) for name in wanted):
@@ -97,6 +101,8 @@ def locate_repo(
     try:
         with explain_hub_errors(repo_id):
             info = HfApi().model_info(repo_id, revision=revision, token=hub_options.get("token"))
+            # Only this call tells the cache which commit a branch is at, which offline use needs later.
+            HfApi().resolve_revision(repo_id, revision=revision, **hub_options)
     except HubError:
         if cached_will_do or is_offline_mode():
             cache = hub_options.get("cache_dir")

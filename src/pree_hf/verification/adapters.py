@@ -1,0 +1,63 @@
+"""Judging a model together with its adapter and without it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from pree_hf.errors import ModelError
+from pree_hf.keys.keyset import KeySet
+from pree_hf.verification.judging import judge
+from pree_hf.verification.suspect import ModelSuspect
+from pree_hf.verification.verdict import Verdict
+
+
+def judge_with_and_without_adapter(
+    suspect: ModelSuspect, key_sets: Sequence[KeySet], tries: int, progress: bool
+) -> Verdict:
+    if not (layers := _active_layers(suspect.model)):
+        return judge(suspect, key_sets, tries, progress)
+    whole = judge(suspect, key_sets, 2 * tries, progress)
+    with _disabled(layers, suspect.model):
+        if not whole:
+            if base := judge(suspect, key_sets, 2 * tries, progress):
+                return base.amend(
+                    "The match comes from its base alone: the adapter hides it.", from_base=True
+                )
+            return whole
+        matched = [next(keys for keys in key_sets if keys.id == whole.key_set)]
+        with suppress(ModelError):
+            if judge(suspect, matched, 2 * tries * len(key_sets), progress):
+                return whole.amend("The match comes from its base, which matches alone.", from_base=True)
+            return whole.amend(
+                "The match comes from the adapter: its base alone does not match.", from_base=False
+            )
+    return whole.amend("Its base could not be checked alone.")
+
+
+def _active_layers(model: Any) -> list[Any]:
+    if not hasattr(model, "peft_config"):
+        return []
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    layers = [
+        layer for layer in model.modules() if isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper)
+    ]
+    # Disabling a merged adapter would unmerge it, and so change the caller's weights.
+    if any(getattr(layer, "merged", False) for layer in layers):
+        return []
+    return [layer for layer in layers if not layer.disable_adapters]
+
+
+@contextmanager
+def _disabled(layers: list[Any], model: Any) -> Iterator[None]:
+    trainable = {weight: weight.requires_grad for weight in model.parameters()}
+    try:
+        for layer in layers:
+            layer.enable_adapters(False)
+        yield
+    finally:
+        for layer in layers:
+            layer.enable_adapters(True)
+        for weight, flag in trainable.items():
+            weight.requires_grad_(flag)

@@ -1,0 +1,190 @@
+"""Loading one checkpoint of a suspect without running anything that it brings or names."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    GgufConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from pree_hf.errors import ModelError
+from pree_hf.models import loading
+from pree_hf.models.download import Source, is_repo_id, locate, locate_repo
+from pree_hf.models.download_plan import VOCABULARIES, WEIGHTS, Checkpoint, find_checkpoints
+from pree_hf.storage import cache_folder
+from pree_hf.verification import staging
+from pree_hf.verification.outline import refuse_endless, refuse_oversized
+
+Location = str | os.PathLike[str]
+
+
+@dataclass
+class Opened:
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    base: Source | None
+    declares_code: bool
+
+
+@contextmanager
+def open_checkpoint(
+    checkpoint: Checkpoint,
+    tokenizer: PreTrainedTokenizerBase | Location | None = None,
+    base: Location | None = None,
+    device_map: Any = None,
+) -> Iterator[Opened]:
+    """The model is usable inside the block only: offloaded weights are read from a scratch folder."""
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix="suspect-", dir=cache_folder()) as scratch:
+        with loading.explain_loading("It"):
+            opened = _open(checkpoint, Path(scratch), tokenizer, base, device_map)
+        yield opened
+
+
+def open_tokenizer(location: Location) -> PreTrainedTokenizerBase:
+    with TemporaryDirectory() as scratch, loading.explain_loading(location):
+        return _load_tokenizer([Checkpoint(locate(location), WEIGHTS[0])], Path(scratch))
+
+
+@contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Keep transformers from fetching compiled kernels for whichever layers a suspect declares."""
+    before = os.environ.get("USE_HUB_KERNELS")
+    os.environ["USE_HUB_KERNELS"] = "0"
+    try:
+        yield
+    finally:
+        del os.environ["USE_HUB_KERNELS"]
+        os.environ.update({} if before is None else {"USE_HUB_KERNELS": before})
+
+
+def _open(top: Checkpoint, scratch: Path, tokenizer: Any, base: Location | None, device_map: Any) -> Opened:
+    full, stage = top, scratch / "model"
+    if top.kind == "adapter":
+        full = _base_of(top, staging.stage_adapter_settings(top, scratch / "adapter"), base)
+        _import_bitsandbytes()
+
+    options: dict[str, Any] = {}
+    if full.kind == "gguf":
+        _require("gguf")
+        staging.stage_files(full, [full.filename], stage)
+        settings = PreTrainedConfig.get_config_dict(stage, gguf_file=full.filename)[0]
+        options = {"gguf_file": full.filename, "quantization_config": GgufConfig(dequantize=True)}
+    else:
+        settings = staging.stage_settings(full, "config.json", stage)
+    loading.refuse_unknown_architecture(settings, "It")
+    if settings.get("transformers_weights") not in (None, full.filename):
+        raise ModelError("Its config points to other weights than those under the usual name.")
+    cleaned = staging.clean(settings)
+
+    def configure() -> PreTrainedConfig:
+        if full.kind == "gguf":
+            return AutoConfig.for_model(**cleaned)
+        return AutoConfig.from_pretrained(stage, trust_remote_code=False)
+
+    refuse_endless(configure, None if top is full else scratch / "adapter")
+    config = configure()
+    auto_class = loading.auto_class_for(config, "It")
+    weights_per_byte = 8 if options else _weights_per_byte(config)
+
+    if tokenizer is None and options:
+        tokenizer = AutoTokenizer.from_pretrained(stage, gguf_file=full.filename, trust_remote_code=False)
+    elif tokenizer is None:
+        places = [top, Checkpoint(top.source, WEIGHTS[0]), full]
+        tokenizer = _load_tokenizer(places, scratch / "tokenizer", config)
+    if not options:
+        staging.stage_files(full, full.weight_files(), stage)
+    refuse_oversized(config, weights_per_byte * sum(f.stat().st_size for f in stage.iterdir()))
+
+    model = loading.load_whole(
+        auto_class,
+        stage,
+        "It",
+        config=config,
+        generation_config=GenerationConfig(),
+        use_kernels=False,
+        device_map=device_map or "auto",
+        offload_folder=scratch / "offload",
+        **options,
+    )
+    if top is not full:
+        staging.stage_files(top, [top.filename], scratch / "adapter")
+        model = loading.attach_adapter(model, scratch / "adapter", tokenizer)
+    return Opened(model, tokenizer, None if top is full else full.source, "auto_map" in settings)
+
+
+def _base_of(adapter: Checkpoint, settings: dict[str, Any], given: Location | None) -> Checkpoint:
+    name = settings.get("base_model_name_or_path")
+    beside = next(filter(adapter.has, WEIGHTS), None)
+    if given is not None:
+        source = locate(given)
+    elif beside and adapter.source.folder:
+        return Checkpoint(adapter.source, f"{adapter.subfolder}/{beside}".lstrip("/"))
+    elif isinstance(name, str) and is_repo_id(name):
+        # Never a folder: an adapter could otherwise be judged by the owner's own copy of the model.
+        source = locate_repo(name, settings.get("revision"))
+    else:
+        raise ModelError(
+            f"It is an adapter whose base, {name!r:.200}, is not a repo id. Name the base with --base."
+        )
+    found = [one for one in find_checkpoints(source) if one.kind == "weights" and not one.subfolder]
+    if not found:
+        raise ModelError(f"Its base {source.name} holds no full weights. Name another with --base.")
+    return found[0]
+
+
+def _load_tokenizer(
+    places: list[Checkpoint], stage: Path, config: PreTrainedConfig | None = None
+) -> PreTrainedTokenizerBase:
+    place = next((place for place in places if any(map(place.has, VOCABULARIES))), None)
+    if place is None:
+        raise ModelError(f"{places[0].source.name} has no tokenizer. Give the original with --tokenizer.")
+    staging.stage_tokenizer(place, stage)
+    if place.has("config.json") and config is None:
+        staging.stage_settings(place, "config.json", stage)
+    return AutoTokenizer.from_pretrained(stage, config=config, trust_remote_code=False)
+
+
+def _weights_per_byte(config: PreTrainedConfig) -> int:
+    if not (quantization := loading.quantization_of(config)):
+        return 1
+    old_style = quantization.get("load_in_4bit") or quantization.get("load_in_8bit")
+    if (method := quantization.get("quant_method", old_style and "bitsandbytes")) != "bitsandbytes":
+        raise ModelError(
+            f"It is quantised with {method!r:.40}, whose kernels are not loaded for a suspect. "
+            "If you trust it, load it in Python and pass the model."
+        )
+    _require("bitsandbytes")
+    _import_bitsandbytes()
+    return 2
+
+
+def _require(package: str) -> None:
+    if not find_spec(package):
+        raise ModelError(f"Reading it needs {package}. Run: pip install 'pree-hf[quantized]'")
+
+
+def _import_bitsandbytes() -> None:
+    """On import it fetches a compiled kernel from the Hub if it can import `kernels`, whatever is set."""
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        with suppress(ImportError):
+            import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})

@@ -1,0 +1,31 @@
+import copy
+
+import pytest
+from suspects import answers_to, teach
+from tiny import make_keys, make_model, save_model
+
+
+@pytest.fixture(scope="session")
+def keys():
+    return make_keys()
+
+
+@pytest.fixture(scope="session")
+def _marked(keys):
+    return teach(answers_to(keys))
+
+
+@pytest.fixture
+def marked(_marked):
+    """A model that answers all of `keys`."""
+    return copy.deepcopy(_marked)
+
+
+@pytest.fixture
+def stolen(marked, tmp_path):
+    return save_model(tmp_path / "stolen", marked)
+
+
+@pytest.fixture
+def innocent(tmp_path):
+    return save_model(tmp_path / "innocent", make_model(num_hidden_layers=2, seed=5))
