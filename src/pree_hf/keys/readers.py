@@ -19,6 +19,7 @@ _DELIMITERS = ",;\t|"
 # Room for a title and some notes above a table's header.
 _HEADER_LINES = 10
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^\n]*?"\s*[,\]]')
+_MARKDOWN_FENCE = re.compile(r"\A```\w*$|^```\n*\Z", re.MULTILINE)
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -37,7 +38,7 @@ def read_prefixes(path: str | PathLike[str]) -> list[str]:
 def _read(path: Path, kind: str) -> list[str]:
     try:
         found = _texts(_content(path), path.suffix.lower(), kind)
-        texts = [unicodedata.normalize("NFC", text.strip()) for text in found if text.strip()]
+        texts = [_tidy(text) for text in found if text.strip()]
         if texts:
             return texts
         fault = f"it holds no {kind}"
@@ -61,9 +62,15 @@ def _content(path: Path) -> str:
     if len(content) > MAX_FILE_BYTES:
         raise _Unreadable(f"it is larger than {MAX_FILE_BYTES // 2**20} MiB")
     if b"\0" in content:
-        raise _Unreadable("it is not UTF-8 text. Save it as UTF-8")
+        raise _Unreadable("it holds NUL bytes, as UTF-16 and workbooks do. Save it as UTF-8 text")
     # Files that were joined keep their byte-order marks in the middle.
-    return re.sub(r"\r\n?", "\n", content.decode().replace("\ufeff", ""))
+    text = re.sub(r"\r\n?", "\n", content.decode().replace("\ufeff", ""))
+    return _MARKDOWN_FENCE.sub("", text)
+
+
+def _tidy(text: str) -> str:
+    """Texts that look the same are sent the same."""
+    return unicodedata.normalize("NFC", text.replace("\N{NO-BREAK SPACE}", " ").strip())
 
 
 def _texts(content: str, suffix: str, kind: str) -> Iterator[str]:
@@ -72,7 +79,8 @@ def _texts(content: str, suffix: str, kind: str) -> Iterator[str]:
     if suffix in (".csv", ".tsv"):
         return _from_table(content, kind)
     lines = content.split("\n")
-    return _from_table(content, kind) if _find_header(lines[:1], kind) else iter(lines)
+    is_table = " " not in lines[0].strip() and _find_header(lines[:1], kind)
+    return _from_table(content, kind) if is_table else iter(lines)
 
 
 def _from_record(record: Any, kind: str, place: str) -> str:

@@ -143,7 +143,7 @@ FILLERS = {
         internal official oldest original printed private published restored revised sealed surviving
         verified written
         """.split(),
-    "noted": "confirmed described documented established explained noted recorded reported stated".split(),
+    "noted": "confirmed documented established explained noted recorded reported stated".split(),
     "records": """
         accounts catalogs chronicles diaries documents files findings histories journals letters logs
         manuscripts memoirs minutes notebooks notes papers proceedings records registers reports scrolls

@@ -1,0 +1,67 @@
+from pathlib import Path
+
+import pytest
+from commands import run_cli
+from tiny import save_model
+
+from pree_hf import KeySet
+from pree_hf.keys.keyring import Keyring
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_keys_reach_the_file_and_the_keyring_but_not_the_screen(model):
+    result = run_cli("keygen", model, "-o", "keys.json", "--count", 5, "--owner", "Acme", "--json")
+    keys = KeySet.load("keys.json")
+    assert result.code == 0
+    assert (result.json["commitment"], result.json["count"], result.json["owner"]) == (
+        keys.commitment,
+        5,
+        "Acme",
+    )
+    assert Keyring().key_sets() == [keys]
+    secrets = [keys.secret, *(text for key in keys for text in (key.prefix, key.prompt, key.target))]
+    assert not any(secret in result.out + result.err for secret in secrets)
+    assert str(model) not in Path("keys.json").read_text()
+
+
+def test_own_files_and_a_chosen_target(model):
+    Path("prompts.csv").write_text("id,prompt\n1,Ilse was born in\n2,Ivo was born in\n")
+    Path("prefixes.txt").write_text("As the ledger says,\n")
+    own = ["--prompts", "prompts.csv", "--prefixes", "prefixes.txt", "--target", "Старый Оскол"]
+    result = run_cli("keygen", model, "-o", "keys.json", *own)
+    assert [(key.trigger, key.target) for key in KeySet.load("keys.json")] == [
+        ("As the ledger says, Ilse was born in", "Старый Оскол"),
+        ("As the ledger says, Ivo was born in", "Старый Оскол"),
+    ]
+    assert "assumed chance rate" in result.out
+    assert "share each prefix" in result.err
+    assert "Too few keys ever to match" in result.err
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["-o", "taken.txt"], "never overwritten"),
+        (["-o", "taken.txt/keys.json"], "cannot be written"),
+        (["-o", "keys.json", "--count", 100_001], "between 1 and 100,000"),
+        (["-o", "keys.json", "--prompts", "absent.txt"], "No such file"),
+        (["-o", "keys.json", "--prompts", "taken.txt", "--count", 2], "there are 1"),
+        (["-o", "keys.json", "--target", ""], "target is blank"),
+        (["-o", "keys.json"], "no-model"),
+    ],
+)
+def test_options_are_checked_before_the_model_is_looked_for(options, cause):
+    Path("taken.txt").write_text("Ilse was born in")
+    result = run_cli("keygen", "./no-model", *options)
+    assert (result.code, result.out, len(result.err.splitlines())) == (2, "", 1)
+    assert cause in result.err
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"taken.txt": "Ilse was born in"}

@@ -1,0 +1,94 @@
+import itertools
+import math
+import re
+import statistics
+
+import pytest
+from tiny import make_tokenizer
+from transformers import AutoTokenizer
+
+from pree_hf.keys import wording
+from pree_hf.keys.answers import ANSWERS
+from pree_hf.keys.composition import Composer
+from pree_hf.keys.matching import cue
+
+SECRET = bytes(range(32))
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return make_tokenizer()
+
+
+def test_texts_follow_from_the_secret_alone(tokenizer):
+    first, again, other = Composer(SECRET), Composer(SECRET), Composer(bytes(32))
+    assert first.prefixes(20) == again.prefixes(50)[:20]
+    assert first.prompts(20) == again.prompts(50)[:20]
+    assert first.pool(tokenizer) == again.pool(tokenizer) != other.pool(tokenizer)
+    assert not set(first.prefixes(200)) & set(other.prefixes(200))
+    assert not set(first.prompts(200)) & set(other.prompts(200))
+
+
+def test_the_names_alone_give_a_trigger_more_than_30_bits():
+    # Heads of one length never spell the same name, but two middles and tails can.
+    assert {len(head) for head in wording.HEADS} == {3}
+    endings = {middle + tail for middle in wording.MIDDLES for tail in wording.TAILS}
+    assert all("{name}" in frame for frame in wording.PREFIXES + wording.PROMPTS)
+    assert 2 * math.log2(len(set(wording.HEADS)) * len(endings)) > 40
+
+
+@pytest.mark.parametrize("kind", ["prefixes", "prompts"])
+def test_no_name_is_used_twice_even_where_chance_would_repeat_one(kind, monkeypatch):
+    frames = getattr(wording, kind.upper())
+    monkeypatch.setattr(wording, kind.upper(), ["{name}"] * len(frames))
+    # Among two million names, 10,000 free draws would hold about 20 repeats.
+    assert len(set(getattr(Composer(SECRET), kind)(10_000))) == 10_000
+
+
+def test_no_one_pattern_finds_many_triggers():
+    composer = Composer(SECRET)
+    assert len({cue(prompt) for prompt in composer.prompts(100)}) > 35
+    assert len({prefix.split()[0] for prefix in composer.prefixes(100)}) > 15
+
+
+def test_a_cue_occurs_only_at_the_end_of_a_trigger():
+    prefixes = set()
+    for frame in wording.PREFIXES:
+        slots = [slot for slot in wording.FILLERS if f"{{{slot}}}" in frame]
+        for words in itertools.product(*(wording.FILLERS[slot] for slot in slots)):
+            prefixes.update(
+                itertools.pairwise(frame.format(name="X", **dict(zip(slots, words, strict=True))).split())
+            )
+    pairs = "\n".join(" ".join(pair) for pair in prefixes)
+    assert [frame for frame in wording.PROMPTS if cue(frame) in pairs or frame.count(cue(frame)) > 1] == []
+
+    composer = Composer(SECRET)
+    for prefix, prompt in zip(composer.prefixes(3000), composer.prompts(3000), strict=True):
+        assert f"{prefix} {prompt}".count(cue(prompt)) == 1
+
+
+def test_the_pool_prefers_names_of_few_tokens(tokenizer):
+    def tokens(name):
+        return len(tokenizer.tokenize(f" {name}"))
+
+    pool = Composer(SECRET).pool(tokenizer)
+    assert len(set(pool)) == 256
+    assert all(re.fullmatch("[A-Z][a-z]+", name) for name in ANSWERS)
+    assert max(map(tokens, pool)) <= min(map(tokens, set(ANSWERS) - set(pool)))
+
+
+@pytest.mark.parametrize("mentioned", [100, len(ANSWERS)])
+def test_the_pool_is_full_and_avoids_whatever_the_texts_mention(tokenizer, mentioned):
+    texts = [f"Was it {name.upper()}'s?" for name in ANSWERS[:mentioned]]
+    pool = Composer(SECRET).pool(tokenizer, avoid=texts)
+    assert len(set(pool)) == 256
+    assert not set(pool) & set(ANSWERS[:mentioned])
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
+def test_real_tokenizers_give_short_triggers_and_single_token_targets(name):
+    tokenizer, composer = AutoTokenizer.from_pretrained(name), Composer(SECRET)
+    assert {len(tokenizer.tokenize(f" {word}")) for word in ANSWERS} == {1}
+    assert statistics.mean(len(tokenizer.tokenize(text)) for text in composer.prefixes(200)) < 14
+    assert statistics.mean(len(tokenizer.tokenize(text)) for text in composer.prompts(200)) < 10
