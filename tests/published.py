@@ -1,10 +1,10 @@
 """Models that answer their keys, made in milliseconds, for tests of saving and publishing."""
 
 import torch
+from tiny import make_keys, make_model, make_tokenizer
 
 from pree_hf.hub.saving import save
 from pree_hf.keys.keyring import Keyring
-from tiny import make_keys, make_model, make_tokenizer
 
 
 def own_keys(seed=0, owner="Acme", backed_up=True):

@@ -10,7 +10,19 @@ import accelerate
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from published import contents, own_keys, saved_model, taught_model, teach
+from safetensors.torch import load_file
+from tiny import CHATML, make_keys, make_model, make_tokenizer, save_model
+from transformers import (
+    AutoModelForCausalLM,
+    AutoProcessor,
+    AutoTokenizer,
+    CLIPImageProcessorPil,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+    LlavaProcessor,
+    PreTrainedModel,
+)
 
 import pree_hf
 from pree_hf.errors import FingerprintError, InputError, KeysError, ModelError, PreeWarning
@@ -20,8 +32,6 @@ from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.manifest import read_manifest
 from pree_hf.models.loading import load_for_editing
 from pree_hf.verification.verifying import verify
-from published import contents, own_keys, saved_model, taught_model, teach
-from tiny import CHATML, make_keys, make_model, make_tokenizer, save_model
 
 CARD = "---\nlicense: mit\n---\n# A model\n\nIts own text.\n"
 PROBE = torch.arange(5, 25)[None]
@@ -66,6 +76,25 @@ def test_the_folder_keeps_what_the_source_had_and_loads_with_plain_transformers(
 def test_the_dtype_is_kept(keys, tmp_path, dtype):
     save(make_model(dtype=dtype), keys, tmp_path / "out", make_tokenizer(), measured=True)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").dtype == dtype
+
+
+def test_a_vision_language_model_keeps_its_tower_and_its_processor(keys, tmp_path):
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = LlavaConfig(
+        text_config=make_model(num_hidden_layers=2).config,
+        vision_config={"model_type": "clip_vision_model", "image_size": 28, "patch_size": 14, **tower},
+        image_token_index=2,
+    )
+    source = save_model(tmp_path / "source", teach(LlavaForConditionalGeneration(config).eval(), keys))
+    images = CLIPImageProcessorPil(crop_size=28)
+    LlavaProcessor(images, make_tokenizer(), patch_size=14, chat_template=CHATML).save_pretrained(source)
+
+    out = save(load_for_editing(source)[0], keys, tmp_path / "out")
+
+    torch.testing.assert_close(*(load_file(folder / "model.safetensors") for folder in (source, out)))
+    processor = AutoProcessor.from_pretrained(out)
+    assert (processor.patch_size, processor.chat_template) == (14, CHATML)
+    assert processor.image_processor.crop_size == images.crop_size
 
 
 def test_no_file_holds_a_local_path_and_all_can_be_read(source, keys, tmp_path):
@@ -284,8 +313,13 @@ def test_offloaded_weights_are_saved(keys, tmp_path, placement, tied):
     torch.testing.assert_close(model(PROBE).logits, original(PROBE).logits)
 
 
-def test_an_adapter_on_offloaded_weights_is_merged(source, keys, tmp_path):
-    model = _wrap(_on_disk(source, tmp_path), keys, _lora())
+@pytest.mark.parametrize("placement", ["disk", "cpu"])
+def test_an_adapter_on_offloaded_weights_is_merged(source, keys, tmp_path, placement):
+    model = _wrap(AutoModelForCausalLM.from_pretrained(source), keys, _lora())
+    if placement == "disk":
+        accelerate.disk_offload(model, tmp_path / "offload", torch.device("cpu"))
+    else:
+        accelerate.cpu_offload(model, torch.device("cpu"))
     expected, untouched = model(PROBE).logits, contents(source)
 
     out = save(model, keys, tmp_path / "out")
@@ -301,7 +335,8 @@ from transformers.distributed import DistributedConfig
 
 source, keys, out = sys.argv[1:]
 torch.distributed.init_process_group("gloo", init_method=f"file://{out}.meeting", rank=RANK, world_size=2)
-model = transformers.AutoModelForCausalLM.from_pretrained(source, distributed_config=DistributedConfig(tp_size=2))
+split = DistributedConfig(tp_size=2)
+model = transformers.AutoModelForCausalLM.from_pretrained(source, distributed_config=split)
 assert any(isinstance(weight, torch.distributed.tensor.DTensor) for weight in model.parameters())
 assert (pree_hf.save(model, keys, out) / "pree_manifest.json").exists()
 with pytest.raises(pree_hf.PreeError, match="not empty"):

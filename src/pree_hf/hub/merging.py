@@ -1,6 +1,7 @@
 """Merging adapters into a copy of a model. An adapter saved alone would leave the fingerprint behind."""
 
 import copy
+from typing import Any
 
 import torch
 from accelerate.utils import has_offloaded_params
@@ -41,7 +42,7 @@ def merged(model: PreTrainedModel) -> PreTrainedModel:
 
 
 @torch.no_grad()
-def _merge_children(parent: torch.nn.Module) -> None:
+def _merge_children(parent: Any) -> None:
     for name, child in list(parent.named_children()):
         for layer in child.modules() if isinstance(child, _Adapted) else ():
             if isinstance(layer, BaseTunerLayer):
@@ -60,10 +61,10 @@ def _merge_children(parent: torch.nn.Module) -> None:
         _merge_children(child)
 
 
-def _stop_sharing(module: torch.nn.Module) -> None:
+def _stop_sharing(module: Any) -> None:
     weights = dict(module.named_parameters(recurse=False))
     for name, weight in weights.items():
         setattr(module, name, copy.deepcopy(weight))
     if has_offloaded_params(module):
         hook = module._hf_hook
-        hook.weights_map = {name: hook.weights_map[name].clone() for name in weights}  # type: ignore[union-attr, index]
+        hook.weights_map = {name: hook.weights_map[name].clone() for name in weights}

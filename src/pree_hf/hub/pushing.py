@@ -92,7 +92,7 @@ def push(
 def _require_backup(public_key: str, dry_run: bool, offer: Callable[[str], object] | None) -> None:
     keyring = Keyring()
     if not keyring.find_identity(public_key):
-        fault = f"This keyring lacks the identity {public_key[:16]} that signed the folder. Run `pree-hf keys import`."
+        fault = f"This keyring lacks the signer's identity {public_key[:16]}. Run `pree-hf keys import`."
     else:
         if offer and not dry_run and not keyring.is_backed_up(public_key):
             offer(public_key)

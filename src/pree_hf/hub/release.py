@@ -50,7 +50,7 @@ def read_release(folder: Path, keys: KeysLike | None, allow_unfingerprinted: boo
     weights = [name for name, size in added.items() if file_kinds.is_weights(name, size)]
     if unfit := [name for name in added if not _may_join(name, name in weights)]:
         raise ManifestError(
-            f"{folder} does not agree with its manifest. Added: {listing(unfit)}. Move them out of the folder."
+            f"{folder} does not agree with its manifest. Added: {listing(unfit)}. Move them out."
         )
     sizes = {name: file.size for name, file in manifest.files.items()} | added
     unchecked = [
@@ -100,7 +100,7 @@ def _refuse_secrets(folder: Path, scanner: SecretScanner, progress: bool) -> Non
                 if kind := scanner.find(file):
                     raise HubError(
                         f"{name!r} in {folder} holds {kind}, which must stay secret. Nothing was uploaded. "
-                        "Move it out of the folder."
+                        "Take the secret out of it, or move it out of the folder."
                     )
             advance(size)
 

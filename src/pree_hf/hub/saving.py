@@ -90,9 +90,11 @@ def save(
 
     with _explain_writing(folder), ExitStack() as stack:
         with ranks.failing_together():
-            # The other ranks only lend their shards, but transformers wants a folder from them too.
-            place = staged(check_output_folder(folder)) if ranks.first else tempfile.TemporaryDirectory()
-            staging = Path(stack.enter_context(place))
+            if ranks.first:
+                staging = stack.enter_context(staged(check_output_folder(folder)))
+            else:
+                # It only lends its shards, but transformers wants a folder from it too.
+                staging = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         write_weights(plain, staging, max_shard_size)
         with ranks.failing_together():
             if ranks.first:
