@@ -8,6 +8,7 @@ from tiny import make_model, make_tokenizer, save_model
 
 import pree_hf
 from pree_hf.errors import FingerprintError, HubError, InputError, KeysError, ManifestError, PreeWarning
+from pree_hf.hub import file_kinds
 from pree_hf.hub.inspection import inspect
 from pree_hf.hub.pushing import push
 from pree_hf.keys.keyring import Keyring
@@ -122,6 +123,7 @@ def test_signed_weights_without_the_fingerprint_are_refused(hub, tmp_path):
     [
         ("config.json", b"{}"),
         ("tokenizer.json", None),
+        ("keyring.zip", b"compressed"),
         (".env", b"PASSWORD=1"),
         ("adapter_config.json", b"{}"),
         ("model-00001-of-00002.safetensors", b"weights"),
@@ -215,6 +217,14 @@ def test_a_repo_that_would_still_serve_other_weights_needs_the_flag(hub, folder,
     assert _served(hub) == contents(folder)
 
 
+def test_a_large_file_of_any_name_needs_the_flag_but_is_not_removed(hub, folder, monkeypatch):
+    monkeypatch.setattr(file_kinds, "_LARGE", 200_000)
+    hub.seed(REPO, {"original.tar": bytes(200_000)})
+    with pytest.raises(HubError, match=r"original\.tar@"):
+        push(folder, REPO)
+    assert push(folder, REPO, allow_unfingerprinted=True).kept == ("original.tar",)
+
+
 @pytest.mark.parametrize("flaw", ["stranger's", "forged", "other weights"])
 def test_only_the_owners_valid_manifest_vouches_for_earlier_weights(hub, folder, tmp_path, flaw):
     with pytest.MonkeyPatch.context() as patch:
@@ -237,6 +247,7 @@ def test_a_repo_keeps_its_card_and_its_own_files_and_inspects_clean(hub, folder)
         "LICENSE": b"Terms",
         "assets/logo.png": b"picture",
         "training_args.bin": b"1",
+        "training_config.json": b"{}",
         ".gitignore": b"*.json",
     }
     hub.seed(REPO, own | {"README.md": card, "vocab.json": b"{}", "adapter_config.json": b"{}"})

@@ -40,7 +40,7 @@ def unfingerprinted_weights(api: HfApi, repo_id: str, new: Manifest) -> list[str
     return [
         f"{file.rfilename}@{commit[:7]}"
         for commit, file in versions.values()
-        if file_kinds.is_weights(file.rfilename, file.size or 0)
+        if file_kinds.may_hold_weights(file.rfilename, file.size or 0)
         and remote_digest(api, repo_id, commit, file) not in vouched
     ]
 

@@ -135,7 +135,7 @@ def _commit(
         )
     present = {file.rfilename: file for file in repo.siblings or ()}
     others = [name for name in sorted(present) if is_covered(name) and name not in release.files]
-    stale = {name for name in others if file_kinds.affects_loading(name, present[name].size or 0)}
+    stale = {name for name in others if file_kinds.affects_loading(name)}
     kept = {
         name: remote_digest(api, repo.id, repo.sha, present[name]) for name in others if name not in stale
     }

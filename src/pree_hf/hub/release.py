@@ -47,8 +47,7 @@ def read_release(folder: Path, keys: KeysLike | None, allow_unfingerprinted: boo
             "Restore them, or save the model again with `pree_hf.save`."
         )
     added = {name: (folder / name).stat().st_size for name in changes.added}
-    weights = [name for name, size in added.items() if file_kinds.is_weights(name, size)]
-    if unfit := [name for name in added if not _may_join(name, name in weights)]:
+    if unfit := [name for name in added if not _may_join(name)]:
         raise ManifestError(
             f"{folder} does not agree with its manifest. Added: {listing(unfit)}. Move them out."
         )
@@ -56,7 +55,7 @@ def read_release(folder: Path, keys: KeysLike | None, allow_unfingerprinted: boo
     unchecked = [
         name
         for name, size in sizes.items()
-        if file_kinds.is_weights(name, size) and not file_kinds.is_saved_checkpoint(name)
+        if file_kinds.may_hold_weights(name, size) and not file_kinds.is_saved_checkpoint(name)
     ]
     if unchecked and not allow_unfingerprinted:
         raise HubError(
@@ -74,10 +73,10 @@ def listing(names: Sequence[str]) -> str:
     return shown + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-def _may_join(name: str, is_weights: bool) -> bool:
+def _may_join(name: str) -> bool:
     # A second `model.safetensors` would be loaded in place of the signed shards.
-    harmless = not file_kinds.is_saved_checkpoint(name) if is_weights else file_kinds.is_document(name)
-    return harmless and is_plain_path(name)
+    other_weights = file_kinds.is_weights(name) and not file_kinds.is_saved_checkpoint(name)
+    return (other_weights or file_kinds.is_document(name)) and is_plain_path(name)
 
 
 def _keys_of(manifest: Manifest, given: KeysLike | None, keyring: Keyring) -> KeySet:

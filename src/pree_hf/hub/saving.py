@@ -68,7 +68,7 @@ def save(
     """
     from pree_hf.hub.checkpoint import remove_local_paths, write_weights
     from pree_hf.hub.merging import merged
-    from pree_hf.hub.ranks import Ranks
+    from pree_hf.models.ranks import Ranks
     from pree_hf.models.loading import tokenizer_of
     from pree_hf.verification.verifying import verify
 
