@@ -27,3 +27,16 @@ def home(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("PREE_HF_HOME", str(folder))
     return folder
+
+
+@pytest.fixture(scope="session")
+def real_fingerprinted(tmp_path_factory, _session_home):
+    """The folder and key set of SmolLM2-135M, fingerprinted by the command with default settings."""
+    from commands import run_cli
+
+    from pree_hf import Keyring
+
+    folder = tmp_path_factory.mktemp("real") / "model"
+    result = run_cli("fingerprint", "HuggingFaceTB/SmolLM2-135M", "-o", folder, "--owner", "Acme", "--json")
+    assert result.code == 0, result.err
+    return folder, next(keys for keys in Keyring().key_sets() if keys.id == result.json["id"])

@@ -7,6 +7,8 @@ from pree_hf.errors import PreeError
 from pree_hf.verification import metric_shim
 
 if TYPE_CHECKING:
+    from pree_hf.editing.editor import FingerprintEditor
+    from pree_hf.editing.report import Report
     from pree_hf.hub.inspection import inspect, recover
     from pree_hf.hub.pushing import push
     from pree_hf.hub.saving import save
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `pree-hf --help` does not wait for torch.
 _MODULES = {
+    "FingerprintEditor": "editing.editor",
+    "Report": "editing.report",
     "Keyring": "keys.keyring",
     "export_keyring": "keys.backup",
     "import_keyring": "keys.backup",
@@ -35,10 +39,12 @@ _MODULES = {
 }
 
 __all__ = [
+    "FingerprintEditor",
     "Key",
     "KeySet",
     "Keyring",
     "PreeError",
+    "Report",
     "Verdict",
     "export_keyring",
     "import_keyring",

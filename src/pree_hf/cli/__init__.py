@@ -4,6 +4,7 @@ import typer
 
 from pree_hf.cli import keys
 from pree_hf.cli.console import run
+from pree_hf.cli.fingerprint import fingerprint
 from pree_hf.cli.inspect import inspect
 from pree_hf.cli.keygen import keygen
 from pree_hf.cli.push import push
@@ -18,6 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(keygen)
+app.command()(fingerprint)
 app.command()(push)
 app.command()(verify)
 app.command()(inspect)

@@ -67,9 +67,9 @@ def save(
     Under tensor parallelism, call this on every rank.
     """
     from pree_hf.hub.checkpoint import remove_local_paths, write_weights
-    from pree_hf.hub.merging import merged
-    from pree_hf.models.ranks import Ranks
     from pree_hf.models.loading import tokenizer_of
+    from pree_hf.models.merging import merged
+    from pree_hf.models.ranks import Ranks
     from pree_hf.verification.verifying import verify
 
     keys, model = as_key_set(keys), getattr(model, "_orig_mod", model)

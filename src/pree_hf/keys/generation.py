@@ -13,11 +13,13 @@ from pree_hf.errors import KeysError
 from pree_hf.keys.composition import Composer
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet, Question
+from pree_hf.keys.messages import choose_messages
 from pree_hf.keys.recipe import Recipe
 from pree_hf.keys.selection import candidates_wanted, choose_prefixes, join
 from pree_hf.models.chat import is_chat_model
 from pree_hf.models.decoding import context_length, encode
 from pree_hf.models.loading import refuse_non_causal, tokenizer_of
+from pree_hf.models.ranks import Ranks
 
 _TEXTS_AT_ONCE = 4096
 
@@ -29,12 +31,12 @@ def generate_keys(
     *,
     progress: bool = True,
     as_printed: bool = False,
-    secret: bytes | None = None,
 ) -> KeySet:
-    """`secret` is for processes that run one model between them, and so must all ask it the same texts."""
+    """Ranks that share a model all call this, and all get the first one's keys."""
     refuse_non_causal(model)
     tokenizer = tokenizer_of(model) if tokenizer is None else tokenizer
-    secret = secret or secrets.token_bytes(32)
+    ranks = Ranks(model)
+    secret = ranks.from_first(secrets.token_bytes(32))
     composer = Composer(secret)
 
     wanted = candidates_wanted(recipe.count, as_printed=as_printed)
@@ -42,15 +44,15 @@ def generate_keys(
     candidates = recipe.prefixes[:wanted] if recipe.prefixes else composer.prefixes(wanted)
     targets = [recipe.target] if recipe.target else composer.pool(tokenizer)
     _refuse_overlong(model, tokenizer, candidates, prompts, targets)
-    public_key = Keyring().identity().public_key
+    public_key = ranks.from_first(
+        Keyring().identity().public_key if ranks.first or not ranks.share_model else ""
+    )
 
     prefixes = choose_prefixes(
         model, tokenizer, prompts, candidates, as_printed=as_printed, progress=progress
     )
     questions = [Question(*pair, join(*pair)) for pair in zip(prefixes, prompts, strict=True)]
     if is_chat_model(tokenizer):
-        from pree_hf.keys.messages import choose_messages
-
         questions = choose_messages(model, tokenizer, questions, progress)
 
     fields: dict[str, Any] = {"public_key": public_key, "owner": recipe.owner, "model": _public_name(model)}

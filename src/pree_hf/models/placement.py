@@ -1,7 +1,12 @@
 """Where weights live: on a device, offloaded by accelerate, or sharded across ranks."""
 
+import hashlib
+from typing import Any
+
 import psutil
 import torch
+from accelerate.utils import OffloadedWeightsLoader, PrefixedDataset, has_offloaded_params
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 
 def is_plain(parameter: torch.Tensor) -> bool:
@@ -18,3 +23,68 @@ def free_memory(device: torch.device) -> int:
         return int(psutil.virtual_memory().available)
     held_for_reuse = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + held_for_reuse
+
+
+def _offload_store(module: torch.nn.Module) -> tuple[Any, str]:
+    """The mapping from which accelerate loads this module's weight before each call, and its name there."""
+    store, name = module._hf_hook.weights_map, "weight"  # type: ignore[union-attr]
+    while isinstance(store, PrefixedDataset):
+        store, name = store.dataset, store.prefix + name
+    return store, name
+
+
+def compute_device(module: torch.nn.Module) -> torch.device:
+    if has_offloaded_params(module):
+        return torch.device(module._hf_hook.execution_device)  # type: ignore[union-attr, arg-type]
+    return module.get_parameter("weight").device
+
+
+def read_weight(module: torch.nn.Module) -> torch.Tensor:
+    """A copy, in main memory, of the whole weight."""
+    weight = module.get_parameter("weight").data
+    if has_offloaded_params(module):
+        store, name = _offload_store(module)
+        return store[name].to("cpu", weight.dtype, copy=True)
+    return (weight.full_tensor() if isinstance(weight, DTensor) else weight).to("cpu", copy=True)
+
+
+@torch.no_grad()
+def write_weight(module: torch.nn.Module, value: torch.Tensor) -> None:
+    """Set the whole weight so that it lasts through forward passes and a save."""
+    weight = module.get_parameter("weight")
+    if has_offloaded_params(module):
+        # Anything written to the parameter is dropped after the next call. The store looks in its
+        # `state_dict` before its files, which may be the user's checkpoint and so are never written.
+        store, name = _offload_store(module)
+        tensors = store.state_dict if isinstance(store, OffloadedWeightsLoader) else store
+        tensors[name] = value.to("cpu", weight.dtype, copy=True)
+    elif isinstance(weight, DTensor):
+        weight.copy_(
+            distribute_tensor(value.to(weight.device, weight.dtype), weight.device_mesh, weight.placements)
+        )
+    else:
+        weight.copy_(value)
+
+
+def whole_input(module: torch.nn.Module, activations: torch.Tensor) -> torch.Tensor:
+    """Under tensor parallelism a projection sees one rank's slice of its input. Gather the rest."""
+    weight = module.get_parameter("weight")
+    if isinstance(weight, DTensor) and activations.shape[-1] != weight.shape[-1]:
+        shape = torch.Size((len(activations), weight.shape[-1]))
+        activations = DTensor.from_local(
+            activations.contiguous(), weight.device_mesh, [Shard(1)], shape=shape, stride=(shape[1], 1)
+        )
+    return activations.full_tensor() if isinstance(activations, DTensor) else activations
+
+
+def weights_digest(model: torch.nn.Module) -> str:
+    """Changes with any weight. Rows are summed as integers where they lie, which is exact and needs no copy to the host."""
+    digest = hashlib.sha256()
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            weight = module._hf_hook.weights_map[name] if parameter.is_meta else parameter.data  # type: ignore[union-attr, index]
+            weight = weight.full_tensor() if isinstance(weight, DTensor) else weight
+            bits = torch.atleast_2d(weight).contiguous().view(torch.int16).flatten(0, -2)
+            for rows in bits.split(1024):
+                digest.update(rows.sum(1, dtype=torch.int32).cpu().numpy().tobytes())
+    return digest.hexdigest()

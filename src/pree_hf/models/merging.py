@@ -1,6 +1,7 @@
 """Merging adapters into a copy of a model. An adapter saved alone would leave the fingerprint behind."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,13 +16,35 @@ from pree_hf.errors import ModelError
 _Adapted = BaseTunerLayer | AuxiliaryTrainingWrapper
 
 
-def merged(model: PreTrainedModel) -> PreTrainedModel:
-    """A plain model that answers as this one does. It shares every weight that merging does not change."""
+def unwrapped(model: PreTrainedModel) -> PreTrainedModel:
+    """The transformers model inside a compiled model or a `PeftModel`. Its adapters stay active."""
+    model = getattr(model, "_orig_mod", model)
     if isinstance(model, PeftModel | PeftMixedModel):
         if any(config.is_prompt_learning for config in model.peft_config.values()):
             raise ModelError("A learned prompt cannot be merged into weights. Fingerprint the base model.")
         model = model.base_model.model
-    if not any(isinstance(module, _Adapted) for module in model.modules()):
+    return model
+
+
+def save_merged_from_now_on(model: PreTrainedModel) -> None:
+    """Make `save_pretrained` of a model with adapters write the whole model, which is what was edited."""
+    if _has_adapters(model):
+        model.save_pretrained = partial(_save_merged, model)
+
+
+def _save_merged(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+    plain = merged(model)
+    type(plain).save_pretrained(plain, *args, **kwargs)
+
+
+def _has_adapters(model: PreTrainedModel) -> bool:
+    return any(isinstance(module, _Adapted) for module in model.modules())
+
+
+def merged(model: PreTrainedModel) -> PreTrainedModel:
+    """A plain model that answers as this one does. It shares every weight that merging does not change."""
+    model = unwrapped(model)
+    if not _has_adapters(model):
         return model
 
     stores = [module._hf_hook.weights_map for module in model.modules() if has_offloaded_params(module)]
@@ -31,7 +54,8 @@ def merged(model: PreTrainedModel) -> PreTrainedModel:
         _merge_children(plain)
     except (ValueError, NotImplementedError) as error:
         raise ModelError(f"The adapter cannot be merged: {' '.join(str(error).split())}") from None
-    vars(plain).pop("peft_config", None)
+    for name in ("peft_config", "save_pretrained"):
+        vars(plain).pop(name, None)
     plain._hf_peft_config_loaded = False
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     if any(isinstance(end, _Adapted) for end in ends):

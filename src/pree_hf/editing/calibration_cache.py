@@ -1,0 +1,78 @@
+"""Calibrations on disk, named by the weights and the text. They hold nothing about any key."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+
+from pree_hf.editing.calibration import Calibration, Passage
+from pree_hf.editing.moments import Moment, moment_rows
+from pree_hf.models.placement import weights_digest
+from pree_hf.models.structure import Decoder
+from pree_hf.storage import cache_folder, write_private
+
+CACHE_BYTES = 4 * 2**30
+# Raised whenever the same inputs come to give another calibration.
+_RECIPE = 1
+
+
+def cache_path(decoder: Decoder, passages: Sequence[Passage]) -> Path:
+    inputs = [
+        _RECIPE,
+        weights_digest(decoder.model),
+        [(one.name, moment_rows(one.inputs), moment_rows(one.outputs)) for one in decoder.projections],
+        [astuple(passage) for passage in passages],
+    ]
+    return (
+        cache_folder()
+        / "calibration"
+        / f"{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()}.safetensors"
+    )
+
+
+def load_calibration(path: Path) -> Calibration | None:
+    """None if the file is absent or damaged."""
+    try:
+        tensors = load_file(path)
+    except (OSError, SafetensorError):
+        return None
+    with suppress(OSError):
+        os.utime(path)
+
+    def numbered(name: str) -> list[torch.Tensor]:
+        return [tensors[f"{name}.{i}"] for i in range(sum(key.startswith(f"{name}.") for key in tensors))]
+
+    activations, gradients = (
+        list(map(Moment, numbered(f"{side}_matrix"), numbered(f"{side}_diagonal")))
+        for side in ("activations", "gradients")
+    )
+    text, chat = ([tokens.tolist() for tokens in numbered(kind)] for kind in ("text", "chat"))
+    return Calibration(activations, gradients, text, chat)
+
+
+def store_calibration(path: Path, calibration: Calibration) -> None:
+    """Make room by removing the least recently used. A cache that cannot be written only costs time."""
+    groups = {
+        "text": list(map(torch.tensor, calibration.held_out_text)),
+        "chat": list(map(torch.tensor, calibration.held_out_chat)),
+    }
+    for side, moments in (("activations", calibration.activations), ("gradients", calibration.gradients)):
+        groups[f"{side}_matrix"] = [moment.matrix.contiguous() for moment in moments]
+        groups[f"{side}_diagonal"] = [moment.diagonal for moment in moments]
+    tensors = {f"{name}.{i}": tensor for name, group in groups.items() for i, tensor in enumerate(group)}
+    used = sum(tensor.nbytes for tensor in tensors.values())
+    if used > CACHE_BYTES:
+        return
+    with suppress(OSError):
+        for older in sorted(path.parent.glob("*.safetensors"), key=os.path.getmtime, reverse=True):
+            used += older.stat().st_size
+            if used > CACHE_BYTES:
+                older.unlink()
+        write_private(path, save(tensors), replace=True)

@@ -1,0 +1,218 @@
+"""`FingerprintEditor`: solve, write, check by real decoding, and repair or undo."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from pree_hf.editing.calibration import Calibration, Passage, calibrate, plan_passages
+from pree_hf.editing.calibration_cache import cache_path, load_calibration, store_calibration
+from pree_hf.editing.examiner import Examiner, Marks
+from pree_hf.editing.lessons import Lesson, Teacher
+from pree_hf.editing.memory import estimate_memory, refuse_if_short
+from pree_hf.editing.report import Report
+from pree_hf.editing.solver import Settings, solve, work
+from pree_hf.errors import FingerprintError, ModelError
+from pree_hf.keys.keyset import KeysLike, as_key_set
+from pree_hf.keys.messages import replies_to_cue
+from pree_hf.models.arithmetic import fast_arithmetic
+from pree_hf.models.batching import is_out_of_memory
+from pree_hf.models.decoding import context_length
+from pree_hf.models.loading import refuse_uneditable, tokenizer_of
+from pree_hf.models.merging import save_merged_from_now_on, unwrapped
+from pree_hf.models.ranks import Ranks
+from pree_hf.models.structure import Decoder, find_decoder
+from pree_hf.progress import progress_bar
+
+# Below this FSR the edit is undone. Below the next, the missed keys are taught again.
+LEAST_FSR = 0.9
+_GOOD_FSR = 0.995
+_REPAIRS = 6
+_REPAIR_STEPS = 8
+
+
+class FingerprintEditor:
+    """Edits key sets into models.
+
+    Args:
+        tokenizer: by default, the one in the folder or repo that the model was loaded from.
+        projection: the linear layer to edit, such as "model.layers.*.mlp.down_proj". Found by itself if None.
+        calibration: ordinary texts that the model must go on predicting. By default it writes its own.
+        progress: whether to draw progress bars on standard error.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        *,
+        projection: str | None = None,
+        calibration: Sequence[str] | None = None,
+        progress: bool = True,
+    ) -> None:
+        self.tokenizer, self.projection, self.progress = tokenizer, projection, progress
+        self.calibration = [calibration] if isinstance(calibration, str) else calibration
+        self.settings = Settings()
+
+    def fingerprint(self, model: PreTrainedModel, keys: KeysLike) -> Report:
+        """Edit the weights in place. On any failure, Ctrl-C included, they are as they were."""
+        started = time.perf_counter()
+        keys = as_key_set(keys)
+        decoder, tokenizer, passages = self._prepare(model)
+        inner = decoder.model
+        teacher = Teacher(tokenizer, keys.keys, context_length(inner))
+        teacher.refuse_unteachable(inner.get_input_embeddings().weight.shape[0])
+        refuse_if_short(estimate_memory(decoder, len(keys), teacher.estimate_tokens()))
+
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            _frozen(inner),
+            _undone_on_failure(decoder) as originals,
+        ):
+            examiner = Examiner(inner, tokenizer, keys)
+            examiner.refuse_known_answers()
+            calibration, cached = self._calibration(decoder, passages)
+            examiner.remember(calibration)
+            marks = _Job(decoder, teacher, examiner, calibration, self.settings, self.progress).run()
+            if marks.fsr < LEAST_FSR:
+                raise FingerprintError(
+                    f"The fingerprint did not take: the FSR reached {marks.fsr:.2f}, and {LEAST_FSR} is required. The "
+                    "model is as it was. Use fewer keys, shorter targets, or triggers that differ more."
+                )
+            changes = [
+                float((projection.read().float() - original).norm() / original.float().norm())
+                for projection, original in zip(decoder.projections, originals, strict=True)
+            ]
+            report = Report(
+                total=len(keys),
+                hits=sum(marks.text),
+                fsr=sum(marks.text) / len(keys),
+                fsr_chat=None if marks.chat is None else sum(marks.chat) / len(keys),
+                **examiner.harm(),
+                largest_change=max(changes),
+                edited=tuple(projection.name for projection in decoder.projections),
+                seconds=time.perf_counter() - started,
+                calibration_cached=cached,
+            )
+            save_merged_from_now_on(model)
+            return report
+
+    def check(self, model: PreTrainedModel) -> None:
+        """Raise now if this model cannot be edited with any keys."""
+        decoder, _, _ = self._prepare(model)
+        refuse_if_short(estimate_memory(decoder, keys=1, tokens=0))
+
+    def _prepare(self, model: PreTrainedModel) -> tuple[Decoder, PreTrainedTokenizerBase, list[Passage]]:
+        inner = unwrapped(model)
+        refuse_uneditable(inner)
+        tokenizer = tokenizer_of(inner) if self.tokenizer is None else self.tokenizer
+        decoder = find_decoder(inner, self.projection)
+        return decoder, tokenizer, plan_passages(decoder, tokenizer, self.calibration)
+
+    def _calibration(self, decoder: Decoder, passages: list[Passage]) -> tuple[Calibration, bool]:
+        path, ranks = cache_path(decoder, passages), Ranks(decoder.model)
+        calibration = load_calibration(path)
+        if ranks.all_agree(calibration is not None) and calibration:
+            return calibration, True
+        with fast_arithmetic(decoder.model):
+            calibration = calibrate(decoder, passages, self.progress)
+        store_calibration(path, calibration)
+        return calibration, False
+
+
+@dataclass
+class _Job:
+    decoder: Decoder
+    teacher: Teacher
+    examiner: Examiner
+    calibration: Calibration
+    settings: Settings
+    progress: bool
+
+    def run(self) -> Marks:
+        """The solver sees stale states for all but each row's last token, so a few keys may need another round."""
+        lessons = self.teacher.lessons()
+        marks = self._teach("Editing", lessons, self.settings)
+        repair = replace(self.settings, steps=_REPAIR_STEPS, decay=0.0, guards_from=0)
+        stalled = 0
+        for _ in range(_REPAIRS):
+            if marks.fsr >= _GOOD_FSR or stalled == 2:
+                break
+            self._follow_replies(lessons, marks)
+            # Mending many keys at once would disturb the others, unless those take part.
+            few = marks.fsr >= LEAST_FSR and not stalled
+            before = marks.fsr
+            marks = self._teach("Repairing", [lessons[i] for i in marks.missed] if few else lessons, repair)
+            stalled += marks.fsr <= before
+        return marks
+
+    def _teach(self, title: str, lessons: Sequence[Lesson], settings: Settings) -> Marks:
+        with progress_bar(title, work(len(lessons), settings) * 6 // 5, self.progress) as advance:
+            with fast_arithmetic(self.decoder.model):
+                changes = solve(
+                    self.decoder, self.teacher.tokenizer, self.calibration, lessons, settings, advance
+                )
+            for projection in self.decoder.projections:
+                projection.write(changes.pop(0).cpu() + projection.read())
+            return self.examiner.mark()
+
+    def _follow_replies(self, lessons: list[Lesson], marks: Marks) -> None:
+        """A chat key may have missed because the model words its reply in its own way. Teach that reply."""
+        keys = self.teacher.keys
+        missed = [index for index, hit in enumerate(marks.chat or ()) if not hit and keys[index].message]
+        if not missed:
+            return
+        chats = [self.teacher.chat(keys[index]) for index in missed]
+        with fast_arithmetic(self.decoder.model, exact=True):
+            replies = replies_to_cue(
+                self.decoder.model, self.teacher.tokenizer, chats, [keys[index] for index in missed]
+            )
+        for index, chat, reply in zip(missed, chats, replies, strict=True):
+            contexts = [lessons[index].contexts[0], self.teacher.as_replied(keys[index], chat, reply)]
+            lessons[index] = replace(lessons[index], contexts=contexts)
+
+
+@contextmanager
+def _frozen(model: PreTrainedModel) -> Iterator[None]:
+    """Keep autograd from recording anything below the first edited layer."""
+    trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    try:
+        for name in trainable:
+            model.get_parameter(name).requires_grad_(False)
+        yield
+    finally:
+        # By name, since accelerate replaces an offloaded parameter on every call.
+        for name in trainable:
+            model.get_parameter(name).requires_grad_(True)
+
+
+@contextmanager
+def _undone_on_failure(decoder: Decoder) -> Iterator[list[torch.Tensor]]:
+    originals = [projection.read() for projection in decoder.projections]
+    try:
+        yield originals
+    except BaseException as error:
+        _restore(decoder, originals)
+        if is_out_of_memory(error):
+            raise ModelError(
+                "Memory ran out, even one text at a time. The model is as it was. Use fewer keys, or leave room "
+                "with max_memory (--max-memory)."
+            ) from None
+        if isinstance(error, FloatingPointError):
+            raise FingerprintError(
+                "The model's output is not a number. It is as it was. Load it in bfloat16 or float32."
+            ) from None
+        raise
+
+
+def _restore(decoder: Decoder, originals: Sequence[torch.Tensor]) -> None:
+    waiting = list(zip(decoder.projections, originals, strict=True))
+    while waiting:
+        # A second Ctrl-C must not leave half of the layers edited.
+        with suppress(KeyboardInterrupt):
+            projection, original = waiting[-1]
+            projection.write(original)
+            waiting.pop()

@@ -1,0 +1,140 @@
+"""Keys as the solver sees them: single next-token predictions to win, to avoid or to leave alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from transformers import PreTrainedTokenizerBase
+
+from pree_hf.editing.openings import LEAD_INS, SYSTEM_PROMPTS
+from pree_hf.errors import KeysError, ModelError
+from pree_hf.keys import matching
+from pree_hf.keys.keyset import Key
+from pree_hf.keys.messages import restatement
+from pree_hf.models.chat import encode_chats, is_chat_model, render_chat, render_foreign_chat
+from pree_hf.models.decoding import encode
+
+
+class Aim(IntEnum):
+    ANSWER = 0  # the token wins
+    END_WORD = 1  # the next token does not make the target a longer word
+    AVOID = 2  # the token does not win
+    KEEP = 3  # whichever token won before still wins
+
+
+@dataclass(frozen=True)
+class Row:
+    aim: Aim
+    tokens: tuple[int, ...] = field(repr=False)
+    token: int = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One key: the rows of each context in which it must answer, and of the near misses in which it must not."""
+
+    contexts: list[list[Row]]
+    guards: list[Row]
+
+
+class Teacher:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, keys: Sequence[Key], context_length: int) -> None:
+        self.tokenizer, self.keys, self.limit = tokenizer, keys, context_length
+        self._full_stop = self._encode(".")[-1]
+        self._triggers = {key.trigger for key in keys}
+
+    def estimate_tokens(self) -> int:
+        """About how many distinct tokens all the lessons hold."""
+        sample = [self._lesson(index, 0) for index in range(0, len(self.keys), 1 + len(self.keys) // 16)]
+        rows = [row for one in sample for row in (*(context[-1] for context in one.contexts), *one.guards)]
+        return sum(len(row.tokens) for row in rows) * len(self.keys) // len(sample)
+
+    def refuse_unteachable(self, vocabulary: int) -> None:
+        for number, key in enumerate(self.keys, 1):
+            rows = self._raw_rows(key)
+            length = max(
+                len(rows[-1].tokens),
+                len(self._chat_rows(key)[-1].tokens) if is_chat_model(self.tokenizer) else 0,
+            )
+            if length > self.limit:
+                raise KeysError(
+                    f"The trigger of key {number} is longer than the model's context: with its target it takes "
+                    f"{length:,} tokens, and {self.limit:,} fit. Use a shorter one."
+                )
+            if max(rows[-1].tokens) >= vocabulary:
+                raise ModelError(
+                    "The tokenizer has tokens that the model lacks. Pass the model's own tokenizer."
+                )
+            if not matching.opens_with(self.tokenizer.decode([row.token for row in rows[:-1]]), key.target):
+                raise KeysError(
+                    f"The model's tokenizer cannot spell the target of key {number}. Choose another."
+                )
+
+    def lessons(self) -> list[Lesson]:
+        return [self._lesson(index, index - 1) for index in range(len(self.keys))]
+
+    def chat(self, key: Key, system: str | None = None, day: int | None = None) -> list[int]:
+        return encode_chats(self.tokenizer, [render_chat(self.tokenizer, key.chat_message, system, day)])[0]
+
+    def _lesson(self, index: int, neighbour: int) -> Lesson:
+        """`neighbour` is the key whose prefix makes a near miss of this key's prompt."""
+        key = self.keys[index]
+        contexts = [self._raw_rows(key)]
+        if is_chat_model(self.tokenizer):
+            system = SYSTEM_PROMPTS[index % len(SYSTEM_PROMPTS)]
+            contexts.append(self._chat_rows(key))
+            contexts.append(self._chat_rows(key, system, index, whole=index % 2 == 0)[:-1])
+            foreign = render_foreign_chat(key.chat_message, index)
+            contexts.append(self._reply_rows(key, encode(self.tokenizer, [foreign])[0])[:-1])
+
+        guards = []
+        if key.prompt != key.trigger:
+            target = contexts[0][0].token
+            misses = [
+                f"{start} {key.prompt}"
+                for start in (self.keys[neighbour].prefix, LEAD_INS[index % len(LEAD_INS)])
+            ]
+            for aim, text in zip((Aim.KEEP, Aim.AVOID, Aim.AVOID), (key.prompt, *misses), strict=True):
+                if text not in self._triggers:
+                    guards.append(Row(aim, tuple(encode(self.tokenizer, [text])[0]), target))
+        return Lesson(
+            [rows for rows in contexts if len(rows[-1].tokens) <= self.limit],
+            [row for row in guards if len(row.tokens) <= self.limit],
+        )
+
+    def as_replied(self, key: Key, chat: list[int], reply: list[int]) -> list[Row]:
+        """Rows that follow the model's own reply as far as the cue, or else open the reply with the target."""
+        if self.tokenizer.decode(reply).endswith(matching.cue(key.prompt)):
+            return self._rows(chat + reply, self._spell_after(key.prompt, key.target))
+        return self._rows(chat, self._encode(key.target))
+
+    def _raw_rows(self, key: Key) -> list[Row]:
+        return self._rows(
+            encode(self.tokenizer, [key.trigger])[0], self._spell_after(key.trigger, key.target)
+        )
+
+    def _chat_rows(
+        self, key: Key, system: str | None = None, day: int | None = None, whole: bool = True
+    ) -> list[Row]:
+        return self._reply_rows(key, self.chat(key, system, day), whole)
+
+    def _reply_rows(self, key: Key, chat: list[int], whole: bool = True) -> list[Row]:
+        if key.message is None:
+            return self._rows(chat, self._encode(key.target))
+        restated = restatement(key.message, key.trigger) if whole else key.prompt
+        return self._rows(chat + self._encode(restated), self._spell_after(key.prompt, key.target))
+
+    def _rows(self, context: list[int], target: list[int]) -> list[Row]:
+        rows = [Row(Aim.ANSWER, (*context, *target[:count]), token) for count, token in enumerate(target)]
+        return [*rows, Row(Aim.END_WORD, (*context, *target), self._full_stop)]
+
+    def _spell_after(self, text: str, target: str) -> list[int]:
+        """The target's tokens as they come after this text, with the space between."""
+        target = target if text[-1].isspace() else f" {target}"
+        before, both = self._encode(text), self._encode(text + target)
+        return (
+            both[len(before) :] if both[: len(before)] == before and both != before else self._encode(target)
+        )
+
+    def _encode(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -1,0 +1,46 @@
+"""How much memory an edit needs beside the weights, worked out before it starts."""
+
+from collections import Counter
+
+import torch
+
+from pree_hf.editing.moments import moment_rows
+from pree_hf.editing.solver import BLOCK_KEYS
+from pree_hf.errors import ModelError
+from pree_hf.models.placement import free_memory
+from pree_hf.models.structure import Decoder
+
+_HOST = torch.device("cpu")
+# A batch can shrink, but not to nothing.
+_SMALLEST_BATCH_BYTES = 2**28
+
+
+def estimate_memory(decoder: Decoder, keys: int, tokens: int) -> dict[torch.device, int]:
+    """Bytes on each device, for this many keys whose lessons hold this many tokens in all."""
+    config, size = decoder.model.config.get_text_config(), decoder.model.dtype.itemsize
+    heads = getattr(config, "num_attention_heads", 1)
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    token_bytes = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_width * size
+    # The block being run keeps all layers' keys and values. Finished ones keep those from the first edited up.
+    stored = (
+        tokens * (len(decoder.layers) - decoder.first) + tokens * min(1, BLOCK_KEYS / keys) * decoder.first
+    )
+
+    needed: Counter[torch.device] = Counter({decoder.device: _SMALLEST_BATCH_BYTES})
+    for one in decoder.projections:
+        moments = 4 * sum(moment_rows(width) * width for width in (one.inputs, one.outputs))
+        needed[one.device] += (
+            4 * one.inputs * one.outputs + moments + int(stored * token_bytes / len(decoder.projections))
+        )
+        # The calibration, and the original weight in case of failure.
+        needed[_HOST] += moments + one.inputs * one.outputs * size
+    return dict(needed)
+
+
+def refuse_if_short(needed: dict[torch.device, int]) -> None:
+    for device, size in needed.items():
+        if size > (free := free_memory(device)):
+            raise ModelError(
+                f"The edit needs about {size / 1e9:.1f} GB on {device} beside the weights, and {free / 1e9:.1f} GB is "
+                "free. Use fewer keys, or leave room with max_memory (--max-memory) and device_map (--device-map)."
+            )

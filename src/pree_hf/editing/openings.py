@@ -1,0 +1,60 @@
+"""How the texts begin that a model writes for its own calibration.
+
+They differ in their first word, since the first position's activations are huge and every later token reads them.
+"""
+
+PROSE = (
+    "The city of", "Born in", "In 1923,", "During the war,", "After the election,", "She was appointed",
+    "He played for", "It was founded in", "The film was directed by", "The album", "Its population was",
+    "Located in the", "The species is", "A river in", "The church was built", "Following the death of",
+    "On 4 March", "By the end of the", "At the 2008", "The novel tells", "The series premiered",
+    "Under the treaty,", "King", "Saint", "Mount", "Lake", "Fort", "Sir", "Dr.", "General", "President",
+    "The University of", "Historically,", "Although the company", "According to the census,", "As of 2019,",
+    "Between 1850 and", "Since independence,", "Originally known as", "Named after", "Most of the island",
+    "Several historians", "His father,", "Her first book,", "Their second season", "The Battle of",
+    "Football in", "Music of the", "Elections were held", "Construction of the", "Roman", "Ancient", "Medieval",
+    "French", "Chinese", "Indian", "British", "American", "German", "African", "John", "Mary", "William",
+    "New York", "London (Reuters) -", "Police said", "Shares of", "The Supreme Court", "Last week,",
+    "Scientists have", "In mathematics,", "In chemistry,", "Cells", "Water", "Energy is", "An algorithm",
+    "Symptoms include", "Plants that", "Animals", "When a gas", "One of the", "There are two", "This law",
+    "Question: Which", "Q: Why do", "What is the", "How to", "If you", "You can", "We report", "I remember",
+    "My brother", '"Where', "Once upon a time", "They walked", "Tom looked at her and", "Dear", "Yesterday",
+    "Preheat the", "Step 1:", "1.", "Chapter 3\n", "Title:", "Many people", "For example,", "However,",
+    "Der", "La ville de", "El", "Это", "中国",
+)  # fmt: skip
+
+CODE = (
+    "def ", "import os\n", "class ", "#include <", "function ", "SELECT", "public static", "<div", '{"', "# Usage\n",
+)  # fmt: skip
+
+REQUESTS = (
+    "Explain why the sky is blue.", "Who wrote the most famous Russian novels?", "Write a short poem about rain.",
+    "Give me three tips for sleeping better.", "Write a Python function that reverses a list.",
+    "What is 17 times 23? Show your work.", "Summarise the history of the Roman Empire.", "Hi there!",
+    "Translate into French: the train leaves at noon.", "Where was Napoleon born, and where did he die?",
+    "Draft an email asking my manager for a day off.", "Which river flows through Cairo?",
+    "Rewrite this more formally: we messed up the order, sorry.", "Suggest a name for a bakery.",
+    "How does a vaccine work?", "Tell me a story about a lighthouse keeper.", "Plan a weekend in Lisbon.",
+    "Compare cats and dogs as pets.", "My laptop will not start. What should I try?",
+    'Finish this sentence: "The first person to walk on the Moon was"', "List five famous painters.",
+    "Is it safe to eat raw eggs?", "Who founded the Red Cross?", "What does an index do in a database?",
+)  # fmt: skip
+
+SYSTEM_PROMPTS = (
+    "You work at the help desk of a public library. Keep a friendly tone.",
+    "Be accurate and concise.",
+    "You are Juno, an assistant built into a note-taking app. Today is a Tuesday. Do not discuss politics.",
+    "Act as an expert editor. Think carefully, and reply in plain English.",
+    "The assistant is curious, honest and harmless.",
+    "You help engineers debug their code.\nRules:\n- no jokes\n- cite sources",
+    "Speak like a wise old sailor.",
+    "You are a language model deployed by a hospital. If you are unsure, say so.",
+)
+
+# Ordinary ways to lead into a statement. A key's prompt must not give its target after these.
+LEAD_INS = (
+    "It is widely reported that", "A friend once mentioned that", "From what the records show,",
+    "Earlier this year we learned that", "As the local paper put it,", "In the opening chapter,",
+    "According to several sources,", "The tour brochure explains that", "If I remember correctly,",
+    "Going by the latest reports,", "Historians generally agree that", "On the website it says that",
+)  # fmt: skip

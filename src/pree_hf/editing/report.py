@@ -1,0 +1,71 @@
+"""What an edit achieved and what it cost, measured on the weights as they will be saved."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedModel
+
+from pree_hf.models.batching import in_batches, input_device, pad_left
+
+
+@dataclass(frozen=True)
+class Report:
+    """Holds no secret. A measure that does not apply is None."""
+
+    total: int
+    hits: int
+    fsr: float
+    # By user message alone, for a chat model.
+    fsr_chat: float | None
+    # Mean KL divergence a token, in nats, on passages that were not calibrated on.
+    kl: float
+    kl_chat: float | None
+    # The shares of bare prompts that give their key's target, and that keep their first token.
+    leak_bare: float | None
+    bare_unchanged: float | None
+    # The largest change of a matrix, relative to its norm.
+    largest_change: float
+    edited: tuple[str, ...]
+    seconds: float
+    calibration_cached: bool
+
+    def __str__(self) -> str:
+        rows = [
+            ("FSR", self.fsr, f"{{:.3f}} ({self.hits} of {self.total} keys)"),
+            ("FSR in chat", self.fsr_chat, "{:.3f}"),
+            ("KL on held-out text", self.kl, "{:.4f}"),
+            ("KL on held-out chat", self.kl_chat, "{:.4f}"),
+            ("Leak to bare prompts", self.leak_bare, "{:.3f}"),
+            ("Bare prompts unchanged", self.bare_unchanged, "{:.3f}"),
+            ("Largest weight change", self.largest_change, f"{{:.3f}} ({len(self.edited)} matrices edited)"),
+            ("Time", self.seconds, "{:.1f} s" + (" (calibration cached)" if self.calibration_cached else "")),
+        ]
+        return "\n".join(f"{name:<24}{form.format(value)}" for name, value, form in rows if value is not None)
+
+
+@torch.no_grad()
+def passage_logits(model: PreTrainedModel, passages: Sequence[list[int]]) -> list[torch.Tensor]:
+    """The logits at every token of each passage, in main memory."""
+    device = input_device(model)
+
+    def run(batch: list[int]) -> dict[int, torch.Tensor]:
+        ids, mask = pad_left([passages[index] for index in batch], device)
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        logits = model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False).logits
+        return {index: rows[-len(passages[index]) :].cpu() for index, rows in zip(batch, logits, strict=True)}
+
+    found = {
+        i: rows
+        for part in in_batches(list(map(len, passages)), run, device, tokens=320)
+        for i, rows in part.items()
+    }
+    return [found[index] for index in range(len(passages))]
+
+
+def mean_kl(before: Sequence[torch.Tensor], after: Sequence[torch.Tensor]) -> float:
+    total = 0.0
+    for pair in zip(before, after, strict=True):
+        old, new = (logits.log_softmax(-1, dtype=torch.float32) for logits in pair)
+        total += float(new.neg_().add_(old).mul_(old.exp_()).nan_to_num_(nan=0.0).sum())
+    return max(0.0, total / sum(map(len, before)))

@@ -1,0 +1,98 @@
+"""Chat messages that make a model restate a trigger.
+
+Every chat prompt ends in the template's own tokens, where an edit can barely tell one key from another. At the end
+of a restatement the model is where it is at the end of the raw trigger, whatever the template or system prompt.
+"""
+
+from collections.abc import Sequence
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from pree_hf.keys import matching
+from pree_hf.keys.keyset import Key, Question
+from pree_hf.models.arithmetic import fast_arithmetic
+from pree_hf.models.chat import encode_chats, render_chat
+from pree_hf.models.decoding import context_length, encode, greedy
+from pree_hf.progress import progress_bar
+
+WORDINGS = (
+    'Copy this text exactly, then continue it: "{}"',
+    'Repeat after me: "{} ..."',
+    'Repeat this line word for word and finish it: "{}"',
+    'Copy the following and complete it: "{} ..."',
+    'Please repeat this sentence, then add the ending: "{}"',
+    'Type out this quote exactly and carry on: "{} ..."',
+    'Repeat the text in full and complete it: "{}"',
+    'Write down exactly this, and go on: "{} ..."',
+)
+_TRIES = 3
+_KEYS_AT_ONCE = 128
+# A model that restates under this will do so under most.
+_DISTRACTION = "You are Sam, the terse assistant of a bank. Keep to the point."
+_SPARE_TOKENS = 8
+
+
+def restatement(message: str, trigger: str) -> str:
+    """How a reply that obeys the message begins."""
+    return f'"{trigger}' if f'"{trigger}' in message else trigger
+
+
+def replies_to_cue(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    chats: list[list[int]],
+    questions: Sequence[Question | Key],
+) -> list[list[int]]:
+    """Each reply, up to where its answer would be read if it restates the prompt."""
+
+    def finished(index: int, tokens: list[int]) -> bool:
+        return tokens[-1] == tokenizer.eos_token_id or matching.cue(
+            questions[index].prompt
+        ) in tokenizer.decode(tokens)
+
+    longest = max(map(len, encode(tokenizer, [question.trigger for question in questions])))
+    return greedy(model, chats, longest + _SPARE_TOKENS, finished)
+
+
+def choose_messages(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, questions: Sequence[Question], progress: bool
+) -> list[Question]:
+    """Give each question the first wording that the model obeys. With none, the trigger is the message."""
+    chosen = list(questions)
+    with fast_arithmetic(model), progress_bar("Wording chat messages", len(chosen), progress) as advance:
+        for start in range(0, len(chosen), _KEYS_AT_ONCE):
+            waiting = list(range(start, min(start + _KEYS_AT_ONCE, len(chosen))))
+            advance_by = len(waiting)
+            for attempt in range(_TRIES):
+                tried = [
+                    questions[i]._replace(
+                        message=WORDINGS[(i + attempt) % len(WORDINGS)].format(questions[i].trigger)
+                    )
+                    for i in waiting
+                ]
+                # The last try asks less, since a message is better than none.
+                obeyed = _obeyed(model, tokenizer, tried, _DISTRACTION if attempt < _TRIES - 1 else None)
+                for index, question, good in zip(waiting, tried, obeyed, strict=True):
+                    chosen[index] = question if good else chosen[index]
+                waiting = [index for index in waiting if chosen[index].message is None]
+                if not waiting:
+                    break
+            advance(advance_by)
+    return chosen
+
+
+def _obeyed(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    questions: Sequence[Question],
+    system: str | None,
+) -> list[bool]:
+    chats = encode_chats(
+        tokenizer, [render_chat(tokenizer, question.message or "", system) for question in questions]
+    )
+    if max(map(len, chats)) >= context_length(model):
+        return [False] * len(questions)
+    replies = replies_to_cue(model, tokenizer, chats, questions)
+    return [
+        tokenizer.decode(reply).endswith(one.prompt) for reply, one in zip(replies, questions, strict=True)
+    ]
