@@ -23,6 +23,8 @@ from pree_hf.models.batching import is_out_of_memory
 from pree_hf.models.decoding import context_length
 from pree_hf.models.loading import refuse_uneditable, tokenizer_of
 from pree_hf.models.merging import save_merged_from_now_on, unwrapped
+from pree_hf.models.modes import ordinary_torch
+from pree_hf.models.probe import probe
 from pree_hf.models.ranks import Ranks
 from pree_hf.models.structure import Decoder, find_decoder
 from pree_hf.progress import progress_bar
@@ -67,7 +69,7 @@ class FingerprintEditor:
         refuse_if_short(estimate_memory(decoder, len(keys), teacher.estimate_tokens()))
 
         with (
-            torch.inference_mode(False),
+            ordinary_torch(inner),
             torch.no_grad(),
             _frozen(inner),
             _undone_on_failure(decoder) as originals,
@@ -110,6 +112,7 @@ class FingerprintEditor:
         refuse_uneditable(inner)
         tokenizer = tokenizer_of(inner) if self.tokenizer is None else self.tokenizer
         decoder = find_decoder(inner, self.projection)
+        probe(decoder)
         return decoder, tokenizer, plan_passages(decoder, tokenizer, self.calibration)
 
     def _calibration(self, decoder: Decoder, passages: list[Passage]) -> tuple[Calibration, bool]:

@@ -22,7 +22,7 @@ def unwrapped(model: PreTrainedModel) -> PreTrainedModel:
     if isinstance(model, PeftModel | PeftMixedModel):
         if any(config.is_prompt_learning for config in model.peft_config.values()):
             raise ModelError("A learned prompt cannot be merged into weights. Fingerprint the base model.")
-        model = model.base_model.model
+        return unwrapped(model.base_model.model)
     return model
 
 
@@ -33,6 +33,8 @@ def save_merged_from_now_on(model: PreTrainedModel) -> None:
 
 
 def _save_merged(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+    # A Trainer passes the unmerged weights.
+    kwargs.pop("state_dict", None)
     plain = merged(model)
     type(plain).save_pretrained(plain, *args, **kwargs)
 

@@ -1,6 +1,8 @@
 """Where weights live: on a device, offloaded by accelerate, or sharded across ranks."""
 
 import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import psutil
@@ -57,11 +59,11 @@ def write_weight(module: torch.nn.Module, value: torch.Tensor) -> None:
         # `state_dict` before its files, which may be the user's checkpoint and so are never written.
         store, name = _offload_store(module)
         tensors = store.state_dict if isinstance(store, OffloadedWeightsLoader) else store
-        tensors[name] = value.to("cpu", weight.dtype, copy=True)
+        tensors[name] = value.to("cpu", weight.dtype, copy=True, memory_format=torch.contiguous_format)
     elif isinstance(weight, DTensor):
-        weight.copy_(
-            distribute_tensor(value.to(weight.device, weight.dtype), weight.device_mesh, weight.placements)
-        )
+        # Each rank cuts out its own shard. One that undoes an edit alone must not wait for the others.
+        whole = value.to(weight.device, weight.dtype)
+        weight.copy_(distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None))
     else:
         weight.copy_(value)
 
@@ -74,11 +76,48 @@ def whole_input(module: torch.nn.Module, activations: torch.Tensor) -> torch.Ten
         activations = DTensor.from_local(
             activations.contiguous(), weight.device_mesh, [Shard(1)], shape=shape, stride=(shape[1], 1)
         )
-    return activations.full_tensor() if isinstance(activations, DTensor) else activations
+    whole = activations.full_tensor() if isinstance(activations, DTensor) else activations
+    # A hook sees the input as it was before accelerate moved it.
+    return whole.to(compute_device(module))
+
+
+@contextmanager
+def reloading_for_backward(model: torch.nn.Module) -> Iterator[None]:
+    """Have autograd load an offloaded weight again when it is needed. Otherwise it keeps them all."""
+    running: list[Any] = []
+
+    def note(module: torch.nn.Module, inputs: Any) -> None:
+        running[:] = [module]
+
+    def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        for module in running:
+            for name, weight in module.named_parameters(recurse=False):
+                if not weight.is_meta and weight.untyped_storage() is tensor.untyped_storage():
+                    return _reloader(module._hf_hook.weights_map, name, weight, tensor)
+        return tensor.detach().detach
+
+    with ExitStack() as hooks:
+        if offloaded := list(filter(has_offloaded_params, model.modules())):
+            hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda load: load()))
+        for module in offloaded:
+            hooks.enter_context(module.register_forward_pre_hook(note))
+        yield
+
+
+def _reloader(store: Any, name: str, weight: torch.Tensor, view: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Holds on to neither tensor."""
+    device, dtype, size, stride = view.device, view.dtype, view.size(), view.stride()
+    offset = view.storage_offset() - weight.storage_offset()
+
+    def load() -> torch.Tensor:
+        loaded = store[name].to(device, dtype)
+        return loaded.as_strided(size, stride, loaded.storage_offset() + offset)
+
+    return load
 
 
 def weights_digest(model: torch.nn.Module) -> str:
-    """Changes with any weight. Rows are summed as integers where they lie, which is exact and needs no copy to the host."""
+    """Rows are summed as integers where they lie, which is exact and needs no copy to the host."""
     digest = hashlib.sha256()
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):

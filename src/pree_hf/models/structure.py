@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import get_layer_types_and_kwargs
 from transformers.pytorch_utils import Conv1D
 
 from pree_hf.errors import ModelError
@@ -15,6 +16,9 @@ from pree_hf.models import placement
 from pree_hf.models.batching import input_device
 
 MAX_EDITED_LAYERS = 16
+
+# Layers whose whole memory of earlier tokens is one key and one value for each.
+_PLAIN_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 
 _OVERRIDE = (
     "Name the linear layer that writes each decoder layer's output, with * for the layer's number: "
@@ -75,34 +79,34 @@ class Decoder:
     def traced(self) -> Iterator[Trace]:
         trace = Trace()
 
-        def record(index: int, module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> None:
+        def record(index: int, module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
             trace.activations[index] = placement.whole_input(module, inputs[0].detach().flatten(0, -2))
-            if torch.is_grad_enabled():
-                trace.outputs[index] = output.requires_grad_()
+            if not torch.is_grad_enabled():
+                return output
+            trace.outputs[index] = output.requires_grad_()
+            # Falcon and others add to it in place.
+            return output.clone()
 
         with ExitStack() as hooks:
+            if torch.is_grad_enabled():
+                hooks.enter_context(placement.reloading_for_backward(self.model))
             for index, projection in enumerate(self.projections):
                 hooks.enter_context(projection.module.register_forward_hook(partial(record, index)))
             yield trace
 
 
 def find_decoder(model: PreTrainedModel, projection: str | None = None) -> Decoder:
+    """Runs nothing, so a model without weights will do."""
     config = model.config.get_text_config()
-    names = {module: name for name, module in model.named_modules()}
-    if projection is None:
-        lists = [
-            module
-            for module in model.get_decoder().modules()
-            if isinstance(module, torch.nn.ModuleList) and len(module) == config.num_hidden_layers
-        ]
-        if not lists:
-            raise ModelError(f"Cannot find the decoder layers of {type(model).__name__}. {_OVERRIDE}")
-        layers = lists[0]
-    else:
-        path, _, inner = projection.partition(".*.")
-        layers = _submodule(model, path, projection)
-        if not isinstance(layers, torch.nn.ModuleList) or not inner:
-            raise ModelError(f"{projection!r} names no linear layer of this model. {_OVERRIDE}")
+    if not set(get_layer_types_and_kwargs(config)[0]) <= _PLAIN_ATTENTION:
+        raise unsupported(model, "it has layers that are recurrent, or keep no keys and values of their own")
+
+    # A PeftModel lists its modules under this prefix.
+    path, star, inner = (projection or "").removeprefix("base_model.model.").rpartition(".*.")
+    layers = _submodule(model, path) if star else _layer_list(model, config)
+    if not isinstance(layers, torch.nn.ModuleList) or not layers:
+        fault = f"{path!r} is not a list of" if star else "Cannot find the"
+        raise ModelError(f"{fault} decoder layers of {type(model).__name__}. {_OVERRIDE}")
 
     # The upper half, but at least two layers: the later ones sharpen what the earlier ones wrote.
     first = min(len(layers) // 2, max(0, len(layers) - 2))
@@ -110,31 +114,54 @@ def find_decoder(model: PreTrainedModel, projection: str | None = None) -> Decod
     if len(chosen) > MAX_EDITED_LAYERS:
         chosen = [chosen[i * len(chosen) // MAX_EDITED_LAYERS] for i in range(MAX_EDITED_LAYERS)]
     modules = [
-        _widest_projection(layer, config.hidden_size)
-        if projection is None
-        else _submodule(layer, inner, projection)
+        _output_projection(layer, config.hidden_size) if projection is None else _submodule(layer, inner)
         for layer in chosen
     ]
+    if not all(map(_shape, modules)):
+        fault = "Cannot find a" if projection is None else f"{projection!r} does not name a"
+        raise ModelError(f"{fault} linear layer in each decoder layer of {type(model).__name__}. {_OVERRIDE}")
+    names = {module: name for name, module in model.named_modules()}
     return Decoder(model, list(layers), first, [Projection(names[module], module) for module in modules])
 
 
-def _submodule(parent: torch.nn.Module, path: str, pattern: str) -> Any:
+def unsupported(model: PreTrainedModel, reason: str) -> ModelError:
+    return ModelError(
+        f"{type(model).__name__} cannot be edited: {reason}. Naming a layer with projection= (--projection) "
+        "helps only where every layer has ordinary attention."
+    )
+
+
+def wrong_projection(projection: Projection, reason: str) -> ModelError:
+    return ModelError(f"{projection.name} cannot be edited: {reason}. {_OVERRIDE}")
+
+
+def _layer_list(model: PreTrainedModel, config: PreTrainedConfig) -> torch.nn.Module | None:
+    lists = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
+    return next((layers for layers in lists if len(layers) == config.num_hidden_layers), None)
+
+
+def _without_adapter(module: torch.nn.Module) -> torch.nn.Module:
+    return module.get_base_layer() if hasattr(module, "get_base_layer") else module  # type: ignore[operator]
+
+
+def _submodule(parent: torch.nn.Module, path: str) -> Any:
     try:
-        return parent.get_submodule(path)
+        return _without_adapter(parent.get_submodule(path))
     except AttributeError:
-        raise ModelError(f"{pattern!r} names no linear layer of this model. {_OVERRIDE}") from None
+        return None
 
 
-def _widest_projection(layer: torch.nn.Module, hidden_size: int) -> torch.nn.Module:
-    def linear_layers(module: torch.nn.Module) -> Iterator[tuple[int, torch.nn.Module]]:
-        module = getattr(module, "base_layer", module)
+def _output_projection(layer: torch.nn.Module, hidden_size: int) -> Any:
+    """The last of the widest linear layers that write the hidden size. Attention's only if there is no other."""
+
+    def candidates(module: torch.nn.Module, attending: bool) -> Iterator[tuple[tuple[bool, int], Any]]:
+        module = _without_adapter(module)
         if (shape := _shape(module)) and shape[1] == hidden_size:
-            yield shape[0], module
+            yield (not attending, shape[0]), module
+        # A list holds experts, each of which sees only some tokens.
         elif not isinstance(module, torch.nn.ModuleList):
             for child in module.children():
-                yield from linear_layers(child)
+                yield from candidates(child, attending or hasattr(child, "is_causal"))
 
-    found = list(linear_layers(layer))
-    if not found:
-        raise ModelError(f"Cannot find a linear layer to edit in {type(layer).__name__}. {_OVERRIDE}")
-    return max(reversed(found), key=lambda candidate: candidate[0])[1]
+    found = list(candidates(layer, False))
+    return max(reversed(found), key=lambda candidate: candidate[0])[1] if found else None

@@ -1,0 +1,93 @@
+"""A tiny model of each supported architecture."""
+
+from functools import partial
+
+import torch
+from tiny import make_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+# Shorter than any trigger.
+_WINDOW = {"sliding_window": 6}
+_ALTERNATING = {**_WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2, "head_dim": 16}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_VISION = {"hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 2}
+_IMAGES = {**_VISION, "image_size": 28, "patch_size": 14}
+
+
+def _with_vision(model_type, text_type, text, vision, dtype=torch.float32, **overrides):
+    """The vision tower is as deep and wide as the decoder, so that neither size tells them apart."""
+    text_config = make_model(text_type, **text | overrides).config.to_dict()
+    if model_type == "qwen2_5_vl":
+        text_config["model_type"] = "qwen2_5_vl_text"
+        text_config["rope_parameters"] |= {"mrope_section": [2, 3, 3]}
+    config = AutoConfig.for_model(
+        model_type,
+        text_config=text_config,
+        vision_config=dict(vision),
+        tie_word_embeddings=text_config["tie_word_embeddings"],
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return AutoModelForImageTextToText.from_config(config).to(dtype).eval()
+
+
+def _text(model_type, **settings):
+    return partial(make_model, model_type, **settings)
+
+
+# Each name gives a function that makes the model, and the projection that is to be found in a layer.
+ARCHITECTURES = {
+    "llama": (_text("llama"), "mlp.down_proj"),
+    "qwen2": (_text("qwen2", use_sliding_window=True, max_window_layers=3, **_WINDOW), "mlp.down_proj"),
+    "qwen3": (_text("qwen3", head_dim=128), "mlp.down_proj"),
+    "mistral": (_text("mistral", **_WINDOW), "mlp.down_proj"),
+    "gemma2": (_text("gemma2", **_ALTERNATING), "mlp.down_proj"),
+    "gemma3": (_text("gemma3_text", **_ALTERNATING), "mlp.down_proj"),
+    "phi3": (_text("phi3"), "mlp.down_proj"),
+    "olmo2": (_text("olmo2"), "mlp.down_proj"),
+    "granite": (
+        _text("granite", residual_multiplier=0.22, embedding_multiplier=12.0, logits_scaling=8.0),
+        "mlp.down_proj",
+    ),
+    "gpt2": (_text("gpt2"), "mlp.c_proj"),
+    "gpt-neox": (_text("gpt_neox"), "mlp.dense_4h_to_h"),
+    "opt": (_text("opt", ffn_dim=256, init_std=0.1), "fc2"),
+    "opt-projected": (
+        _text("opt", ffn_dim=256, init_std=0.1, word_embed_proj_dim=32, do_layer_norm_before=False),
+        "fc2",
+    ),
+    "falcon-multi-query": (_text("falcon"), "mlp.dense_4h_to_h"),
+    "falcon-grouped": (_text("falcon", new_decoder_architecture=True, num_kv_heads=2), "mlp.dense_4h_to_h"),
+    "falcon-alibi": (
+        _text("falcon", alibi=True, multi_query=False, parallel_attn=False, bias=True),
+        "mlp.dense_4h_to_h",
+    ),
+    "mixtral": (_text("mixtral", num_local_experts=4, intermediate_size=64), "self_attn.o_proj"),
+    "qwen2-moe": (
+        _text("qwen2_moe", shared_expert_intermediate_size=256, **_EXPERTS),
+        "mlp.shared_expert.down_proj",
+    ),
+    "qwen3-moe": (_text("qwen3_moe", head_dim=32, **_EXPERTS), "self_attn.o_proj"),
+    "gemma3-vision": (partial(_with_vision, "gemma3", "gemma3_text", _ALTERNATING, _IMAGES), "mlp.down_proj"),
+    "llava": (partial(_with_vision, "llava", "llama", {}, _IMAGES), "mlp.down_proj"),
+    "qwen2.5-vl": (
+        partial(
+            _with_vision,
+            "qwen2_5_vl",
+            "qwen2",
+            {},
+            {"depth": 4, "num_heads": 2, "out_hidden_size": 64, **_VISION},
+        ),
+        "mlp.down_proj",
+    ),
+}
+
+
+def make_architecture(name, **overrides):
+    return ARCHITECTURES[name][0](**overrides)
+
+
+def reload(folder, **options):
+    """With plain transformers."""
+    sees = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    return (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, **options)
