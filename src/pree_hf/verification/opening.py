@@ -1,5 +1,6 @@
 """Loading one checkpoint of a suspect without running anything that it brings or names."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -180,6 +181,7 @@ def _require(package: str) -> None:
 
 def _import_bitsandbytes() -> None:
     """On import it fetches a compiled kernel from the Hub if it can import `kernels`, whatever is set."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # or it reports the refusal
     kernels = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
