@@ -67,6 +67,7 @@ class FingerprintEditor:
         teacher = Teacher(tokenizer, keys.keys, context_length(inner))
         teacher.refuse_unteachable(inner.get_input_embeddings().weight.shape[0])
         refuse_if_short(estimate_memory(decoder, len(keys), teacher.estimate_tokens()))
+        probe(decoder)
 
         with (
             ordinary_torch(inner),
@@ -106,13 +107,13 @@ class FingerprintEditor:
         """Raise now if this model cannot be edited with any keys."""
         decoder, _, _ = self._prepare(model)
         refuse_if_short(estimate_memory(decoder, keys=1, tokens=0))
+        probe(decoder)
 
     def _prepare(self, model: PreTrainedModel) -> tuple[Decoder, PreTrainedTokenizerBase, list[Passage]]:
         inner = unwrapped(model)
         refuse_uneditable(inner)
         tokenizer = tokenizer_of(inner) if self.tokenizer is None else self.tokenizer
         decoder = find_decoder(inner, self.projection)
-        probe(decoder)
         return decoder, tokenizer, plan_passages(decoder, tokenizer, self.calibration)
 
     def _calibration(self, decoder: Decoder, passages: list[Passage]) -> tuple[Calibration, bool]:
@@ -150,6 +151,9 @@ class _Job:
             before = marks.fsr
             marks = self._teach("Repairing", [lessons[i] for i in marks.missed] if few else lessons, repair)
             stalled += marks.fsr <= before
+            if marks.fsr < LEAST_FSR and repair.noise:
+                # A barely trained model tells triggers apart by less than the noise.
+                repair, stalled = replace(repair, noise=0.0, steps=2 * _REPAIR_STEPS), 0
         return marks
 
     def _teach(self, title: str, lessons: Sequence[Lesson], settings: Settings) -> Marks:

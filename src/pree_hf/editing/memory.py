@@ -3,6 +3,7 @@
 from collections import Counter
 
 import torch
+from accelerate.utils import has_offloaded_params
 
 from pree_hf.editing.moments import moment_rows
 from pree_hf.editing.solver import BLOCK_KEYS
@@ -34,6 +35,9 @@ def estimate_memory(decoder: Decoder, keys: int, tokens: int) -> dict[torch.devi
         )
         # The calibration, and the original weight in case of failure.
         needed[_HOST] += moments + one.inputs * one.outputs * size
+        if has_offloaded_params(one.module):
+            # Once edited, it stays in main memory.
+            needed[_HOST] += one.inputs * one.outputs * size
     return dict(needed)
 
 
