@@ -47,12 +47,16 @@ def fast_arithmetic(model: PreTrainedModel, *, exact: bool = False) -> Iterator[
     modes = {module: module.training for module in model.modules()}
     stored, dtype = model.dtype, working_dtype(model, exact=exact)
     tensors = {p: p.data for p in model.parameters() if p.dtype == stored != dtype}
+    # Given a strided slice, as with `logits_to_keep`, torch copies a frozen head's matrix once for every row.
+    head = model.get_output_embeddings() or torch.nn.Identity()
+    hook = head.register_forward_pre_hook(lambda module, inputs: tuple(one.contiguous() for one in inputs))
     try:
         model.eval()
         for parameter, tensor in tensors.items():
             parameter.data = tensor.to(dtype)
         yield
     finally:
+        hook.remove()
         for parameter, tensor in tensors.items():
             parameter.data = tensor
         for module, mode in modes.items():
