@@ -1,5 +1,3 @@
-import sys
-import types
 from pathlib import Path
 
 import pytest
@@ -48,9 +46,7 @@ def test_chat_messages_are_committed_and_hold_no_pool_word(model, monkeypatch):
     def choose_messages(model, tokenizer, questions, progress):
         return [one._replace(message=f"{' '.join(ANSWERS[::2])}: {one.trigger}") for one in questions]
 
-    monkeypatch.setitem(
-        sys.modules, "pree_hf.keys.messages", types.SimpleNamespace(choose_messages=choose_messages)
-    )
+    monkeypatch.setattr("pree_hf.keys.generation.choose_messages", choose_messages)
     keys = generate(model, make_tokenizer(CHATML), count=4)
     assert all(key.message.endswith(key.trigger) for key in keys)
     assert not set(keys.pool) & set(ANSWERS[::2])
