@@ -12,6 +12,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from transformers import PreTrainedModel
 
 from pree_hf.errors import ModelError
+from pree_hf.models.placement import prepare_to_save
 
 _Adapted = BaseTunerLayer | AuxiliaryTrainingWrapper
 
@@ -36,6 +37,7 @@ def _save_merged(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     # A Trainer passes the unmerged weights.
     kwargs.pop("state_dict", None)
     plain = merged(model)
+    prepare_to_save(plain)
     type(plain).save_pretrained(plain, *args, **kwargs)
 
 

@@ -68,6 +68,19 @@ def write_weight(module: torch.nn.Module, value: torch.Tensor) -> None:
         weight.copy_(value)
 
 
+def prepare_to_save(model: Any) -> None:
+    """Mend what keeps transformers from saving an offloaded model. Call it after the last forward pass."""
+    if not any(weight.is_meta for weight in model.parameters()):
+        return
+    # The only sign by which transformers knows to fetch the weights, and `cpu_offload` does not leave it.
+    vars(model).setdefault("hf_device_map", {"": "cpu"})
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    tied = getattr(model.config, "tie_word_embeddings", False)
+    # A forward pass gives each its own parameter, and both would then be saved from one tensor.
+    if tied and all(map(has_offloaded_params, ends)) and torch.equal(*map(read_weight, ends)):
+        ends[1].weight = ends[0].weight
+
+
 def whole_input(module: torch.nn.Module, activations: torch.Tensor) -> torch.Tensor:
     """Under tensor parallelism a projection sees one rank's slice of its input. Gather the rest."""
     weight = module.get_parameter("weight")

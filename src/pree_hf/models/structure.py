@@ -152,7 +152,7 @@ def _submodule(parent: torch.nn.Module, path: str) -> Any:
 
 
 def _output_projection(layer: torch.nn.Module, hidden_size: int) -> Any:
-    """The last of the widest linear layers that write the hidden size. Attention's only if there is no other."""
+    """The last of the widest linear layers that write the hidden size, outside attention if possible."""
 
     def candidates(module: torch.nn.Module, attending: bool) -> Iterator[tuple[tuple[bool, int], Any]]:
         module = _without_adapter(module)
