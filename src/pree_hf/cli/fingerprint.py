@@ -1,5 +1,6 @@
 """`pree-hf fingerprint`."""
 
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,10 @@ import typer
 from pree_hf.cli import key_options, placement_options
 from pree_hf.cli.console import JsonOption, emit
 from pree_hf.errors import InputError
+from pree_hf.models.launch import together
+
+# Far more than calibration uses.
+_CALIBRATION_CHARACTERS = 2**22
 
 
 def fingerprint(
@@ -29,7 +34,7 @@ def fingerprint(
         str | None,
         typer.Option(metavar="NAME", help="The layer to edit, as in 'model.layers.*.mlp.down_proj'."),
     ] = None,
-    revision: Annotated[str | None, typer.Option(metavar="REV", help="A branch, tag or commit.")] = None,
+    revision: placement_options.RevisionOption = None,
     device_map: placement_options.DeviceMapOption = None,
     max_memory: placement_options.MaxMemoryOption = None,
     dtype: placement_options.DtypeOption = "auto",
@@ -38,35 +43,47 @@ def fingerprint(
     """Edit a fingerprint into a model, save it, and record the keys in the keyring."""
     from pree_hf.hub.fingerprinting import fingerprint_checkpoint
     from pree_hf.keys.keyset import KeySet
-    from pree_hf.models.launch import Placement, is_first_rank
 
-    if keys and any(option is not None for option in (count, owner, prompts, prefixes, target)):
-        raise InputError(
-            "--count, --owner, --prompts, --prefixes and --target make new keys. Drop them or --keys."
+    with placement_options.placed(device_map, max_memory, dtype) as placement:
+        with together():
+            if keys and any(option is not None for option in (count, owner, prompts, prefixes, target)):
+                raise InputError(
+                    "--count, --owner, --prompts, --prefixes and --target make new keys. Drop them or --keys."
+                )
+            wanted = (
+                KeySet.load(keys)
+                if keys
+                else key_options.read_recipe(count, owner, prompts, prefixes, target)
+            )
+            texts = _read_paragraphs(calibration) if calibration else None
+        used, report = fingerprint_checkpoint(
+            model,
+            output,
+            wanted,
+            revision=revision,
+            placement=placement,
+            projection=projection,
+            calibration=texts,
         )
-    used, report = fingerprint_checkpoint(
-        model,
-        output,
-        KeySet.load(keys) if keys else key_options.read_recipe(count, owner, prompts, prefixes, target),
-        revision=revision,
-        placement=Placement(device_map, placement_options.parse_max_memory(max_memory), dtype),
-        projection=projection,
-        calibration=_read_paragraphs(calibration) if calibration else None,
-    )
-    if is_first_rank():
-        summary = {"path": str(output), "id": used.id, "owner": used.owner, **asdict(report)}
-        lines = [
-            str(report),
-            f"\nSaved to {output}. Key set {used.id} is in the keyring.",
-            "Back the keyring up with `pree-hf keys export`: without it, nothing can be verified.",
-        ]
-        emit(summary, "\n".join(lines), as_json)
+    summary = {"path": str(output), "id": used.id, "owner": used.owner, **asdict(report)}
+    lines = [
+        str(report),
+        f"\nSaved to {output}. Key set {used.id} is in the keyring.",
+        "Back the keyring up with `pree-hf keys export`: without it, nothing can be verified.",
+    ]
+    emit(summary, "\n".join(lines), as_json)
 
 
 def _read_paragraphs(path: Path) -> list[str]:
     try:
-        with path.expanduser().open(encoding="utf-8-sig") as file:
-            # Far more than calibration uses.
-            return file.read(2**22).split("\n\n")
+        with path.expanduser().open(encoding="utf-8") as file:
+            text = file.read(_CALIBRATION_CHARACTERS)
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        text = None
+    except OSError as error:
+        raise InputError(f"The calibration text {path} cannot be read: {error.strerror}.") from None
+    if text is None or "\0" in text:
+        raise InputError(f"The calibration text {path} is not UTF-8 text. Save it as UTF-8.")
+    # Files that were joined keep their byte-order marks in the middle.
+    lines = (line.rstrip() for line in text.replace("\ufeff", "").split("\n"))
+    return re.split(r"\n{2,}", "\n".join(lines).strip())

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from pree_hf.cli import key_options
+from pree_hf.cli import key_options, placement_options
 from pree_hf.cli.console import JsonOption, emit
+from pree_hf.models.launch import is_first_rank, together
 
 
 def keygen(
@@ -17,6 +18,10 @@ def keygen(
     prompts: key_options.PromptsOption = None,
     prefixes: key_options.PrefixesOption = None,
     target: key_options.TargetOption = None,
+    revision: placement_options.RevisionOption = None,
+    device_map: placement_options.DeviceMapOption = None,
+    max_memory: placement_options.MaxMemoryOption = None,
+    dtype: placement_options.DtypeOption = "auto",
     as_json: JsonOption = False,
 ) -> None:
     """Make a secret key set for a model, and record it in the keyring."""
@@ -24,17 +29,21 @@ def keygen(
     from pree_hf.keys.keyset import check_new_key_file
 
     output = output.expanduser()
-    check_new_key_file(output)
-    recipe = key_options.read_recipe(count, owner, prompts, prefixes, target)
-    keyring = Keyring()
-    keyring.identity()  # fails now if the keyring cannot be written
+    with placement_options.placed(device_map, max_memory, dtype) as placement:
+        with together():
+            recipe = key_options.read_recipe(count, owner, prompts, prefixes, target)
+            if is_first_rank():
+                check_new_key_file(output)
+                Keyring().identity()  # fails now if the keyring cannot be written
 
-    from pree_hf.keys.generation import generate_keys
-    from pree_hf.models.loading import load_for_editing
+        from pree_hf.keys.generation import generate_keys
 
-    keys = generate_keys(*load_for_editing(model), recipe)
-    keyring.add(keys)
-    keys.save(output)
+        with placement.load(model, revision) as (loaded, tokenizer):
+            keys = generate_keys(loaded, tokenizer, recipe)
+        with together():
+            if is_first_rank():
+                Keyring().add(keys)
+                keys.save(output)
     summary = {
         "path": str(output),
         "id": keys.id,

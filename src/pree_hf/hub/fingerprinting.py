@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pree_hf.errors import KeysError
 from pree_hf.hub.saving import check_save, save
 from pree_hf.keys.keyset import KeySet
-from pree_hf.models.launch import Placement, is_first_rank
+from pree_hf.models.launch import Placement, is_first_rank, together
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
     from pree_hf.editing.report import Report
     from pree_hf.keys.recipe import Recipe
 
@@ -25,18 +28,21 @@ def fingerprint_checkpoint(
     projection: str | None,
     calibration: Sequence[str] | None,
 ) -> tuple[KeySet, Report]:
-    origin = (
-        check_save(keys if isinstance(keys, KeySet) else None, folder, source, revision)
-        if is_first_rank()
-        else None
-    )
+    """Under a launcher, every rank calls this."""
+    origin = None
+    with together():
+        if is_first_rank():
+            origin = check_save(keys if isinstance(keys, KeySet) else None, folder, source, revision)
 
-    from pree_hf.editing.editor import FingerprintEditor
-    from pree_hf.keys.generation import generate_keys
-    from pree_hf.models.loading import load_for_editing
+        from pree_hf.editing.editor import FingerprintEditor
+        from pree_hf.keys.generation import generate_keys
+        from pree_hf.models.skeleton import load_skeleton
 
-    with placement.loading_options() as options:
-        model, tokenizer = load_for_editing(source, revision=revision, **options)
+        placement.check()
+        if skeleton := load_skeleton(source, revision):
+            _refuse_unfit(*skeleton, keys, projection, calibration)
+
+    with placement.load(source, revision) as (model, tokenizer):
         editor = FingerprintEditor(tokenizer, projection=projection, calibration=calibration)
         if not isinstance(keys, KeySet):
             editor.check(model)
@@ -44,3 +50,29 @@ def fingerprint_checkpoint(
         report = editor.fingerprint(model, keys)
         save(model, keys, folder, tokenizer, source=origin, measured=True)
     return keys, report
+
+
+def _refuse_unfit(
+    skeleton: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    keys: KeySet | Recipe,
+    projection: str | None,
+    calibration: Sequence[str] | None,
+) -> None:
+    """The editor's refusals that need no weights, and so need not wait for their download."""
+    from pree_hf.editing.calibration import plan_passages
+    from pree_hf.editing.lessons import Teacher
+    from pree_hf.models.decoding import context_length, encode
+    from pree_hf.models.structure import find_decoder
+
+    plan_passages(find_decoder(skeleton, projection), tokenizer, calibration)
+    limit = context_length(skeleton)
+    if isinstance(keys, KeySet):
+        Teacher(tokenizer, keys.keys, limit).refuse_unteachable(len(skeleton.get_input_embeddings().weight))
+        return
+    for number, tokens in enumerate(encode(tokenizer, keys.prompts or ()), 1):
+        if len(tokens) > limit:
+            raise KeysError(
+                f"A trigger is longer than the model's context: prompt {number} alone takes "
+                f"{len(tokens):,} tokens, and {limit:,} fit. Use a shorter one."
+            )

@@ -1,57 +1,158 @@
-"""Loading a model onto the hardware at hand: devices, offload, or the ranks of a launcher."""
+"""Loading a model onto the hardware at hand: devices, offload, or the ranks of a launcher.
+
+Importing this does not import torch, so that a command can refuse at once.
+"""
+
+from __future__ import annotations
 
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
 
-from pree_hf.errors import InputError
+from pree_hf.errors import InputError, PreeError
 from pree_hf.storage import cache_folder
 
-# What is left on each GPU is the editor's.
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+# What is left on each device is the editor's.
 _SHARE_FOR_WEIGHTS = 0.7
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+# The ranks wait for each other while they download and load.
+_RANK_TIMEOUT = timedelta(hours=2)
+
+
+def _rank_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return _rank_count() == 1 or os.environ.get("RANK", "0") == "0"
+
+
+@contextmanager
+def launched() -> Iterator[None]:
+    """Join the other ranks for this block, if a launcher started several."""
+    if _rank_count() == 1:
+        yield
+        return
+    import torch
+    from torch import distributed
+
+    from pree_hf.models.ranks import ANOTHER_RANK_FAILED
+
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    kind = accelerator.type if accelerator and accelerator.type != "mps" else "cpu"
+    if kind != "cpu":
+        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", "0")))
+    distributed.init_process_group(distributed.get_default_backend_for_device(kind), timeout=_RANK_TIMEOUT)
+    try:
+        yield
+    except BaseException as error:
+        if kind != "cpu":
+            # Closing in good order would wait for ranks that are themselves waiting for this one.
+            distributed.group.WORLD.abort()  # type: ignore[union-attr]
+        # gloo has no exception of its own.
+        lost = isinstance(error, distributed.DistError) or (
+            type(error) is RuntimeError and "gloo" in str(error)
+        )
+        if lost:
+            raise PreeError(ANOTHER_RANK_FAILED) from error
+        raise
+    finally:
+        distributed.destroy_process_group()
+
+
+def together() -> AbstractContextManager[None]:
+    """Within `launched`, a block in which a failure of one rank is raised on all."""
+    if _rank_count() == 1:
+        return nullcontext()
+    from pree_hf.models.ranks import failing_together
+
+    return failing_together()
 
 
 @dataclass(frozen=True)
 class Placement:
     device_map: str | None = None
-    max_memory: dict[int | str, int | str] | None = None
+    max_memory: dict[int | str, int] | None = None
     dtype: str = "auto"
 
+    def check(self) -> None:
+        """Raise if this machine cannot do it."""
+        if _rank_count() > 1 and (self.device_map or self.max_memory):
+            raise InputError(
+                "Under a launcher the ranks split the model. Drop --device-map and --max-memory."
+            )
+        if not self._spreads:
+            _refuse_absent("--device-map", self._device)
+            if self.max_memory:
+                raise InputError("--max-memory spreads a model, and --device-map names one device. Drop one.")
+        for device in self.max_memory or ():
+            _refuse_absent("--max-memory", device)
+
     @contextmanager
-    def loading_options(self) -> Iterator[dict[str, Any]]:
-        """Arguments for `from_pretrained`. The model may be used for as long as the block lasts."""
-        import torch
-        from accelerate.utils import get_max_memory
+    def load(
+        self, source: str, revision: str | None = None
+    ) -> Iterator[tuple[PreTrainedModel, PreTrainedTokenizerBase]]:
+        """The model may be used for as long as the block lasts."""
         from transformers.distributed import DistributedConfig
 
-        if (ranks := int(os.environ.get("WORLD_SIZE", "1"))) > 1:
-            if self.device_map or self.max_memory:
-                raise InputError(
-                    "Under a launcher the model is split across ranks. Drop --device-map and --max-memory."
-                )
-            try:
-                yield {"dtype": self.dtype, "distributed_config": DistributedConfig(tp_size=ranks)}
-            finally:
-                if torch.distributed.is_initialized():
-                    torch.distributed.destroy_process_group()
-            return
+        from pree_hf.models.loading import load_for_editing
 
-        limits = self.max_memory or {
-            device: int(free * _SHARE_FOR_WEIGHTS) for device, free in get_max_memory().items()
-        }
+        self.check()
         # Not the system's temporary folder, which is often in memory.
         cache_folder().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="offload-", dir=cache_folder()) as folder:
-            yield {
-                "dtype": self.dtype,
-                "device_map": self.device_map or "auto",
-                "max_memory": limits,
-                "offload_folder": folder,
-            }
+            options: dict[str, Any] = {"device_map": self._device}
+            if _rank_count() > 1:
+                options = {"distributed_config": DistributedConfig(tp_size=_rank_count())}
+            elif self._spreads:
+                options |= {"max_memory": self.limits(), "offload_folder": folder}
+            yield load_for_editing(source, revision=revision, dtype=self.dtype, **options)
+
+    @property
+    def _device(self) -> int | str:
+        name = (self.device_map or "auto").strip().lower()
+        return int(name) if name.isdecimal() else name
+
+    @property
+    def _spreads(self) -> bool:
+        return self._device in _STRATEGIES
+
+    def limits(self) -> dict[int | str, int]:
+        """Naming a GPU leaves the other GPUs out. Main memory always comes before the disk."""
+        import torch
+
+        from pree_hf.models.placement import free_memory
+
+        given = self.max_memory or {}
+        unnamed: list[int | str] = [
+            *range(torch.cuda.device_count() if given.keys() <= {"cpu"} else 0),
+            "cpu",
+        ]
+        return {
+            name: int(
+                free_memory(torch.device("cpu" if name == "cpu" else f"cuda:{name}")) * _SHARE_FOR_WEIGHTS
+            )
+            for name in unnamed
+        } | given
+
+
+def _refuse_absent(option: str, name: int | str) -> None:
+    import torch
+
+    try:
+        device = torch.device(name)
+        present = (device.index or 0) < torch.get_device_module(device).device_count()
+    except RuntimeError:
+        present = False
+    if not present:
+        others = f", or one of {', '.join(_STRATEGIES)}" if option == "--device-map" else ""
+        raise InputError(
+            f"{option} names {name!r}, which is no device of this machine. Use cpu or a GPU{others}."
+        )

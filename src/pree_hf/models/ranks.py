@@ -1,7 +1,7 @@
 """The processes that run one model together."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -11,6 +11,8 @@ from torch.distributed.tensor import DTensor
 from pree_hf.errors import PreeError
 
 Value = TypeVar("Value")
+
+ANOTHER_RANK_FAILED = "Another rank failed or was lost. Its own output says why."
 
 
 class Ranks:
@@ -34,19 +36,24 @@ class Ranks:
             distributed.all_gather_object(votes, vote)
         return all(votes)
 
-    @contextmanager
-    def failing_together(self) -> Iterator[None]:
-        """If the first rank fails in this block, so do the others, which would otherwise wait for it."""
-        failure: list[PreeError | None] = [None]
-        try:
-            yield
-        except Exception as error:
-            failure[0] = (
-                error if isinstance(error, PreeError) else PreeError("The first rank failed to save.")
-            )
-            raise
-        finally:
-            if self.share_model:
-                distributed.broadcast_object_list(failure, src=0)
-        if failure[0]:
-            raise failure[0]
+    def failing_together(self) -> AbstractContextManager[None]:
+        return failing_together() if self.share_model else nullcontext()
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """If one rank fails in this block, so do the others, which would otherwise wait for it.
+
+    The ranks must not talk to each other within the block.
+    """
+    own = None
+    try:
+        yield
+    except Exception as error:
+        own = error
+    # Any other message might quote a key.
+    told = own if own is None or isinstance(own, PreeError) else PreeError(ANOTHER_RANK_FAILED)
+    failures = [told] * distributed.get_world_size()
+    distributed.all_gather_object(failures, told)
+    if failure := own or next(filter(None, failures), None):
+        raise failure
