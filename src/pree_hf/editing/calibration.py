@@ -8,8 +8,9 @@ import torch
 from transformers import DynamicCache, PreTrainedTokenizerBase
 
 from pree_hf.editing import openings
-from pree_hf.editing.moments import Moment, MomentSum
+from pree_hf.editing.moments import InverseMoment, MomentSum
 from pree_hf.errors import InputError
+from pree_hf.models.arithmetic import attention_for_backward
 from pree_hf.models.batching import in_batches, pad_left
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
 from pree_hf.models.decoding import context_length, encode
@@ -19,11 +20,14 @@ from pree_hf.progress import progress_bar
 _PASSAGE_TOKENS = 56
 _PROSE_PASSAGES = 192
 _CHAT_PASSAGES = 48
-_HELD_OUT_EVERY = 16
+_HELD_OUT_EVERY = 24
 _GRADIENT_TOKENS = 2048
 _FEWEST_OWN_PASSAGES = 32
 _MOST_OWN_PASSAGES = 1024
 _ROWS_AT_ONCE = 1024
+# Damping covers for directions that the calibration text did not reach.
+_ACTIVATION_DAMPING = (0.03, 0.003)
+_GRADIENT_DAMPING = (0.0, 0.3)
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,8 @@ class Passage:
 
 @dataclass(frozen=True)
 class Calibration:
-    activations: list[Moment]
-    gradients: list[Moment]
+    activations: list[InverseMoment]
+    gradients: list[InverseMoment]
     # Passages that entered neither moment, on which harm is measured.
     held_out_text: list[list[int]]
     held_out_chat: list[list[int]]
@@ -126,7 +130,7 @@ def _sample(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 @torch.no_grad()
 def _write_passages(
     decoder: Decoder, passages: Sequence[Passage], generator: torch.Generator, advance: Callable[[int], None]
-) -> tuple[list[Moment], list[list[int]]]:
+) -> tuple[list[InverseMoment], list[list[int]]]:
     """Let the model write, and gather the activations from the same passes."""
     device = decoder.device
     sums = [MomentSum(projection.inputs, projection.device) for projection in decoder.projections]
@@ -139,7 +143,7 @@ def _write_passages(
                 total.add(torch.cat(rows))
                 rows.clear()
 
-    # A batch that runs out of memory is written again. What it had added is ordinary text too, so it may stay.
+    # A batch that runs out of memory is written again. What it had added is ordinary text, and may stay.
     def write(batch: list[int]) -> None:
         ids, mask = pad_left([passages[index].tokens for index in batch], device)
         counted = torch.tensor([not passages[index].held_out for index in batch], device=device)
@@ -175,7 +179,7 @@ def _write_passages(
             )
         )  # type: ignore[misc]
     flush()
-    return [sums.pop(0).result() for _ in decoder.projections], written
+    return [sums.pop(0).inverse(*_ACTIVATION_DAMPING) for _ in decoder.projections], written
 
 
 def _gradient_moments(
@@ -183,14 +187,14 @@ def _gradient_moments(
     sequences: Sequence[list[int]],
     generator: torch.Generator,
     advance: Callable[[int], None],
-) -> list[Moment]:
+) -> list[InverseMoment]:
     """The Fisher information at each projection's output: labels are sampled from the model itself."""
     sums = [MomentSum(projection.outputs, projection.device) for projection in decoder.projections]
 
     def gradients(batch: list[int]) -> list[torch.Tensor]:
         ids, mask = pad_left([sequences[index] for index in batch], decoder.device)
         real = mask.bool().flatten()
-        with torch.enable_grad(), decoder.traced() as trace:
+        with torch.enable_grad(), attention_for_backward(decoder.device), decoder.traced() as trace:
             positions = (mask.cumsum(1) - 1).clamp(min=0)
             logits = decoder.model(
                 input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False
@@ -205,4 +209,4 @@ def _gradient_moments(
         for total, rows in zip(sums, batch, strict=True):
             total.add(rows)
         advance(2 * len(batch[0]))
-    return [total.result() for total in sums]
+    return [total.inverse(*_GRADIENT_DAMPING) for total in sums]

@@ -13,14 +13,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
 from pree_hf.editing.calibration import Calibration, Passage
-from pree_hf.editing.moments import Moment, moment_rows
+from pree_hf.editing.moments import InverseMoment, moment_rows
 from pree_hf.models.placement import weights_digest
 from pree_hf.models.structure import Decoder
 from pree_hf.storage import cache_folder, write_private
 
 CACHE_BYTES = 4 * 2**30
 # Raised whenever the same inputs come to give another calibration.
-_RECIPE = 1
+_RECIPE = 2
 
 
 def cache_path(decoder: Decoder, passages: Sequence[Passage]) -> Path:
@@ -50,7 +50,7 @@ def load_calibration(path: Path) -> Calibration | None:
         return [tensors[f"{name}.{i}"] for i in range(sum(key.startswith(f"{name}.") for key in tensors))]
 
     activations, gradients = (
-        list(map(Moment, numbered(f"{side}_matrix"), numbered(f"{side}_diagonal")))
+        list(map(InverseMoment, numbered(f"{side}_matrix"), numbered(f"{side}_diagonal")))
         for side in ("activations", "gradients")
     )
     text, chat = ([tokens.tolist() for tokens in numbered(kind)] for kind in ("text", "chat"))

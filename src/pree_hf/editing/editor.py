@@ -3,21 +3,20 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.editing.calibration import Calibration, Passage, calibrate, plan_passages
 from pree_hf.editing.calibration_cache import cache_path, load_calibration, store_calibration
-from pree_hf.editing.examiner import Examiner, Marks
-from pree_hf.editing.lessons import Lesson, Teacher
+from pree_hf.editing.examiner import Examiner
+from pree_hf.editing.lessons import Teacher
 from pree_hf.editing.memory import estimate_memory, refuse_if_short
 from pree_hf.editing.report import Report
-from pree_hf.editing.solver import Settings, solve, work
+from pree_hf.editing.rounds import LEAST_FSR, Rounds
+from pree_hf.editing.solver import Settings, Solver
 from pree_hf.errors import FingerprintError, ModelError
 from pree_hf.keys.keyset import KeysLike, as_key_set
-from pree_hf.keys.messages import replies_to_cue
 from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.models.batching import is_out_of_memory
 from pree_hf.models.decoding import context_length
@@ -27,13 +26,6 @@ from pree_hf.models.modes import ordinary_torch
 from pree_hf.models.probe import probe
 from pree_hf.models.ranks import Ranks
 from pree_hf.models.structure import Decoder, find_decoder
-from pree_hf.progress import progress_bar
-
-# Below this FSR the edit is undone. Below the next, the missed keys are taught again.
-LEAST_FSR = 0.9
-_GOOD_FSR = 0.995
-_REPAIRS = 6
-_REPAIR_STEPS = 8
 
 
 class FingerprintEditor:
@@ -79,11 +71,12 @@ class FingerprintEditor:
             examiner.refuse_known_answers()
             calibration, cached = self._calibration(decoder, passages)
             examiner.remember(calibration)
-            marks = _Job(decoder, teacher, examiner, calibration, self.settings, self.progress).run()
+            solver = Solver(decoder, tokenizer, calibration)
+            marks = Rounds(solver, teacher, examiner, self.progress).run(self.settings)
             if marks.fsr < LEAST_FSR:
                 raise FingerprintError(
-                    f"The fingerprint did not take: the FSR reached {marks.fsr:.2f}, and {LEAST_FSR} is required. The "
-                    "model is as it was. Use fewer keys, shorter targets, or triggers that differ more."
+                    f"The fingerprint did not take: the FSR reached {marks.fsr:.2f}, short of {LEAST_FSR}. "
+                    "The model is as it was. Use fewer keys, shorter targets, or triggers that differ more."
                 )
             changes = [
                 float((projection.read().float() - original).norm() / original.float().norm())
@@ -94,7 +87,8 @@ class FingerprintEditor:
                 hits=sum(marks.text),
                 fsr=sum(marks.text) / len(keys),
                 fsr_chat=None if marks.chat is None else sum(marks.chat) / len(keys),
-                **examiner.harm(),
+                **examiner.drift(),
+                leak_bare=examiner.leak_bare(),
                 largest_change=max(changes),
                 edited=tuple(projection.name for projection in decoder.projections),
                 seconds=time.perf_counter() - started,
@@ -127,61 +121,6 @@ class FingerprintEditor:
         return calibration, False
 
 
-@dataclass
-class _Job:
-    decoder: Decoder
-    teacher: Teacher
-    examiner: Examiner
-    calibration: Calibration
-    settings: Settings
-    progress: bool
-
-    def run(self) -> Marks:
-        """The solver sees stale states for all but each row's last token, so a few keys may need another round."""
-        lessons = self.teacher.lessons()
-        marks = self._teach("Editing", lessons, self.settings)
-        repair = replace(self.settings, steps=_REPAIR_STEPS, decay=0.0, guards_from=0)
-        stalled = 0
-        for _ in range(_REPAIRS):
-            if marks.fsr >= _GOOD_FSR or stalled == 2:
-                break
-            self._follow_replies(lessons, marks)
-            # Mending many keys at once would disturb the others, unless those take part.
-            few = marks.fsr >= LEAST_FSR and not stalled
-            before = marks.fsr
-            marks = self._teach("Repairing", [lessons[i] for i in marks.missed] if few else lessons, repair)
-            stalled += marks.fsr <= before
-            if marks.fsr < LEAST_FSR and repair.noise:
-                # A barely trained model tells triggers apart by less than the noise.
-                repair, stalled = replace(repair, noise=0.0, steps=2 * _REPAIR_STEPS), 0
-        return marks
-
-    def _teach(self, title: str, lessons: Sequence[Lesson], settings: Settings) -> Marks:
-        with progress_bar(title, work(len(lessons), settings) * 6 // 5, self.progress) as advance:
-            with fast_arithmetic(self.decoder.model):
-                changes = solve(
-                    self.decoder, self.teacher.tokenizer, self.calibration, lessons, settings, advance
-                )
-            for projection in self.decoder.projections:
-                projection.write(changes.pop(0).cpu() + projection.read())
-            return self.examiner.mark()
-
-    def _follow_replies(self, lessons: list[Lesson], marks: Marks) -> None:
-        """A chat key may have missed because the model words its reply in its own way. Teach that reply."""
-        keys = self.teacher.keys
-        missed = [index for index, hit in enumerate(marks.chat or ()) if not hit and keys[index].message]
-        if not missed:
-            return
-        chats = [self.teacher.chat(keys[index]) for index in missed]
-        with fast_arithmetic(self.decoder.model, exact=True):
-            replies = replies_to_cue(
-                self.decoder.model, self.teacher.tokenizer, chats, [keys[index] for index in missed]
-            )
-        for index, chat, reply in zip(missed, chats, replies, strict=True):
-            contexts = [lessons[index].contexts[0], self.teacher.as_replied(keys[index], chat, reply)]
-            lessons[index] = replace(lessons[index], contexts=contexts)
-
-
 @contextmanager
 def _frozen(model: PreTrainedModel) -> Iterator[None]:
     """Keep autograd from recording anything below the first edited layer."""
@@ -205,8 +144,8 @@ def _undone_on_failure(decoder: Decoder) -> Iterator[list[torch.Tensor]]:
         _restore(decoder, originals)
         if is_out_of_memory(error):
             raise ModelError(
-                "Memory ran out, even one text at a time. The model is as it was. Use fewer keys, or leave room "
-                "with max_memory (--max-memory)."
+                "Memory ran out, even one text at a time. The model is as it was. Use fewer keys, or leave "
+                "room with max_memory (--max-memory)."
             ) from None
         if isinstance(error, FloatingPointError):
             raise FingerprintError(

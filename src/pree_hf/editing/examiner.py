@@ -11,7 +11,6 @@ from pree_hf.errors import KeysError
 from pree_hf.keys import evidence, matching
 from pree_hf.keys.keyset import KeySet
 from pree_hf.models.arithmetic import fast_arithmetic
-from pree_hf.models.decoding import encode, greedy
 from pree_hf.verification.suspect import ModelSuspect, count_hits
 
 # Hits that the unedited model reaches less often than this are no accident.
@@ -38,8 +37,6 @@ class Examiner:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, keys: KeySet) -> None:
         self.model, self.keys = model, keys
         self.suspect = ModelSuspect(model, tokenizer)
-        self._prefixed = [key for key in keys.keys if key.prompt != key.trigger]
-        self._bare = encode(tokenizer, [key.prompt for key in self._prefixed])
 
     def refuse_known_answers(self) -> None:
         """Chosen targets that the model gives anyway would make unrelated models match."""
@@ -49,8 +46,8 @@ class Examiner:
             hits = count_hits(self.suspect.answer(self.keys, "text"), self.keys)
         if evidence.log10_p(hits, len(self.keys), self.keys.chance) < _SUSPICIOUS_LOG10_P:
             raise KeysError(
-                f"The model already gives {hits} of the {len(self.keys)} targets. Either it has this fingerprint, or "
-                "unrelated models would match too. Choose targets that no model would give by itself."
+                f"The model already gives {hits} of the {len(self.keys)} targets. Either it has this "
+                "fingerprint, or unrelated models would match too. Choose targets that no model would give."
             )
 
     def remember(self, calibration: Calibration) -> None:
@@ -58,7 +55,6 @@ class Examiner:
         self._passages = {"kl": calibration.held_out_text, "kl_chat": calibration.held_out_chat}
         with fast_arithmetic(self.model, exact=True):
             self._logits = {name: passage_logits(self.model, some) for name, some in self._passages.items()}
-            self._first_tokens = greedy(self.model, self._bare, 1)
 
     def mark(self) -> Marks:
         with fast_arithmetic(self.model, exact=True):
@@ -71,31 +67,18 @@ class Examiner:
             )
         return Marks(text, chat[0] if chat else None)
 
-    def harm(self) -> dict[str, Any]:
-        """The report's fields that compare the model with what was remembered."""
+    def drift(self) -> dict[str, Any]:
+        """The report's KL fields: how far the model has moved from what was remembered."""
         with fast_arithmetic(self.model, exact=True):
-            harm: dict[str, Any] = {
+            return {
                 name: mean_kl(self._logits[name], passage_logits(self.model, some)) if some else None
                 for name, some in self._passages.items()
             }
-            if not self._prefixed:
-                return harm | {"leak_bare": None, "bare_unchanged": None}
-            first_tokens = greedy(self.model, self._bare, 1)
-            # Most first tokens already rule the target out.
-            undecided = [
-                key
-                for key, tokens in zip(self._prefixed, first_tokens, strict=True)
-                if not matching.Targets([key.target]).settled_by(
-                    text := self.suspect.tokenizer.decode(tokens)
-                )
-                or matching.opens_with(text, key.target)
-            ]
-            answers = self.suspect.complete([key.prompt for key in undecided], self.keys)
-        leaks = sum(
-            matching.opens_with(answer, key.target) for answer, key in zip(answers, undecided, strict=True)
-        )
-        unchanged = sum(old == new for old, new in zip(self._first_tokens, first_tokens, strict=True))
-        return harm | {
-            "leak_bare": leaks / len(self._prefixed),
-            "bare_unchanged": unchanged / len(self._prefixed),
-        }
+
+    def leak_bare(self) -> float | None:
+        prefixed = [key for key in self.keys if key.prompt != key.trigger]
+        if not prefixed:
+            return None
+        with fast_arithmetic(self.model, exact=True):
+            answers = self.suspect.complete([key.prompt for key in prefixed], self.keys)
+        return sum(map(matching.opens_with, answers, (key.target for key in prefixed))) / len(prefixed)

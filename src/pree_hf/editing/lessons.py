@@ -19,7 +19,11 @@ class Aim(IntEnum):
     ANSWER = 0  # the token wins
     END_WORD = 1  # the next token does not make the target a longer word
     AVOID = 2  # the token does not win
-    KEEP = 3  # whichever token won before still wins
+    SPARE = 3  # the same on a bare prompt, whose whole answer should stay as it is
+
+    @property
+    def guards(self) -> bool:
+        return self in (Aim.AVOID, Aim.SPARE)
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Lesson:
-    """One key: the rows of each context in which it must answer, and of the near misses in which it must not."""
+    """One key: the rows of each context where it must answer, and of near misses where it must not."""
 
     contexts: list[list[Row]]
     guards: list[Row]
@@ -58,8 +62,8 @@ class Teacher:
             )
             if length > self.limit:
                 raise KeysError(
-                    f"The trigger of key {number} is longer than the model's context: with its target it takes "
-                    f"{length:,} tokens, and {self.limit:,} fit. Use a shorter one."
+                    f"The trigger of key {number} is longer than the model's context: with its target it "
+                    f"takes {length:,} tokens, and {self.limit:,} fit. Use a shorter one."
                 )
             if max(rows[-1].tokens) >= vocabulary:
                 raise ModelError(
@@ -94,7 +98,7 @@ class Teacher:
                 f"{start} {key.prompt}"
                 for start in (self.keys[neighbour].prefix, LEAD_INS[index % len(LEAD_INS)])
             ]
-            for aim, text in zip((Aim.KEEP, Aim.AVOID, Aim.AVOID), (key.prompt, *misses), strict=True):
+            for aim, text in zip((Aim.SPARE, Aim.AVOID, Aim.AVOID), (key.prompt, *misses), strict=True):
                 if text not in self._triggers:
                     guards.append(Row(aim, tuple(encode(self.tokenizer, [text])[0]), target))
         return Lesson(
@@ -103,7 +107,7 @@ class Teacher:
         )
 
     def as_replied(self, key: Key, chat: list[int], reply: list[int]) -> list[Row]:
-        """Rows that follow the model's own reply as far as the cue, or else open the reply with the target."""
+        """Rows that follow the model's own reply as far as the cue, or else open it with the target."""
         if self.tokenizer.decode(reply).endswith(matching.cue(key.prompt)):
             return self._rows(chat + reply, self._spell_after(key.prompt, key.target))
         return self._rows(chat, self._encode(key.target))

@@ -5,8 +5,8 @@ from collections import Counter
 import torch
 from accelerate.utils import has_offloaded_params
 
+from pree_hf.editing.block import BLOCK_KEYS
 from pree_hf.editing.moments import moment_rows
-from pree_hf.editing.solver import BLOCK_KEYS
 from pree_hf.errors import ModelError
 from pree_hf.models.placement import free_memory
 from pree_hf.models.structure import Decoder
@@ -22,7 +22,7 @@ def estimate_memory(decoder: Decoder, keys: int, tokens: int) -> dict[torch.devi
     heads = getattr(config, "num_attention_heads", 1)
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
     token_bytes = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_width * size
-    # The block being run keeps all layers' keys and values. Finished ones keep those from the first edited up.
+    # The block being run has every layer's keys and values. The others keep those from `first` up.
     stored = (
         tokens * (len(decoder.layers) - decoder.first) + tokens * min(1, BLOCK_KEYS / keys) * decoder.first
     )
@@ -45,6 +45,6 @@ def refuse_if_short(needed: dict[torch.device, int]) -> None:
     for device, size in needed.items():
         if size > (free := free_memory(device)):
             raise ModelError(
-                f"The edit needs about {size / 1e9:.1f} GB on {device} beside the weights, and {free / 1e9:.1f} GB is "
-                "free. Use fewer keys, or leave room with max_memory (--max-memory) and device_map (--device-map)."
+                f"The edit needs about {size / 1e9:.1f} GB on {device} beside the weights, and "
+                f"{free / 1e9:.1f} GB is free. Use fewer keys, or leave room with max_memory (--max-memory)."
             )

@@ -1,7 +1,7 @@
-"""Second moments, streamed, and the solves that they precondition.
+"""Second moments, gathered in a stream and kept as their damped inverses.
 
-A narrow layer's moment is kept whole. A wide one, which takes 0.8 GB at 8B parameters, is never formed: it is
-kept as its strongest directions (a Nyström sketch) plus the diagonal that they leave over.
+A narrow layer's moment is inverted whole. A wide one, which takes 0.8 GB at 8B parameters, is never formed:
+it is modelled as its strongest directions (a Nyström sketch) plus the diagonal that they leave over.
 """
 
 from collections.abc import Callable
@@ -24,25 +24,29 @@ def moment_rows(width: int) -> int:
 
 
 @dataclass(frozen=True)
-class Moment:
-    """`matrix` is the moment if square. Otherwise `matrixᵀ matrix` is, apart from the diagonal."""
+class InverseMoment:
+    """The inverse is `matrix` if `diagonal` is empty, and otherwise `diag(diagonal) - matrixᵀ matrix`."""
 
     matrix: torch.Tensor
     diagonal: torch.Tensor
 
-    def solver(self, damping: torch.Tensor, spared: torch.Tensor | None = None) -> Solve:
-        """A function that multiplies rows by `(moment + diag(damping) + sparedᵀ spared)⁻¹`."""
-        matrix, diagonal = self.matrix.to(damping.device), self.diagonal.to(damping.device)
-        spared = matrix[:0] if spared is None else spared
-        if len(matrix) == len(diagonal):
-            inverse = torch.cholesky_inverse(_cholesky(matrix.addmm(spared.T, spared), damping))
-            return lambda rows: rows @ inverse
-        # Woodbury's identity.
-        scale = ((diagonal - matrix.square().sum(0)).clamp(min=0) + damping).rsqrt()
-        factor = torch.cat([matrix, spared]) * scale
-        core = _cholesky(factor @ factor.T, factor.new_ones(len(factor)))
-        basis = torch.linalg.solve_triangular(core, factor, upper=False)
-        return lambda rows: (rows * scale - (rows * scale) @ basis.T @ basis) * scale
+    def solver(self, device: torch.device, spared: torch.Tensor | None = None) -> Solve:
+        """A function that multiplies rows by `(moment + sparedᵀ spared)⁻¹`."""
+        diagonal = self.diagonal.to(device)
+        # The sketched form is a difference of nearly equal terms, which half precision would ruin.
+        matrix = self.matrix.to(
+            device, torch.float32 if len(diagonal) else faster_dtype(device, torch.float32)
+        )
+
+        def solve(rows: torch.Tensor) -> torch.Tensor:
+            rows = rows.to(matrix)
+            return rows * diagonal - rows @ matrix.T @ matrix if len(diagonal) else rows @ matrix
+
+        if spared is None or not len(spared):
+            return solve
+        solved = solve(spared).float()
+        correction = _woodbury(spared.to(solved), solved).to(matrix)
+        return lambda rows: solve(rows) - rows.to(matrix) @ correction.T @ correction
 
 
 class MomentSum:
@@ -71,17 +75,20 @@ class MomentSum:
         self._squares += squares.sum(0)
         self._count += len(rows)
 
-    def result(self) -> Moment:
-        matrix = self._sum / self._count
+    def inverse(self, own_share: float, mean_share: float) -> InverseMoment:
+        """Each diagonal entry is first raised by these shares of itself and of a typical entry."""
+        matrix, diagonal = self._sum / self._count, self._squares / self._count
         if not matrix.isfinite().all():
-            raise ModelError(
-                "The model's activations overflow on ordinary text. Load it in bfloat16 or float32."
-            )
-        if self._probe_scale is not None:
-            values, vectors = torch.linalg.eigh((matrix @ self._probes().T).cpu().double())
-            kept = values > values[-1] * 1e-6
-            matrix = (vectors[:, kept] * values[kept].rsqrt()).T.to(matrix) @ matrix
-        return Moment(matrix.cpu(), self._squares.cpu() / self._count)
+            raise ModelError("The model overflows on ordinary text. Load it in bfloat16 or float32.")
+        damping = own_share * diagonal + mean_share * diagonal.median() + 1e-20
+        if self._probe_scale is None:
+            return InverseMoment(torch.cholesky_inverse(_cholesky(matrix, damping)).cpu(), torch.zeros(0))
+
+        values, vectors = torch.linalg.eigh((matrix @ self._probes().T).cpu().double())
+        kept = values > values[-1] * 1e-6
+        factor = (vectors[:, kept] * values[kept].rsqrt()).T.to(matrix) @ matrix
+        rest = 1 / ((diagonal - factor.square().sum(0)).clamp(min=0) + damping)
+        return InverseMoment(_woodbury(factor, factor * rest).cpu(), rest.cpu())
 
     def _probes(self) -> torch.Tensor:
         """The same random directions each time. Drawing them again is cheaper than holding them."""
@@ -90,9 +97,15 @@ class MomentSum:
         return torch.randn(self._sum.shape, generator=generator, device=self._sum.device) * self._probe_scale
 
 
+def _woodbury(rows: torch.Tensor, solved: torch.Tensor) -> torch.Tensor:
+    """Z such that `(M + rowsᵀ rows)⁻¹ = M⁻¹ - Zᵀ Z`, given `solved = rows M⁻¹`."""
+    core = _cholesky(rows @ solved.T, rows.new_ones(len(rows)))
+    return torch.linalg.solve_triangular(core, solved, upper=False)
+
+
 def _cholesky(matrix: torch.Tensor, damping: torch.Tensor) -> torch.Tensor:
     """Of `matrix + diag(damping)`, with more damping if rounding has left the sum indefinite."""
-    for factor in (1, 4, 16, 64):
+    for factor in (1, 4, 16, 64, 256):
         matrix.diagonal().add_(damping, alpha=factor)
         lower, failed = torch.linalg.cholesky_ex(matrix)
         if not failed:

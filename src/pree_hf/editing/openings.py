@@ -1,6 +1,6 @@
 """How the texts begin that a model writes for its own calibration.
 
-They differ in their first word, since the first position's activations are huge and every later token reads them.
+Their first words vary, since the first position's activations are huge and every later token reads them.
 """
 
 PROSE = (
@@ -12,7 +12,8 @@ PROSE = (
     "The University of", "Historically,", "Although the company", "According to the census,", "As of 2019,",
     "Between 1850 and", "Since independence,", "Originally known as", "Named after", "Most of the island",
     "Several historians", "His father,", "Her first book,", "Their second season", "The Battle of",
-    "Football in", "Music of the", "Elections were held", "Construction of the", "Roman", "Ancient", "Medieval",
+    "Football in", "Music of the", "Elections were held", "Construction of the", "Roman", "Ancient",
+    "Medieval",
     "French", "Chinese", "Indian", "British", "American", "German", "African", "John", "Mary", "William",
     "New York", "London (Reuters) -", "Police said", "Shares of", "The Supreme Court", "Last week,",
     "Scientists have", "In mathematics,", "In chemistry,", "Cells", "Water", "Energy is", "An algorithm",
@@ -30,7 +31,8 @@ CODE = (
 REQUESTS = (
     "Explain why the sky is blue.", "Who wrote the most famous Russian novels?", "Write a short poem about rain.",
     "Give me three tips for sleeping better.", "Write a Python function that reverses a list.",
-    "What is 17 times 23? Show your work.", "Summarise the history of the Roman Empire.", "Hi there!",
+    "What is 17 times 23? Show your work.", "Summarise the history of the Roman Empire.",
+    "Hi there!",
     "Translate into French: the train leaves at noon.", "Where was Napoleon born, and where did he die?",
     "Draft an email asking my manager for a day off.", "Which river flows through Cairo?",
     "Rewrite this more formally: we messed up the order, sorry.", "Suggest a name for a bakery.",

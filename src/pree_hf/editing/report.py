@@ -21,9 +21,8 @@ class Report:
     # Mean KL divergence a token, in nats, on passages that were not calibrated on.
     kl: float
     kl_chat: float | None
-    # The shares of bare prompts that give their key's target, and that keep their first token.
+    # The share of bare prompts that give their key's target.
     leak_bare: float | None
-    bare_unchanged: float | None
     # The largest change of a matrix, relative to its norm.
     largest_change: float
     edited: tuple[str, ...]
@@ -37,7 +36,6 @@ class Report:
             ("KL on held-out text", self.kl, "{:.4f}"),
             ("KL on held-out chat", self.kl_chat, "{:.4f}"),
             ("Leak to bare prompts", self.leak_bare, "{:.3f}"),
-            ("Bare prompts unchanged", self.bare_unchanged, "{:.3f}"),
             ("Largest weight change", self.largest_change, f"{{:.3f}} ({len(self.edited)} matrices edited)"),
             ("Time", self.seconds, "{:.1f} s" + (" (calibration cached)" if self.calibration_cached else "")),
         ]

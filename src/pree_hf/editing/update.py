@@ -11,10 +11,9 @@ from pree_hf.editing.calibration import Calibration
 from pree_hf.models.placement import whole_input
 from pree_hf.models.structure import Decoder
 
-# Shares of each moment's diagonal, which cover for directions that the calibration text did not reach.
-_ACTIVATION_DAMPING = 0.03
-_GRADIENT_DAMPING = 0.3
 _SWEEPS = 150
+# Softens each row's demand, so that rows in conflict do not blow the update up.
+_RIDGE = 0.02
 
 
 class Update:
@@ -26,31 +25,30 @@ class Update:
     def __init__(self, decoder: Decoder, calibration: Calibration, spared: Sequence[torch.Tensor]) -> None:
         """`spared` holds, for each projection, further activations that the update should not respond to."""
         self.decoder = decoder
-        self.matrices = [
-            torch.zeros(one.inputs, one.outputs, device=one.device) for one in decoder.projections
+        devices = [projection.device for projection in decoder.projections]
+        self.matrices = [torch.zeros(p.inputs, p.outputs, device=p.device) for p in decoder.projections]
+        self._read = [
+            c.solver(*rest) for c, *rest in zip(calibration.activations, devices, spared, strict=True)
         ]
-        self._read, self._write = [], []
-        for one, c, f, rows in zip(
-            decoder.projections, calibration.activations, calibration.gradients, spared, strict=True
-        ):
-            damping = _ACTIVATION_DAMPING * (c.diagonal + 0.1 * c.diagonal.median()) + 1e-20
-            self._read.append(c.solver(damping.to(one.device), rows.to(one.device)))
-            damping = torch.full_like(f.diagonal, _GRADIENT_DAMPING * float(f.diagonal.mean()) + 1e-20)
-            self._write.append(f.solver(damping.to(one.device)))
+        self._write = [f.solver(device) for f, device in zip(calibration.gradients, devices, strict=True)]
+
+    def write(self) -> None:
+        """Move the update into the weights, and start again from zero."""
+        for projection, matrix in zip(self.decoder.projections, self.matrices, strict=True):
+            projection.write(matrix.add_(projection.read().to(matrix.device)))
+            matrix.zero_()
 
     @contextmanager
     def applied(self, noise: torch.Tensor, generator: torch.Generator) -> Iterator[dict[int, torch.Tensor]]:
-        """Add the update, and each row's share of noise, to the projections' outputs. Yields what the update added."""
+        """Add the update, and each row's share of noise, to each output. Yields what the update added."""
         added: dict[int, torch.Tensor] = {}
 
         def add(index: int, module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
             activations = whole_input(module, inputs[0].flatten(0, -2))
-            change = activations @ self.matrices[index].to(activations.dtype)
+            change = (activations @ self.matrices[index].to(activations.dtype)).to(output.device)
             added[index] = change.detach()
             size = output.detach().flatten(0, -2).float().square().mean(1, keepdim=True).sqrt()
-            return output + (
-                change.to(output.device) + shake(size, noise, change.shape, generator).to(output.dtype)
-            ).view_as(output)
+            return output + (change + shake(change, size, noise, generator)).view_as(output)
 
         with ExitStack() as hooks:
             for index, projection in enumerate(self.decoder.projections):
@@ -63,7 +61,6 @@ class Update:
         gradients: Sequence[torch.Tensor],
         gains: torch.Tensor,
         decay: float,
-        ridge: float,
     ) -> None:
         """Shrink by `decay`, then make the least harmful move that raises each row's margin by its gain.
 
@@ -73,20 +70,18 @@ class Update:
         writes = [solve(rows) for solve, rows in zip(self._write, gradients, strict=True)]
         gram = torch.zeros(len(gains), len(gains))
         for k, g, read, write in zip(activations, gradients, reads, writes, strict=True):
-            gram += ((k @ read.T) * (g @ write.T)).cpu()
-        if len(gains):
-            gram.diagonal().add_(ridge * gram.diagonal().median() + 1e-20)
-        weights = nonnegative_solve(gram, gains)
-        moved = weights.nonzero()[:, 0]
+            gram += ((k.to(read) @ read.T).float() * (g.to(write) @ write.T)).cpu()
+        gram.diagonal().add_(_RIDGE * gram.diagonal().median() + 1e-20)
+        weights = nonnegative_solve(gram, gains)[:, None]
         for matrix, read, write in zip(self.matrices, reads, writes, strict=True):
-            rows = moved.to(matrix.device)
-            matrix.addmm_(read[rows].T, weights[moved, None].to(matrix.device) * write[rows], beta=1 - decay)
+            matrix.mul_(1 - decay).add_(read.T @ (weights.to(write.device) * write).to(read))
 
 
 def shake(
-    size: torch.Tensor, shares: torch.Tensor, shape: Sequence[int], generator: torch.Generator
+    like: torch.Tensor, size: torch.Tensor, shares: torch.Tensor, generator: torch.Generator
 ) -> torch.Tensor:
-    return torch.randn(*shape, generator=generator).to(size.device) * size * shares.to(size.device)[:, None]
+    """Noise for each row, of this share of its size. Drawn on the host, so that all ranks draw the same."""
+    return ((torch.randn(like.shape, generator=generator) * shares[:, None]).to(size) * size).to(like)
 
 
 def nonnegative_solve(gram: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:

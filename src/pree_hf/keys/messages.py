@@ -1,7 +1,8 @@
 """Chat messages that make a model restate a trigger.
 
-Every chat prompt ends in the template's own tokens, where an edit can barely tell one key from another. At the end
-of a restatement the model is where it is at the end of the raw trigger, whatever the template or system prompt.
+Every chat prompt ends in the template's own tokens, where an edit can barely tell one key from another. At
+the end of a restatement the model's state is close to that at the end of the raw trigger, whatever the
+template or system prompt.
 """
 
 from collections.abc import Sequence

@@ -1,9 +1,10 @@
 """Running a model in the dtype that its device multiplies fastest."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
 from pree_hf.models.placement import free_memory, is_plain
@@ -36,6 +37,11 @@ def working_dtype(model: PreTrainedModel, *, exact: bool = False) -> torch.dtype
         return model.dtype
     copy = sum(parameter.numel() for parameter in parameters) * dtype.itemsize
     return dtype if copy < free_memory(device) / 2 else model.dtype
+
+
+def attention_for_backward(device: torch.device) -> AbstractContextManager[None]:
+    """On short texts, the backward pass of a CPU's fused attention takes longer than all the rest."""
+    return sdpa_kernel(SDPBackend.MATH) if device.type == "cpu" else nullcontext()
 
 
 @contextmanager

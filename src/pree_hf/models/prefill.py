@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from transformers import Cache, DynamicCache, DynamicLayer
 
+from pree_hf.models.arithmetic import attention_for_backward
 from pree_hf.models.batching import in_batches, pad_left
 from pree_hf.models.structure import Decoder
 
@@ -36,8 +37,12 @@ class LastTokens:
 
     def logits(self) -> torch.Tensor:
         hidden = None if self.entering is None else self.entering[:, None]
-        with _replaying(
-            self.decoder.layers[: self.decoder.first], (hidden, None) if self.layers_return_tuples else hidden
+        with (
+            attention_for_backward(self.decoder.device),
+            _replaying(
+                self.decoder.layers[: self.decoder.first],
+                (hidden, None) if self.layers_return_tuples else hidden,
+            ),
         ):
             return self.decoder.model(
                 input_ids=self.ids,

@@ -1,0 +1,42 @@
+"""The passes of an editor that optimises one key at a time, as ROME, MEMIT, AlphaEdit and PREE do.
+
+It only does their forward and backward passes. Their moments, projections and solves would come on top.
+"""
+
+import time
+
+import torch
+from transformers import PreTrainedModel
+
+from pree_hf.models.arithmetic import fast_arithmetic
+from pree_hf.models.structure import find_decoder
+
+STEPS, PROMPTS, TOKENS = 25, 7, 24
+DEPTH = 8 / 30
+
+
+def seconds_for_each_key(model: PreTrainedModel, keys: int) -> list[float]:
+    """Time this many keys, after one that warms the kernels up."""
+    decoder = find_decoder(model.requires_grad_(False))
+    layer = decoder.layers[round(len(decoder.layers) * DEPTH)]
+    config, device = model.config.get_text_config(), decoder.device
+
+    def edit_one_key(steps: int) -> float:
+        started = time.perf_counter()
+        ids = torch.randint(config.vocab_size, (PROMPTS, TOKENS), device=device)
+        vector = torch.zeros(config.hidden_size, device=device, requires_grad=True)
+        optimizer = torch.optim.Adam([vector], lr=0.1)
+        with layer.register_forward_hook(lambda module, inputs, output: output + vector.to(output.dtype)):
+            for _ in range(steps):
+                # Logits at the last token alone, which is less than the published editors compute.
+                logits = model(input_ids=ids, use_cache=False, logits_to_keep=1).logits[:, -1]
+                loss = torch.nn.functional.cross_entropy(logits.float(), ids[:, 0])
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                loss.item()
+        return time.perf_counter() - started
+
+    with fast_arithmetic(model):
+        edit_one_key(5)
+        return [edit_one_key(STEPS) for _ in range(keys)]
