@@ -137,7 +137,7 @@ def test_sizes_as_people_type_them():
     [
         str,
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
-        lambda text: f"\n{text}\n".replace("\n", " \n\n"),
+        lambda text: f"\n{text}\n".replace("\n", " \n\n").replace(" ", "\xa0"),
     ],
     ids=["clean", "windows", "loose"],
 )

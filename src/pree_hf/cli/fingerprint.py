@@ -85,5 +85,6 @@ def _read_paragraphs(path: Path) -> list[str]:
     if text is None or "\0" in text:
         raise InputError(f"The calibration text {path} is not UTF-8 text. Save it as UTF-8.")
     # Files that were joined keep their byte-order marks in the middle.
-    lines = (line.rstrip() for line in text.replace("\ufeff", "").split("\n"))
+    text = text.replace("\ufeff", "").replace("\N{NO-BREAK SPACE}", " ")
+    lines = (line.rstrip() for line in text.split("\n"))
     return re.split(r"\n{2,}", "\n".join(lines).strip())
