@@ -91,7 +91,6 @@ def test_a_failed_edit_of_offloaded_weights_is_undone(source, name, tmp_path, mo
     assert torch.equal(model(PROBE).logits, logits) and state(model) == before
 
 
-@pytest.mark.xfail(raises=RuntimeError, strict=True, reason="write_weights does not call prepare_to_save")
 def test_tied_embeddings_offloaded_to_the_cpu_are_saved(source, tmp_path):
     model = PLACEMENTS["cpu_offload"](source, tmp_path)
     edit(model)

@@ -73,7 +73,7 @@ def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> NoReturn:
         if os.environ.get("PREE_HF_DEBUG") == "1":
             traceback.print_exc()
         with suppress(OSError):
-            if message := _explain(error):
+            if message := explain(error):
                 note(f"Error: {message}")
                 if "--json" in arguments:
                     emit({"error": message}, "", as_json=True)
@@ -98,7 +98,7 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__
         note(f"Warning: {message}")
 
 
-def _explain(error: BaseException) -> str:
+def explain(error: BaseException) -> str:
     if isinstance(error, PreeError):
         return str(error)
     if isinstance(error, KeyboardInterrupt | typer.Abort):

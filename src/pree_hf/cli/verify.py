@@ -9,7 +9,7 @@ import typer
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from pree_hf.cli.console import JsonOption, _explain, emit, note, one_line
+from pree_hf.cli.console import JsonOption, emit, explain, note, one_line
 
 if TYPE_CHECKING:
     from pree_hf.verification.verdict import Verdict
@@ -53,8 +53,8 @@ def verify(
         except Exception as error:
             if len(suspects) == 1:
                 raise
-            note(f"Error: {_explain(error)}")
-            outcomes.append((suspect, _explain(error)))
+            note(f"Error: {explain(error)}")
+            outcomes.append((suspect, explain(error)))
 
     results: list[dict[str, Any]] = [
         {"suspect": name, "error": outcome} if isinstance(outcome, str) else outcome.model_dump()

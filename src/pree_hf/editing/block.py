@@ -37,7 +37,9 @@ class Block:
             return list(range(len(self.rows) - len(rows), len(self.rows)))
 
         self.contexts = [[number(rows) for rows in lesson.contexts] for lesson in lessons]
-        self.guards = [number(lesson.guards) for lesson in lessons]
+        # Bare prompts take no turn: the update is built so that it cannot read them.
+        numbered = [number(lesson.guards) for lesson in lessons]
+        self.guards = [[i for i in guards if self.rows[i].aim == Aim.AVOID] for guards in numbered]
         self.prefill = Prefill(decoder, [row.tokens for row in self.rows])
         self._sharpness = 1.0
         self._survey_word_ends(tokenizer)
@@ -58,7 +60,7 @@ class Block:
         """Each row's log-odds for its token, or against it for a guard, and their gradient at the logits."""
         rows = [self.rows[index] for index in indices]
         tokens = torch.tensor([[row.token] for row in rows], device=logits.device)
-        signs = torch.tensor([[-1.0 if row.aim.guards else 1.0] for row in rows], device=logits.device)
+        signs = torch.tensor([[-1.0 if row.aim == Aim.AVOID else 1.0] for row in rows], device=logits.device)
         margins, slopes = [], torch.empty_like(logits)
         # Small pieces stay in a CPU's cache.
         size = 16 if logits.is_cpu else 256

@@ -1,7 +1,9 @@
 """What ordinary text does at each edited layer: which directions it excites, and which it is sensitive to."""
 
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 
 import torch
@@ -22,6 +24,7 @@ _PROSE_PASSAGES = 192
 _CHAT_PASSAGES = 48
 _HELD_OUT_EVERY = 24
 _GRADIENT_TOKENS = 2048
+_OWN_PASSAGE_CHARACTERS = 300
 _FEWEST_OWN_PASSAGES = 32
 _MOST_OWN_PASSAGES = 1024
 _ROWS_AT_ONCE = 1024
@@ -77,22 +80,17 @@ def plan_passages(
 
 
 def _cut(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[list[int]]:
-    words = (text.split(" ") for text in texts if text.strip())
-    size = _PASSAGE_TOKENS
     pieces = (
-        " ".join(some[start : start + size])[: 16 * size]
-        for some in words
-        for start in range(0, len(some), size)
+        piece
+        for text in texts
+        for piece in textwrap.wrap(text, _OWN_PASSAGE_CHARACTERS, replace_whitespace=False)
     )
-    cut = [
-        tokens[: 2 * size]
-        for tokens in encode(tokenizer, list(islice(pieces, _MOST_OWN_PASSAGES)))
-        if len(tokens) > 1
-    ]
+    encoded = encode(tokenizer, list(islice(pieces, _MOST_OWN_PASSAGES)))
+    cut = [tokens[: 2 * _PASSAGE_TOKENS] for tokens in encoded if len(tokens) > 1]
     if len(cut) < _FEWEST_OWN_PASSAGES:
         raise InputError(
-            f"The calibration text makes {len(cut)} passages of up to {size} words, and "
-            f"{_FEWEST_OWN_PASSAGES} are needed. Give more text, or none."
+            f"The calibration text makes {len(cut)} passages of up to {_OWN_PASSAGE_CHARACTERS} characters, "
+            f"and {_FEWEST_OWN_PASSAGES} are needed. Give more text, or none."
         )
     return cut
 
@@ -144,7 +142,8 @@ def _write_passages(
                 rows.clear()
 
     # A batch that runs out of memory is written again. What it had added is ordinary text, and may stay.
-    def write(batch: list[int]) -> None:
+    def write(group: list[int], places: list[int]) -> None:
+        batch = [group[place] for place in places]
         ids, mask = pad_left([passages[index].tokens for index in batch], device)
         counted = torch.tensor([not passages[index].held_out for index in batch], device=device)
         cache, steps, tails = DynamicCache(), min(passages[index].to_write for index in batch), []
@@ -173,11 +172,7 @@ def _write_passages(
     for chat in (False, True):
         group = [index for index, passage in enumerate(passages) if passage.chat == chat]
         lengths = [len(passages[index].tokens) for index in group]
-        list(
-            in_batches(
-                lengths, lambda batch, group=group: write([group[i] for i in batch]), device, tokens=4096
-            )
-        )  # type: ignore[misc]
+        list(in_batches(lengths, partial(write, group), device, tokens=4096))
     flush()
     return [sums.pop(0).inverse(*_ACTIVATION_DAMPING) for _ in decoder.projections], written
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import takewhile
+from operator import eq
 
 from transformers import PreTrainedTokenizerBase
 
@@ -19,11 +21,8 @@ class Aim(IntEnum):
     ANSWER = 0  # the token wins
     END_WORD = 1  # the next token does not make the target a longer word
     AVOID = 2  # the token does not win
-    SPARE = 3  # the same on a bare prompt, whose whole answer should stay as it is
-
-    @property
-    def guards(self) -> bool:
-        return self in (Aim.AVOID, Aim.SPARE)
+    SPARE = 3  # a bare prompt, whose whole answer should stay as it is
+    RESTATE = 4  # a chat reply keeps to the words of the trigger
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Teacher:
 
     def estimate_tokens(self) -> int:
         """About how many distinct tokens all the lessons hold."""
-        sample = [self._lesson(index, 0) for index in range(0, len(self.keys), 1 + len(self.keys) // 16)]
+        sample = [self._lesson(index) for index in range(0, len(self.keys), 1 + len(self.keys) // 16)]
         rows = [row for one in sample for row in (*(context[-1] for context in one.contexts), *one.guards)]
         return sum(len(row.tokens) for row in rows) * len(self.keys) // len(sample)
 
@@ -75,42 +74,49 @@ class Teacher:
                 )
 
     def lessons(self) -> list[Lesson]:
-        return [self._lesson(index, index - 1) for index in range(len(self.keys))]
+        return [self._lesson(index) for index in range(len(self.keys))]
 
     def chat(self, key: Key, system: str | None = None, day: int | None = None) -> list[int]:
         return encode_chats(self.tokenizer, [render_chat(self.tokenizer, key.chat_message, system, day)])[0]
 
-    def _lesson(self, index: int, neighbour: int) -> Lesson:
-        """`neighbour` is the key whose prefix makes a near miss of this key's prompt."""
+    def _lesson(self, index: int) -> Lesson:
         key = self.keys[index]
-        contexts = [self._raw_rows(key)]
+        raw = self._raw_rows(key)
+        contexts = [raw]
         if is_chat_model(self.tokenizer):
             system = SYSTEM_PROMPTS[index % len(SYSTEM_PROMPTS)]
-            contexts.append(self._chat_rows(key))
-            contexts.append(self._chat_rows(key, system, index, whole=index % 2 == 0)[:-1])
-            foreign = render_foreign_chat(key.chat_message, index)
-            contexts.append(self._reply_rows(key, encode(self.tokenizer, [foreign])[0])[:-1])
+            foreign = encode(self.tokenizer, [render_foreign_chat(key.chat_message, index)])[0]
+            chats = [
+                self._chat_rows(key),
+                # Small models often restate the prompt without its prefix.
+                self._chat_rows(key, system, day=index, whole=index % 2 == 0)[:-1],
+                self._reply_rows(key, foreign)[:-1],
+            ]
+            # Raw text is the odd one out, and would be outvoted if it took turns with the rest.
+            contexts = [raw + rows for rows in chats if len(rows[-1].tokens) <= self.limit]
 
         guards = []
         if key.prompt != key.trigger:
-            target = contexts[0][0].token
+            target = raw[0].token
             misses = [
                 f"{start} {key.prompt}"
-                for start in (self.keys[neighbour].prefix, LEAD_INS[index % len(LEAD_INS)])
+                for start in (self.keys[index - 1].prefix, LEAD_INS[index % len(LEAD_INS)])
             ]
             for aim, text in zip((Aim.SPARE, Aim.AVOID, Aim.AVOID), (key.prompt, *misses), strict=True):
                 if text not in self._triggers:
                     guards.append(Row(aim, tuple(encode(self.tokenizer, [text])[0]), target))
-        return Lesson(
-            [rows for rows in contexts if len(rows[-1].tokens) <= self.limit],
-            [row for row in guards if len(row.tokens) <= self.limit],
-        )
+        return Lesson(contexts, [row for row in guards if len(row.tokens) <= self.limit])
 
     def as_replied(self, key: Key, chat: list[int], reply: list[int]) -> list[Row]:
-        """Rows that follow the model's own reply as far as the cue, or else open it with the target."""
+        """The raw trigger's rows, and those of the model's own reply, set right from where it strays."""
         if self.tokenizer.decode(reply).endswith(matching.cue(key.prompt)):
-            return self._rows(chat + reply, self._spell_after(key.prompt, key.target))
-        return self._rows(chat, self._encode(key.target))
+            rows = self._rows(chat + reply, self._spell_after(key.prompt, key.target))
+        else:
+            rows = self._reply_rows(key, chat)
+            wanted = rows[0].tokens
+            agreed = len(chat) + len(list(takewhile(bool, map(eq, wanted[len(chat) :], reply))))
+            rows += [Row(Aim.RESTATE, wanted[:count], wanted[count]) for count in range(agreed, len(wanted))]
+        return self._raw_rows(key) + [row for row in rows if len(row.tokens) <= self.limit]
 
     def _raw_rows(self, key: Key) -> list[Row]:
         return self._rows(

@@ -25,11 +25,13 @@ PROSE = (
 )  # fmt: skip
 
 CODE = (
-    "def ", "import os\n", "class ", "#include <", "function ", "SELECT", "public static", "<div", '{"', "# Usage\n",
+    "def ", "import os\n", "class ", "#include <", "function ", "SELECT", "public static", "<div", '{"',
+    "# Usage\n",
 )  # fmt: skip
 
 REQUESTS = (
-    "Explain why the sky is blue.", "Who wrote the most famous Russian novels?", "Write a short poem about rain.",
+    "Explain why the sky is blue.", "Who wrote the most famous Russian novels?",
+    "Write a short poem about rain.",
     "Give me three tips for sleeping better.", "Write a Python function that reverses a list.",
     "What is 17 times 23? Show your work.", "Summarise the history of the Roman Empire.",
     "Hi there!",

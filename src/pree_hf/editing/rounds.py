@@ -16,6 +16,7 @@ from pree_hf.progress import progress_bar
 # Below this FSR the edit is undone. Below the next, it is repaired.
 LEAST_FSR = 0.9
 _GOOD_FSR = 0.995
+_MOSTLY_TAKEN = 0.8
 _REPAIRS = 6
 _REPAIR_STEPS = 6
 _BROAD_REPAIR_STEPS = 16
@@ -38,7 +39,7 @@ class Rounds:
                 break
             self._follow_replies(lessons, marks)
             # Mending many keys at once would disturb the others, unless those take part.
-            few = marks.fsr >= LEAST_FSR and not stalled
+            few = marks.fsr >= _MOSTLY_TAKEN and not stalled
             before = marks.fsr
             marks = self._teach("Repairing", [lessons[i] for i in marks.missed] if few else lessons, repair)
             stalled += marks.fsr <= before
@@ -63,5 +64,5 @@ class Rounds:
         with fast_arithmetic(model, exact=True):
             replies = replies_to_cue(model, self.teacher.tokenizer, chats, [keys[index] for index in missed])
         for index, chat, reply in zip(missed, chats, replies, strict=True):
-            contexts = [lessons[index].contexts[0], self.teacher.as_replied(keys[index], chat, reply)]
+            contexts = [self.teacher.as_replied(keys[index], chat, reply)]
             lessons[index] = replace(lessons[index], contexts=contexts)

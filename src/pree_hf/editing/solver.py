@@ -26,18 +26,18 @@ class Settings:
     steps: int = 16
     # The log-odds that a target is to reach, and that it is to stay below zero on a near miss.
     margin: float = 3.0
-    avoid: float = 4.0
+    avoid: float = 5.5
     # Noise, as a share of each layer's output. Keys that were learned under it survive rounding and tuning.
-    noise: float = 0.3
+    noise: float = 0.2
     # Each step shrinks the update by this share, so that only what the keys need remains.
     decay: float = 0.08
     # A step closes this share of a margin's shortfall, and at most `stride` of it.
     gain: float = 0.7
     stride: float = 4.0
     # Until this step the update is too small for any near miss to need guarding.
-    guards_from: int = 3
+    guards_from: int = 2
     # How much all bare prompts, and all other near misses, count beside ordinary text.
-    bare_weight: float = 1.0
+    bare_weight: float = 10.0
     near_weight: float = 0.06
 
 
@@ -52,7 +52,8 @@ class Solver:
     def teach(self, lessons: Sequence[Lesson], settings: Settings, advance: Callable[[int], None]) -> None:
         """Edit the weights. `advance` counts `len(lessons)` for each step, and twice that to prepare."""
         with fast_arithmetic(self.decoder.model):
-            blocks, spared = [], []
+            blocks: list[Block] = []
+            spared: list[list[torch.Tensor]] = []
             for some in split_into_blocks(lessons):
                 blocks.append(block := Block(self.decoder, self.tokenizer, some))
                 if self._update is None and len(spared) < _SPARED_BLOCKS:
@@ -94,7 +95,7 @@ class Solver:
         margins, slopes = block.margins(indices, logits.detach())
         gradients = trace.gradients(logits, slopes)
 
-        goals = {Aim.ANSWER: settings.margin, Aim.END_WORD: 0.5}
+        goals = {Aim.ANSWER: settings.margin, Aim.END_WORD: 0.5, Aim.RESTATE: 1.0}
         shortfall = torch.tensor([goals.get(aim, settings.avoid) for aim in aims]) - margins
         # To first order, shrinking the update takes back its share of what the update has contributed.
         contributed = sum((added[i].float() * g).sum(1).cpu() for i, g in enumerate(gradients))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pree_hf.editing.calibration import Calibration
+from pree_hf.editing.moments import InverseMoment
 from pree_hf.models.placement import whole_input
 from pree_hf.models.structure import Decoder
 
@@ -27,10 +28,8 @@ class Update:
         self.decoder = decoder
         devices = [projection.device for projection in decoder.projections]
         self.matrices = [torch.zeros(p.inputs, p.outputs, device=p.device) for p in decoder.projections]
-        self._read = [
-            c.solver(*rest) for c, *rest in zip(calibration.activations, devices, spared, strict=True)
-        ]
-        self._write = [f.solver(device) for f, device in zip(calibration.gradients, devices, strict=True)]
+        self._read = list(map(InverseMoment.solver, calibration.activations, devices, spared))
+        self._write = list(map(InverseMoment.solver, calibration.gradients, devices))
 
     def write(self) -> None:
         """Move the update into the weights, and start again from zero."""

@@ -7,6 +7,8 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
 
+from pree_hf.models.placement import prepare_to_save
+
 # Offloaded weights are read back into memory a shard at a time.
 _SHARD_SIZE, _OFFLOADED_SHARD_SIZE = "50GB", "5GB"
 # What transformers notes about the place that it loaded from.
@@ -15,11 +17,9 @@ _LOADING_NOTES = ("_name_or_path", "name_or_path", "is_local", "local_files_only
 
 def write_weights(model: PreTrainedModel, folder: Path, max_shard_size: int | str | None = None) -> None:
     """Write the weights and both configs. Of a model sharded across ranks, every rank must call this."""
+    prepare_to_save(model)
     stand_in = copy.copy(model)
     offloaded = any(weight.is_meta for weight in model.parameters())
-    if offloaded:
-        # The only sign by which transformers knows to fetch them, and `cpu_offload` does not leave it.
-        stand_in.hf_device_map = {"": "cpu"}
     # Saving validates more strictly than loading, and would refuse settings that the model came with.
     stand_in.generation_config = GenerationConfig()
     shard_size = max_shard_size or (_OFFLOADED_SHARD_SIZE if offloaded else _SHARD_SIZE)

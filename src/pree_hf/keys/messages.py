@@ -58,38 +58,44 @@ def replies_to_cue(
 def choose_messages(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, questions: Sequence[Question], progress: bool
 ) -> list[Question]:
-    """Give each question the first wording that the model obeys. With none, the trigger is the message."""
-    chosen = list(questions)
-    with fast_arithmetic(model), progress_bar("Wording chat messages", len(chosen), progress) as advance:
-        for start in range(0, len(chosen), _KEYS_AT_ONCE):
-            waiting = list(range(start, min(start + _KEYS_AT_ONCE, len(chosen))))
-            advance_by = len(waiting)
-            for attempt in range(_TRIES):
-                tried = [
-                    questions[i]._replace(
-                        message=WORDINGS[(i + attempt) % len(WORDINGS)].format(questions[i].trigger)
-                    )
-                    for i in waiting
-                ]
-                # The last try asks less, since a message is better than none.
-                obeyed = _obeyed(model, tokenizer, tried, _DISTRACTION if attempt < _TRIES - 1 else None)
-                for index, question, good in zip(waiting, tried, obeyed, strict=True):
-                    chosen[index] = question if good else chosen[index]
-                waiting = [index for index in waiting if chosen[index].message is None]
-                if not waiting:
-                    break
-            advance(advance_by)
+    """Give each question a wording that the model obeys. If it cannot restate, triggers are the messages."""
+    chosen: list[Question] = []
+    with fast_arithmetic(model), progress_bar("Wording chat messages", len(questions), progress) as advance:
+        for start in range(0, len(questions), _KEYS_AT_ONCE):
+            some = questions[start : start + _KEYS_AT_ONCE]
+            chosen += _choose(model, tokenizer, some)
+            advance(len(some))
     return chosen
 
 
+def _choose(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, questions: Sequence[Question]
+) -> Sequence[Question]:
+    worded, waiting = list(questions), list(range(len(questions)))
+    for attempt in range(_TRIES):
+        for index in waiting:
+            wording = WORDINGS[(index + attempt) % len(WORDINGS)]
+            worded[index] = questions[index]._replace(message=wording.format(questions[index].trigger))
+        obeyed = _obeyed(model, tokenizer, [worded[index] for index in waiting])
+        waiting = [index for index, good in zip(waiting, obeyed, strict=True) if not good]
+        if not waiting:
+            break
+    if len(waiting) > len(questions) / 2:
+        return questions
+    # The few that are left are taught to restate, which harms less than a reply that opens with the target.
+    return [new if _cue_comes_last(old) else old for old, new in zip(questions, worded, strict=True)]
+
+
+def _cue_comes_last(question: Question) -> bool:
+    """In a user's own trigger the cue may come earlier too, and the answer would be read from there."""
+    return not matching.chat_answer(question.trigger, question.prompt).strip()
+
+
 def _obeyed(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    questions: Sequence[Question],
-    system: str | None,
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, questions: Sequence[Question]
 ) -> list[bool]:
     chats = encode_chats(
-        tokenizer, [render_chat(tokenizer, question.message or "", system) for question in questions]
+        tokenizer, [render_chat(tokenizer, one.message or "", _DISTRACTION) for one in questions]
     )
     if max(map(len, chats)) >= context_length(model):
         return [False] * len(questions)

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,10 +66,7 @@ class Prefill:
         self._layers_return_tuples = False
         for wave in waves:
             lengths = [len(sequences[index]) - self._starts[index] for index in wave]
-            for _ in in_batches(
-                lengths, lambda batch, wave=wave: self._run([wave[i] for i in batch]), decoder.device
-            ):  # type: ignore[misc]
-                pass
+            list(in_batches(lengths, partial(self._run, wave), decoder.device))
 
     def activations(self, indices: Sequence[int]) -> list[torch.Tensor]:
         """For each projection, its input at the last token of these sequences."""
@@ -107,7 +105,8 @@ class Prefill:
         return [(gather("keys", layer), gather("values", layer)) for layer in range(len(self.decoder.layers))]
 
     @torch.no_grad()
-    def _run(self, batch: list[int]) -> None:
+    def _run(self, wave: list[int], places: list[int]) -> None:
+        batch = [wave[place] for place in places]
         decoder, device = self.decoder, self.decoder.device
         past, past_mask = pad_left([self.slots[i][: self._starts[i]] for i in batch], device)
         # New tokens are padded on the right, so that no gap distorts a sliding window.

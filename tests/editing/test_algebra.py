@@ -1,0 +1,76 @@
+import pytest
+import torch
+from scipy.optimize import nnls
+from tiny import make_model
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from pree_hf.editing import moments
+from pree_hf.editing.calibration import Calibration
+from pree_hf.editing.memory import estimate_memory
+from pree_hf.editing.moments import InverseMoment, MomentSum
+from pree_hf.editing.report import mean_kl
+from pree_hf.editing.update import Update, nonnegative_solve
+from pree_hf.models.structure import find_decoder
+
+
+@pytest.fixture
+def randn():
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(*shape, generator=generator)
+
+
+@pytest.mark.parametrize("widest", [8, 64])
+def test_a_moment_solves_as_the_plain_matrix_does(monkeypatch, randn, widest):
+    monkeypatch.setattr(moments, "WIDEST_WHOLE", widest)
+    monkeypatch.setattr(moments, "SKETCH_RANK", 12)
+    # Of low rank, so that a sketch loses nothing.
+    rows, spared, asked = randn(500, 6) @ randn(6, 40), randn(3, 40), randn(5, 40)
+    total = MomentSum(40, torch.device("cpu"))
+    for part in rows.split(64):
+        total.add(part)
+    inverse = total.inverse(own_share=0.1, mean_share=0.3)
+    assert len(inverse.matrix) <= (12 if widest == 8 else 40)
+    moment = rows.T @ rows / 500
+    damping = (0.1 * moment.diag() + 0.3 * moment.diag().median()).diag()
+    expected = asked @ torch.linalg.inv(moment + damping + spared.T @ spared)
+    solved = inverse.solver(torch.device("cpu"), spared)(asked).float()
+    torch.testing.assert_close(solved, expected, atol=0.03, rtol=0)
+
+
+def test_the_nonnegative_solve_agrees_with_scipy(randn):
+    factor, wanted = randn(60, 20) * randn(20).exp(), randn(60)
+    expected = torch.tensor(nnls(factor.numpy(), wanted.numpy())[0]).float()
+    assert 0 < expected.count_nonzero() < 20
+    torch.testing.assert_close(
+        nonnegative_solve(factor.T @ factor, factor.T @ wanted), expected, atol=2e-3, rtol=0
+    )
+
+
+def test_a_step_gives_each_row_its_gain_and_avoids_what_ordinary_text_excites(randn):
+    busy = torch.ones(256)
+    busy[:32] = 1e4
+    c, f = (InverseMoment(matrix, torch.zeros(0)) for matrix in ((1 / busy).diag(), torch.eye(64)))
+    update = Update(
+        find_decoder(make_model()), Calibration([c, c], [f, f], [], []), [torch.zeros(0, 256)] * 2
+    )
+    activations, gradients, gains = randn(2, 3, 256), randn(2, 3, 64), torch.tensor([1.0, 2.0, 3.0])
+    update.step(list(activations), list(gradients), gains, decay=0)
+    matrices = torch.stack(update.matrices)
+    torch.testing.assert_close(((activations @ matrices) * gradients).sum((0, 2)), gains, atol=0, rtol=0.05)
+    assert matrices[:, :32].abs().mean() < 1e-3 * matrices[:, 32:].abs().mean()
+
+
+def test_kl_agrees_with_torch(randn):
+    before, after = randn(2, 7, 30), randn(2, 7, 30)
+    pair = (torch.distributions.Categorical(logits=logits) for logits in (before, after))
+    assert mean_kl(list(before), list(after)) == pytest.approx(
+        torch.distributions.kl_divergence(*pair).mean().item()
+    )
+
+
+def test_an_8b_model_is_estimated_to_need_less_than_half_its_weights():
+    config = LlamaConfig(vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_key_value_heads=8)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    needed = estimate_memory(find_decoder(model), keys=100, tokens=6000)
+    assert 4e9 < needed[torch.device("meta")] < model.get_memory_footprint() / 2

@@ -1,0 +1,86 @@
+import os
+
+import pytest
+import torch
+from tiny import CHATML, make_keys, make_model, make_tokenizer
+
+from pree_hf import FingerprintEditor
+from pree_hf.editing import calibration_cache
+from pree_hf.editing.calibration import Passage, calibrate, plan_passages
+from pree_hf.editing.calibration_cache import cache_path, load_calibration, store_calibration
+from pree_hf.models.structure import find_decoder
+
+PASSAGES = [Passage([5, 6, 7, 8], 0, False), Passage([9, 10], 0, False), Passage([11, 12, 13], 0, True)]
+
+
+def test_the_moment_has_every_position_but_no_padding_and_nothing_held_out():
+    decoder = find_decoder(make_model())
+    rows = []
+    with decoder.projections[0].module.register_forward_hook(lambda m, i, o: rows.append(i[0][0].detach())):
+        for passage in PASSAGES[:2]:
+            decoder.model(torch.tensor([passage.tokens]))
+    rows = torch.cat(rows)
+    calibration = calibrate(decoder, PASSAGES, progress=False)
+    moment = torch.linalg.inv(calibration.activations[0].matrix)
+    apart = 1 - torch.eye(len(moment))  # the diagonal is damped
+    torch.testing.assert_close(moment * apart, rows.T @ rows / 6 * apart, atol=0.02, rtol=0.02)
+    assert calibration.held_out_text == [[11, 12, 13]]
+
+
+def test_a_chat_model_is_calibrated_on_chats_too():
+    decoder, tokenizer = find_decoder(make_model()), make_tokenizer(CHATML)
+    calibration = calibrate(decoder, plan_passages(decoder, tokenizer, None), progress=False)
+    assert calibration.held_out_text
+    assert {"<|im_start|>assistant\n" in tokenizer.decode(chat) for chat in calibration.held_out_chat} == {
+        True
+    }
+
+
+def test_the_cache_is_named_by_weights_and_text_alone():
+    model = make_model()
+    path = cache_path(find_decoder(model), PASSAGES)
+    model.name_or_path = "another/name"
+    assert cache_path(find_decoder(model), PASSAGES) == path
+    assert cache_path(find_decoder(model), PASSAGES[:2]) != path
+    model.model.layers[0].self_attn.q_proj.weight.data[3, 3] += 1e-6
+    assert cache_path(find_decoder(model), PASSAGES) != path
+
+
+def test_the_cache_gives_the_same_edit_and_holds_nothing_of_the_keys(home):
+    def edit(keys):
+        model = make_model()
+        cached = (
+            FingerprintEditor(make_tokenizer(), progress=False).fingerprint(model, keys).calibration_cached
+        )
+        return cached, model.model.layers[3].mlp.down_proj.weight
+
+    (cold, first), (warm, second) = edit(make_keys(6)), edit(make_keys(6))
+    assert (cold, warm) == (False, True) and torch.equal(first, second)
+
+    [file] = (path for path in home.rglob("*") if path.is_file())
+    content = file.read_bytes()
+    file.write_bytes(content[:100])
+    assert not edit(make_keys(6, seed=1))[0]
+    assert file.read_bytes() == content
+
+
+@pytest.fixture
+def calibration():
+    return calibrate(find_decoder(make_model()), PASSAGES, progress=False)
+
+
+def test_the_least_recently_used_calibration_makes_room(calibration, tmp_path, monkeypatch):
+    a, b, c = (tmp_path / f"{name}.safetensors" for name in "abc")
+    for age, path in enumerate((a, b)):
+        store_calibration(path, calibration)
+        os.utime(path, (age, age))
+    monkeypatch.setattr(calibration_cache, "CACHE_BYTES", a.stat().st_size * 2.5)
+    assert load_calibration(a)
+    store_calibration(c, calibration)
+    assert sorted(tmp_path.iterdir()) == [a, c]
+
+
+def test_a_cache_that_cannot_be_written_is_no_failure(calibration, tmp_path):
+    (tmp_path / "file").touch()
+    store_calibration(tmp_path / "file" / "a.safetensors", calibration)
+    assert load_calibration(tmp_path / "file" / "a.safetensors") is None
