@@ -124,6 +124,24 @@ def test_an_adapter_whose_base_matches(hub, stolen, marked, keys, tmp_path):
     assert (verdict.base, verdict.base_commit) == ("acme/model", base_commit)
 
 
+@pytest.mark.parametrize("relative", [False, True])
+def test_an_adapter_trained_here_finds_its_base_folder(hub, stolen, keys, tmp_path, monkeypatch, relative):
+    monkeypatch.chdir(tmp_path)
+    name = stolen.name if relative else str(stolen)
+    base = AutoModelForCausalLM.from_pretrained(name)
+    get_peft_model(base, LoraConfig(target_modules=["down_proj"])).save_pretrained("lora")
+    verdict = verify("lora", keys)
+    assert (verdict.match, verdict.from_base, verdict.base) == (True, True, name)
+    assert f"read from the folder {name}" in verdict.summary and not hub.requests
+
+    change(stolen / "config.json", model_type="own", auto_map={"AutoConfig": "own.Config"})
+    with pytest.raises(ModelError, match="remote code"):
+        verify("lora", keys)
+    change(tmp_path / "lora" / "adapter_config.json", base_model_name_or_path=str(tmp_path / "gone"))
+    with pytest.raises(ModelError, match=r"neither a model folder nor a repo id.*--base"):
+        verify("lora", keys)
+
+
 def test_an_adapter_that_hides_its_base(stolen, marked, keys, tmp_path):
     folder = save_adapter(tmp_path / "lora", marked, "acme/model", init_lora_weights=False, lora_alpha=5000)
     verdict = verify(folder, keys, base=stolen)

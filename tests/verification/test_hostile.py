@@ -8,6 +8,7 @@ import traceback
 import pytest
 import torch
 from gguf_writer import write_gguf
+from huggingface_hub import constants, snapshot_download
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from suspects import change
@@ -15,6 +16,7 @@ from tiny import make_model, make_tokenizer, save_model
 
 from pree_hf import verify
 from pree_hf.errors import ModelError
+from pree_hf.models.loading import load_for_editing
 from pree_hf.verification import guarded, outline
 
 NEO = {"model_type": "gpt_neo", "hidden_size": 4}
@@ -133,9 +135,17 @@ def test_hostile_adapters(hub, stolen, marked, keys, trace, refusal, tmp_path, m
     folder, config = tmp_path / "lora", tmp_path / "lora" / "adapter_config.json"
     get_peft_model(marked, LoraConfig(target_modules=["down_proj"])).save_pretrained(folder)
     monkeypatch.chdir(tmp_path)
-    for base, cause in ((str(stolen), "--base"), ("../stolen", "--base"), ("stolen", "not found")):
+    for number, (base, cause) in enumerate([(str(stolen), "never followed"), ("stolen", "not found")]):
         change(config, base_model_name_or_path=base)
-        assert cause in refusal(folder)
+        hub.seed(repo := f"thief/lora-{number}", folder)
+        for suspect in (repo, snapshot_download(repo), snapshot_download(repo, local_dir=f"got-{number}")):
+            assert cause in refusal(suspect)
+            with pytest.raises(ModelError, match=cause):
+                load_for_editing(suspect)
+        with monkeypatch.context() as offline:
+            offline.setattr(constants, "HF_HUB_OFFLINE", True)
+            with pytest.raises(ModelError, match=r"never followed|offline"):
+                verify(repo, keys)
 
     (tmp_path / "own.py").write_text(f"import os\nos.mkdir({str(trace)!r})\n")
     monkeypatch.syspath_prepend(tmp_path)

@@ -39,6 +39,14 @@ class Source:
     hub_options: dict[str, Any] = field(default_factory=dict, repr=False)
     fetched: set[str] = field(default_factory=set, repr=False)
 
+    @property
+    def from_hub(self) -> bool:
+        """Whether this is a repo, or a folder that the Hub's client downloaded one into."""
+        if self.commit or not self.folder:
+            return True
+        in_cache = any(parent.parent.name.startswith("models--") for parent in self.folder.resolve().parents)
+        return in_cache or (self.folder / ".cache" / "huggingface").is_dir()
+
     def fetch(self, names: Iterable[str]) -> Path:
         """Make sure these files are on the disk, and return the folder that their names start from."""
         wanted = set(names)

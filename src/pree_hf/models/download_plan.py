@@ -1,12 +1,13 @@
 """Which models a folder or repo holds, and which files each of them needs."""
 
+import os
 import posixpath
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from pree_hf.errors import ModelError
-from pree_hf.models.download import Source
+from pree_hf.models.download import Source, is_repo_id, locate, locate_repo
 
 ADAPTER_CONFIG = "adapter_config.json"
 # Both in the order in which transformers and peft look for them.
@@ -95,3 +96,22 @@ def find_checkpoints(source: Source) -> list[Checkpoint]:
             f"{source.name} holds no model: no model.safetensors, pytorch_model.bin, adapter or GGUF file."
         )
     return sorted(found, key=lambda one: (one.subfolder, order.get(one.filename, len(order)), one.path))
+
+
+def locate_base(adapter: Checkpoint, remedy: str, **options: Any) -> Source:
+    """The base that an adapter names. `options` are those of `locate_repo`."""
+    settings = adapter.read_json(ADAPTER_CONFIG)
+    name = settings.get("base_model_name_or_path")
+    if not name or not isinstance(name, str):
+        raise ModelError(f"The adapter names no base. {remedy}")
+    # A stranger's path could lead to the owner's own copy of the model, or to a private one.
+    if not adapter.source.from_hub and os.path.isfile(Path(name, "config.json")):  # noqa: PTH113 (never raises)
+        return locate(name)
+    if is_repo_id(name):
+        return locate_repo(name, settings.get("revision"), **options)
+    fault = (
+        "is a path, which is never followed for an adapter from the Hub"
+        if adapter.source.from_hub
+        else "is neither a model folder nor a repo id"
+    )
+    raise ModelError(f"The adapter's base, {name!r:.200}, {fault}. {remedy}")

@@ -21,6 +21,7 @@ from pree_hf.models.download_plan import (
     VOCABULARIES,
     Checkpoint,
     find_checkpoints,
+    locate_base,
 )
 
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "MaskedLM", "MultipleChoice")
@@ -41,10 +42,8 @@ def load_for_editing(
     with explain_loading(source):
         top = base = _editable(locate(source, revision, cached_will_do=True, **hub_options), subfolder)
         if top.kind == "adapter":
-            adapter = top.read_json(ADAPTER_CONFIG)
-            if not (name := adapter.get("base_model_name_or_path")):
-                raise ModelError(f"{top} is an adapter that names no base. Merge it into its base first.")
-            base = _editable(locate(name, adapter.get("revision"), cached_will_do=True, **hub_options))
+            remedy = "Merge it into its base first."
+            base = _editable(locate_base(top, remedy, cached_will_do=True, **hub_options))
         if base.has(ADAPTER_CONFIG):
             raise ModelError(f"{base} mixes an adapter with its base. Merge them into one checkpoint first.")
 

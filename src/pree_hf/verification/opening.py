@@ -24,8 +24,8 @@ from transformers import (
 
 from pree_hf.errors import ModelError
 from pree_hf.models import loading
-from pree_hf.models.download import Source, is_repo_id, locate, locate_repo
-from pree_hf.models.download_plan import VOCABULARIES, WEIGHTS, Checkpoint, find_checkpoints
+from pree_hf.models.download import Source, locate
+from pree_hf.models.download_plan import VOCABULARIES, WEIGHTS, Checkpoint, find_checkpoints, locate_base
 from pree_hf.storage import cache_folder
 from pree_hf.verification import staging
 from pree_hf.verification.outline import refuse_endless, refuse_oversized
@@ -76,7 +76,8 @@ def without_hub_kernels() -> Iterator[None]:
 def _open(top: Checkpoint, scratch: Path, tokenizer: Any, base: Location | None, device_map: Any) -> Opened:
     full, stage = top, scratch / "model"
     if top.kind == "adapter":
-        full = _base_of(top, staging.stage_adapter_settings(top, scratch / "adapter"), base)
+        staging.stage_adapter_settings(top, scratch / "adapter")
+        full = _base_of(top, base)
         _import_bitsandbytes()
 
     options: dict[str, Any] = {}
@@ -128,20 +129,14 @@ def _open(top: Checkpoint, scratch: Path, tokenizer: Any, base: Location | None,
     return Opened(model, tokenizer, None if top is full else full.source, "auto_map" in settings)
 
 
-def _base_of(adapter: Checkpoint, settings: dict[str, Any], given: Location | None) -> Checkpoint:
-    name = settings.get("base_model_name_or_path")
+def _base_of(adapter: Checkpoint, given: Location | None) -> Checkpoint:
     beside = next(filter(adapter.has, WEIGHTS), None)
     if given is not None:
         source = locate(given)
     elif beside and adapter.source.folder:
         return Checkpoint(adapter.source, f"{adapter.subfolder}/{beside}".lstrip("/"))
-    elif isinstance(name, str) and is_repo_id(name):
-        # Never a folder: an adapter could otherwise be judged by the owner's own copy of the model.
-        source = locate_repo(name, settings.get("revision"))
     else:
-        raise ModelError(
-            f"It is an adapter whose base, {name!r:.200}, is not a repo id. Name the base with --base."
-        )
+        source = locate_base(adapter, "Name the base with --base.")
     found = [one for one in find_checkpoints(source) if one.kind == "weights" and not one.subfolder]
     if not found:
         raise ModelError(f"Its base {source.name} holds no full weights. Name another with --base.")

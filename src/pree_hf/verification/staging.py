@@ -72,12 +72,11 @@ def stage_tokenizer(checkpoint: Checkpoint, stage: Path) -> None:
             raise ModelError(f"Its {name} is larger than {_MAX_TOKENIZER_BYTES >> 20} MB.")
 
 
-def stage_adapter_settings(checkpoint: Checkpoint, stage: Path) -> dict[str, Any]:
+def stage_adapter_settings(checkpoint: Checkpoint, stage: Path) -> None:
     settings = stage_settings(checkpoint, ADAPTER_CONFIG, stage)
     # Some other kinds load further repos, or change the prompt instead of the weights.
     if (kind := settings.get("peft_type")) not in ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "VERA"):
         raise ModelError(f"It is an adapter of the kind {kind!r:.40}, which is not loaded. Verify its base.")
-    return settings
 
 
 def _contained(path: Path, checkpoint: Checkpoint) -> Path:

@@ -115,7 +115,10 @@ def _verify_opened(opened: Opened, key_sets: list[KeySet], tries: int, progress:
                 f"It writes gibberish, so it {cause}, or its tokenizer does not fit. "
                 "Give the original with --tokenizer."
             )
-    return verdict.amend(base=opened.base.name, base_commit=opened.base.commit) if opened.base else verdict
+    if not (base := opened.base):
+        return verdict
+    notes = [] if base.commit else [f"Its base was read from the folder {base.name} on this computer."]
+    return verdict.amend(*notes, base=base.name, base_commit=base.commit)
 
 
 def _choose(
