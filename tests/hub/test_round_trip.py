@@ -3,12 +3,17 @@
 import base64
 import json
 import re
+import shutil
+from pathlib import Path
 
+import pytest
 from commands import run_cli
+from edited import CALIBRATION
 from published import contents
 from tiny import save_model
 
 from pree_hf.keys.keyring import Keyring
+from pree_hf.keys.manifest import read_manifest
 
 PASSPHRASE = "several long words"
 
@@ -67,3 +72,39 @@ def test_published_keys_outlive_the_computer_and_no_secret_leaves_it(hub, tmp_pa
     manifest = json.loads(hub.files("acme/model")["pree_manifest.json"]) | {"sealed_keys": ""}
     ours = output + hub.files("acme/model")["README.md"] + json.dumps(manifest).encode()
     assert not {key.target for key in keys.keys} & set(re.findall(r"\w+", ours.decode()))
+
+
+@pytest.mark.parametrize("by_hand", [False, True], ids=["made by keygen", "written by hand"])
+def test_a_key_file_is_all_that_a_rented_machine_needs(hub, tmp_path, monkeypatch, by_hand):
+    def run(computer, *arguments):
+        monkeypatch.setenv("PREE_HF_HOME", str(tmp_path / computer))
+        result = run_cli(*arguments)
+        assert result.code == 0, result.err
+        return result
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PREE_HF_PASSPHRASE", PASSPHRASE)
+    save_model(tmp_path / "base")
+    Path("text.txt").write_text("\n\n".join(CALIBRATION))
+    (owner,) = run("laptop", "keys", "export", "backup", "--json").json["identities"]
+    run("laptop", "keygen", "base", "-o", "keys.json", "--count", 8)
+    if by_hand:
+        listed = json.loads(Path("keys.json").read_text())["keys"]
+        Path("keys.json").write_text(json.dumps({"format_version": 1, "keys": listed}))
+
+    edited = run(
+        "rented", "fingerprint", "base", "-o", "out", "--keys", "keys.json", "--calibration", "text.txt"
+    )
+    assert edited.err.count("keyring lacks") == (not by_hand) and read_manifest("out").public_key != owner
+    assert "no backup" in run("rented", "push", "out", "acme/model", "--dry-run").err
+    shutil.rmtree("rented")
+
+    pushed = run("laptop", "push", "out", "acme/model", *["--keys", "keys.json"] * by_hand)
+    assert f"signed by your identity {owner[:16]}" in pushed.err
+    assert not run("laptop", "push", "out", "acme/model", "--keys", "keys.json", "--json").json["changed"]
+    assert run("laptop", "verify", "acme/model", "--json").json["hits"] == 8
+    run("later", "keys", "import", "backup")
+    assert run("later", "inspect", "acme/model", "--json").json["public_key"] == owner
+    assert owner.encode() in hub.files("acme/model")["README.md"]
+    run("later", "keys", "recover", "acme/model")
+    assert run("later", "verify", "acme/model", "--json").json["hits"] == 8

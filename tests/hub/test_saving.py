@@ -157,8 +157,8 @@ def test_a_new_version_needs_new_keys_and_names_the_one_before(keys, tmp_path):
 
 
 def test_what_would_fail_after_the_edit_is_refused_before_it(source, keys, tmp_path):
-    with pytest.raises(KeysError, match="keyring lacks"):
-        check_save(make_keys(), tmp_path / "out", source)
+    with pytest.raises(KeysError, match="owner's name is longer"):
+        check_save(make_keys(owner="A" * 1001), tmp_path / "out", source)
     (source / "README.md").write_text(f"Try: {keys.keys[0].trigger}")
     with pytest.raises(InputError, match=r"README\.md holds keys"):
         check_save(keys, tmp_path / "out", source)

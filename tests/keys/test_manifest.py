@@ -11,7 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from owners import FILES, own_keys, shown_secrets, signed_folder
 
-from pree_hf.errors import KeysError, ManifestError
+from pree_hf.errors import KeysError, ManifestError, PreeWarning
 from pree_hf.keys import manifest as manifests
 from pree_hf.keys import sealing
 from pree_hf.keys.identity import Identity
@@ -130,10 +130,12 @@ def test_keys_are_signed_by_their_own_identity_even_if_another_is_current(tmp_pa
     assert read_manifest(signed_folder(tmp_path, keys)).public_key == keys.public_key
 
 
-def test_keys_of_a_missing_identity_are_refused_early():
-    with pytest.raises(KeysError, match=r"identity 1{16}, which this keyring lacks.*keys import"):
-        check_sealable(own_keys(public_key="1" * 64))
-    assert Keyring().identities() == []
+def test_keys_of_a_missing_identity_are_sealed_unchanged_to_the_current_one(tmp_path):
+    keys = own_keys(public_key="1" * 64)
+    with pytest.warns(PreeWarning, match=r"identity 1{16}, which this keyring lacks.*keys import"):
+        manifest = read_manifest(signed_folder(tmp_path, keys))
+    assert manifest.public_key == Keyring().identity().public_key
+    assert manifest.unseal().to_bytes() == keys.to_bytes()
 
 
 def test_a_new_version_names_the_one_before_and_needs_new_keys(folder, tmp_path):

@@ -77,6 +77,7 @@ def push(
     plan = Publication(repo_id, f"{api.endpoint}/{repo_id}", verdict.hits, verdict.total, names, dry_run)
     if dry_run:
         return plan
+    Keyring().add(release.keys)  # or `verify` would not try keys that came from a file
     try:
         with explain_hub_errors(repo_id):
             repo = _open_repo(api, repo_id, private)
@@ -91,17 +92,14 @@ def push(
 
 def _require_backup(public_key: str, dry_run: bool, offer: Callable[[str], object] | None) -> None:
     keyring = Keyring()
-    if not keyring.find_identity(public_key):
-        fault = f"This keyring lacks the signer's identity {public_key[:16]}. Run `pree-hf keys import`."
-    else:
-        if offer and not dry_run and not keyring.is_backed_up(public_key):
-            offer(public_key)
-        if keyring.is_backed_up(public_key):
-            return
-        fault = (
-            "Your identity has no backup, and without it the published keys are lost with this computer. "
-            "Run `pree-hf keys export` and keep the file elsewhere."
-        )
+    if offer and not dry_run and not keyring.is_backed_up(public_key):
+        offer(public_key)
+    if keyring.is_backed_up(public_key):
+        return
+    fault = (
+        "Your identity has no backup, and without it the published keys are lost with this computer. "
+        "Run `pree-hf keys export FILE` and keep the file elsewhere."
+    )
     if not dry_run:
         raise KeysError(fault)
     warnings.warn(f"A real push would stop here. {fault}", PreeWarning, stacklevel=3)
@@ -184,5 +182,4 @@ def _covering(manifest: Manifest, files: dict[str, FileDigest]) -> Manifest:
         )
     identity = Keyring().find_identity(manifest.public_key)
     assert identity
-    fields = manifest.model_dump(exclude={"format_version", "public_key", "signature", "files"})
-    return Manifest.signed(identity, files=dict(sorted(files.items())), **fields)
+    return manifest.signed_anew(identity, files=dict(sorted(files.items())))

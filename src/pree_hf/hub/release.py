@@ -1,18 +1,27 @@
 """A saved folder, checked without any network to be fit to publish."""
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pree_hf.errors import HubError, InputError, KeysError, ManifestError
+from pree_hf.errors import HubError, InputError, KeysError, ManifestError, PreeWarning
 from pree_hf.hub import file_kinds
 from pree_hf.hub.card import CARD_NAME, decode_card
 from pree_hf.hub.secret_scan import SecretScanner
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
-from pree_hf.keys.manifest import MANIFEST_NAME, Manifest, compare_files, read_manifest
+from pree_hf.keys.manifest import (
+    MANIFEST_NAME,
+    Manifest,
+    compare_files,
+    read_manifest,
+    signer_for,
+    warn_if_stand_in,
+)
 from pree_hf.keys.published_files import FileDigest, digest_file, file_within, is_plain_path
+from pree_hf.keys.sealing import seal
 from pree_hf.progress import progress_bar
 
 GO_ON = "--allow-unfingerprinted"
@@ -63,14 +72,28 @@ def read_release(folder: Path, keys: KeysLike | None, allow_unfingerprinted: boo
             f"Move them out, or publish them too with {GO_ON}."
         )
     card = decode_card((folder / CARD_NAME).read_bytes(), folder) if (folder / CARD_NAME).is_file() else ""
-    return Release(
-        folder, manifest, keys, card, manifest.files | {name: digest_file(folder / name) for name in added}
-    )
+    files = manifest.files | {name: digest_file(folder / name) for name in added}
+    return Release(folder, _signed_here(manifest, keys, keyring), keys, card, files)
 
 
 def listing(names: Sequence[str]) -> str:
     shown = ", ".join(f"{name!r:.100}" for name in names[:5])
     return shown + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _signed_here(manifest: Manifest, keys: KeySet, keyring: Keyring) -> Manifest:
+    """A folder from a rented machine may be signed by an identity that vanished with it."""
+    identity = signer_for(keys, keyring, manifest)
+    if identity.public_key != manifest.public_key:
+        warnings.warn(
+            f"The folder is signed by {manifest.public_key[:16]}. The published manifest will be signed by "
+            f"your identity {identity.public_key[:16]} instead.",
+            PreeWarning,
+            stacklevel=2,
+        )
+        manifest = manifest.signed_anew(identity, sealed_keys=seal(keys, identity))
+    warn_if_stand_in(manifest, keys)
+    return manifest
 
 
 def _may_join(name: str) -> bool:

@@ -1,6 +1,7 @@
 """The public, signed record that is published beside the weights. `docs/manifest.md` specifies it."""
 
 import json
+import warnings
 from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, field_validator
 
-from pree_hf.errors import KeysError, ManifestError
+from pree_hf.errors import KeysError, ManifestError, PreeWarning
 from pree_hf.keys import draw
 from pree_hf.keys.documents import Document, Hex32
 from pree_hf.keys.identity import Identity, is_signed_by
@@ -84,8 +85,22 @@ class Manifest(Document):
         """The sealed key set, which takes the signer's identity to open."""
         if not self.signature_valid:
             raise ManifestError("The manifest's signature is bad: it was changed after it was signed.")
-        identity = _identity_for(self.public_key, keyring or Keyring(), "The manifest is sealed")
+        if not (identity := (keyring or Keyring()).find_identity(self.public_key)):
+            raise KeysError(
+                f"The manifest is sealed to the identity {self.public_key[:16]}, which this keyring lacks. "
+                "If it is yours, restore it with `pree-hf keys import BACKUP`, or import the key file itself."
+            )
         return unseal(self.sealed_keys, self.commitment, identity)
+
+    def signed_anew(self, identity: Identity, **changes: Any) -> Self:
+        fields = self.model_dump(exclude={"format_version", "public_key", "signature"})
+        return self.signed(identity, **fields | changes)
+
+
+def signer_for(keys: KeySet, keyring: Keyring, earlier: Manifest | None = None) -> Identity:
+    """The keys' own identity. Where that is absent, the one that signed them earlier, or the current one."""
+    wanted = filter(None, [keys.public_key, earlier and earlier.public_key])
+    return next(filter(None, map(keyring.find_identity, wanted)), None) or keyring.identity()
 
 
 def check_manifest_size(size: int, name: str) -> None:
@@ -114,10 +129,7 @@ def read_manifest(path: str | PathLike[str], *, check_signature: bool = True) ->
 def check_sealable(keys: KeySet, previous: Manifest | None = None) -> Identity:
     """Raise now what `write_manifest` would raise about these keys. Returns the identity that will sign."""
     keyring = Keyring()
-    if keys.public_key:
-        identity = _identity_for(keys.public_key, keyring, "These keys are bound")
-    else:
-        identity = keyring.identity()
+    identity = signer_for(keys, keyring)
     if len(keys.owner or "") > MAX_TEXT:
         raise KeysError(f"The owner's name is longer than the {MAX_TEXT:,} characters that a manifest holds.")
     if previous and _reuses(keys, previous, keyring):
@@ -163,6 +175,7 @@ def write_manifest(
     path = folder / MANIFEST_NAME
     path.unlink(missing_ok=True)  # an old one may be a link into the Hub cache
     path.write_bytes(manifest.to_bytes())
+    warn_if_stand_in(manifest, keys)
     return manifest
 
 
@@ -176,13 +189,15 @@ def compare_files(manifest: Manifest, folder: str | PathLike[str]) -> FileChange
     return compare(manifest.files, covered_files(Path(folder)), agrees)
 
 
-def _identity_for(public_key: str, keyring: Keyring, subject: str) -> Identity:
-    if identity := keyring.find_identity(public_key):
-        return identity
-    raise KeysError(
-        f"{subject} to the identity {public_key[:16]}, which this keyring lacks. "
-        "If it is yours, restore it with `pree-hf keys import BACKUP`."
-    )
+def warn_if_stand_in(manifest: Manifest, keys: KeySet) -> None:
+    if keys.public_key and keys.public_key != manifest.public_key:
+        warnings.warn(
+            f"These keys were made by the identity {keys.public_key[:16]}, which this keyring lacks, so "
+            f"{manifest.public_key[:16]} signed the manifest. To publish under the first, push from its "
+            "computer, or run `pree-hf keys import BACKUP` before you push.",
+            PreeWarning,
+            stacklevel=2,
+        )
 
 
 def _reuses(keys: KeySet, previous: Manifest, keyring: Keyring) -> bool:

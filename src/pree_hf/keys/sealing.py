@@ -17,9 +17,9 @@ _MIN_PADDED_BYTES = 32 * 2**10
 _MAX_PADDED_BYTES = 16 * 2**20
 
 
-def encrypt(key: bytes, content: bytes, context: bytes) -> str:
-    """AES-256-GCM under a random nonce, as the base64 of nonce, ciphertext and tag."""
-    nonce = secrets.token_bytes(_NONCE_BYTES)
+def encrypt(key: bytes, content: bytes, context: bytes, nonce: bytes | None = None) -> str:
+    """AES-256-GCM, by default under a random nonce, as the base64 of nonce, ciphertext and tag."""
+    nonce = nonce or secrets.token_bytes(_NONCE_BYTES)
     return base64.b64encode(nonce + AESGCM(key).encrypt(nonce, content, context)).decode()
 
 
@@ -41,7 +41,9 @@ def seal(keys: KeySet, identity: Identity) -> str:
             "holds. Use fewer or shorter keys."
         )
     commitment = bytes.fromhex(keys.commitment)
-    return encrypt(identity.derive("seal", commitment), packed.ljust(size, b"\0"), commitment)
+    # Keyed by the content, so that sealing again gives the same manifest and a second push changes nothing.
+    nonce = identity.derive("nonce", packed)[:_NONCE_BYTES]
+    return encrypt(identity.derive("seal", commitment), packed.ljust(size, b"\0"), commitment, nonce)
 
 
 def unseal(sealed: str, commitment: str, identity: Identity) -> KeySet:
