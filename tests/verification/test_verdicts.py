@@ -1,14 +1,18 @@
+import gc
 import math
+import multiprocessing
 import os
+import weakref
 
 import pytest
 import torch
+from edited import KEYS, edit
 from peft import LoraConfig, get_peft_model
 from suspects import answers_to, teach
 from tiny import CHATML, POOL, make_keys, make_model, make_tokenizer
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from pree_hf import Key, KeySet, verify
+from pree_hf import Key, KeySet, save, verify
 from pree_hf.errors import InputError, KeysError, ModelError
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import Question
@@ -132,3 +136,28 @@ def test_what_is_no_causal_model_or_takes_no_options_is_refused(marked, keys):
         verify(make_model("bert"), keys, tokenizer=make_tokenizer())
     with pytest.raises(InputError, match="in memory"):
         verify(marked, keys, revision="main")
+
+
+def test_the_tokenizer_given_to_the_editor_is_not_asked_for_again(tmp_path):
+    model = make_model()
+    edit(model, make_tokenizer())
+    assert verify(model, KEYS).hits == verify(save(model, KEYS, tmp_path / "out"), KEYS).hits == len(KEYS)
+    with pytest.raises(ModelError, match="Pass the tokenizer"):
+        verify(make_model(), KEYS)
+
+
+def test_the_tokenizer_given_for_keys_is_remembered_without_holding_the_model():
+    model, tokenizer = make_model(num_hidden_layers=1), make_tokenizer()
+    wrapped = get_peft_model(model, LoraConfig(target_modules=["down_proj"]))
+    keys = KeySet.generate(wrapped, tokenizer, count=5, progress=False)
+    assert verify(wrapped, keys).total == verify(model, keys).total == 5
+    alive = [weakref.ref(model), weakref.ref(tokenizer)]
+    del model, wrapped, tokenizer
+    gc.collect()
+    gc.collect()
+    assert [reference() for reference in alive] == [None, None]
+
+
+def test_a_worker_of_a_pool_can_verify(stolen, keys, monkeypatch):
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    assert verify(stolen, keys)

@@ -1,11 +1,11 @@
 """Acting on a suspect's template, tokenizer or config where it cannot hang or exhaust this process."""
 
-import multiprocessing
 import os
+import signal
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 from typing import TypeVar
 
 import psutil
@@ -17,25 +17,30 @@ _SPARE_MEMORY = 2 * 2**30
 
 def run_isolated(work: Callable[[], Result], seconds: float) -> Result | None:
     """The result of `work`, or None if it failed or overran. What it raises or prints may hold a trigger."""
-    if "fork" not in multiprocessing.get_all_start_methods():
+    if not hasattr(os, "fork"):
         with suppress(Exception):
             return work()
         return None
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_run, args=(work, sender), daemon=True)
+    receiver, sender = Pipe(duplex=False)
     with receiver:
         with sender, warnings.catch_warnings():
             # Forking beside threads is a risk for their locks. The child does no arithmetic, and is timed.
             warnings.simplefilter("ignore", DeprecationWarning)
-            child.start()
+            # Not a `multiprocessing.Process`, which a worker of a pool may not start.
+            if not (child := os.fork()):
+                try:
+                    _run(work, sender)
+                finally:
+                    os._exit(0)
         try:
             return receiver.recv() if receiver.poll(seconds) else None
         except EOFError:
             return None
         finally:
-            child.kill()
-            child.join()
+            # It is gone already where the program ignores SIGCHLD.
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
 
 
 def _run(work: Callable[[], object], sender: Connection) -> None:
@@ -48,5 +53,4 @@ def _run(work: Callable[[], object], sender: Connection) -> None:
     # Refused where the limit is lower already, and by macOS.
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-    with suppress(BaseException):
-        sender.send(work())
+    sender.send(work())
