@@ -58,6 +58,7 @@ def test_the_whole_keyring_is_tried_and_paid_for(stolen, keys):
     verdict = verify(stolen, tokenizer=make_tokenizer(CHATML))
     assert (verdict.key_set, verdict.owner, verdict.tries) == (keys.id, "Acme", 6)
     assert verdict.log10_p == pytest.approx(math.log10(6 / 256**12))
+    assert "best of the 3 key sets" in verify(make_model(), tokenizer=make_tokenizer()).summary
 
 
 def test_a_key_set_too_small_to_match_is_said_to_be(marked, keys):

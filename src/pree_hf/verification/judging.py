@@ -44,6 +44,8 @@ def judge(suspect: Suspect, key_sets: Sequence[KeySet], tries: int = 1, progress
     notes = [f"Not every question could be asked. {fault}" for fault in faults[:1]]
     if also := sorted({verdict.key_set for verdict in others if verdict.match}):
         notes.append(f"Other key sets match too: {', '.join(also)}.")
+    if not best and len(key_sets) > 1:
+        notes.append(f"That is the best of the {len(key_sets)} key sets tried.")
     if not best and (small := sorted({verdict.key_set for verdict in others if not verdict.conclusive})):
         notes.append(f"These key sets are too small ever to match: {', '.join(small)}.")
     return best.amend(*notes)
