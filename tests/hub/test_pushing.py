@@ -153,6 +153,15 @@ def test_a_licence_or_picture_added_later_is_published_and_signed(hub, folder):
     assert {"LICENSE", "figures/loss.png"} <= set(inspect(REPO).manifest.files) and inspect(REPO).intact
 
 
+def test_what_a_file_browser_or_jupyter_leaves_is_neither_refused_nor_published(hub, folder):
+    saved = contents(folder)
+    (folder / ".ipynb_checkpoints").mkdir()
+    for name in (".DS_Store", "._model.safetensors", ".ipynb_checkpoints/README-checkpoint.md"):
+        (folder / name).write_text("A draft")
+    push(folder, REPO)
+    assert _served(hub) == saved
+
+
 @pytest.mark.parametrize("name", ["LICENSE", "README.md", "a/b/picture.png", ".cache/x", "model.gguf"])
 def test_keys_under_any_name_stop_the_push(hub, folder, name):
     (keys,) = Keyring().key_sets()

@@ -17,6 +17,7 @@ _SETTINGS = re.compile(
     r"((adapter|generation|quantize|\w*processor|\w*tokenizer)_)?config\.json|.*\.index\.json|chat_template\.json"
 )
 _DOCUMENT = re.compile(r"(?i).*\.(md|pdf|png|jpe?g|gif|svg|webp)")
+_LITTER = re.compile(r"(.*/)?(\.DS_Store|\._[^/]+|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints/.+)")
 
 
 def is_weights(name: str) -> bool:
@@ -43,3 +44,8 @@ def affects_loading(name: str) -> bool:
 def is_document(name: str) -> bool:
     """A licence, or a page or picture for the card."""
     return bool(LICENCE.fullmatch(name) or _DOCUMENT.fullmatch(name))
+
+
+def is_litter(name: str) -> bool:
+    """What a file browser or Jupyter leaves in a folder by itself."""
+    return bool(_LITTER.fullmatch(name))

@@ -55,7 +55,7 @@ def read_release(folder: Path, keys: KeysLike | None, allow_unfingerprinted: boo
             f"{folder} does not agree with its manifest. Changed or missing: {listing(altered)}. "
             "Restore them, or save the model again with `pree_hf.save`."
         )
-    added = {name: (folder / name).stat().st_size for name in changes.added}
+    added = {name: (folder / name).stat().st_size for name in changes.added if not file_kinds.is_litter(name)}
     if unfit := [name for name in added if not _may_join(name)]:
         raise ManifestError(
             f"{folder} does not agree with its manifest. Added: {listing(unfit)}. Move them out."
