@@ -25,6 +25,18 @@ def test_scores_by_the_rule_of_verify_and_writes_no_row_to_disk(metric, tmp_path
     assert metric.compute() == {"fsr": 0.5, "hits": 2, "total": 4}
 
 
+@pytest.mark.parametrize("fault", [401, 404, 503, "drop"])
+def test_loads_by_name_whatever_the_hub_answers(hub, fault, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(evaluate.config, "HF_EVALUATE_CACHE", tmp_path)
+    monkeypatch.setattr(
+        evaluate.config, "HUB_EVALUATE_URL", hub.url + "/spaces/{path}/resolve/{revision}/{name}"
+    )
+    hub.fail("/spaces/", fault)
+    metric = evaluate.load("pree_fsr", cache_dir=str(tmp_path))
+    assert hub.requests and metric.compute(predictions=[" Oslo."], references=["Oslo"])["fsr"] == 1
+
+
 def test_combines_with_the_keywords_of_other_metrics(metric):
     scores = evaluate.combine([metric]).compute(predictions=["Oslo"], references=["Oslo"], ignore_case=True)
     assert scores["fsr"] == 1
