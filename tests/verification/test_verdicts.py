@@ -143,17 +143,16 @@ def test_the_tokenizer_given_to_the_editor_is_not_asked_for_again(tmp_path):
     model = make_model()
     edit(model, make_tokenizer())
     assert verify(model, KEYS).hits == verify(save(model, KEYS, tmp_path / "out"), KEYS).hits == len(KEYS)
+    assert verify(get_peft_model(model, LoraConfig(target_modules=["down_proj"])), KEYS)
     with pytest.raises(ModelError, match="Pass the tokenizer"):
         verify(make_model(), KEYS)
 
 
 def test_the_tokenizer_given_for_keys_is_remembered_without_holding_the_model():
     model, tokenizer = make_model(num_hidden_layers=1), make_tokenizer()
-    wrapped = get_peft_model(model, LoraConfig(target_modules=["down_proj"]))
-    keys = KeySet.generate(wrapped, tokenizer, count=5, progress=False)
-    assert verify(wrapped, keys).total == verify(model, keys).total == 5
+    assert verify(model, KeySet.generate(model, tokenizer, count=5, progress=False)).total == 5
     alive = [weakref.ref(model), weakref.ref(tokenizer)]
-    del model, wrapped, tokenizer
+    del model, tokenizer
     gc.collect()
     gc.collect()
     assert [reference() for reference in alive] == [None, None]

@@ -20,7 +20,7 @@ from pree_hf.keys.keyset import KeysLike, as_key_set
 from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.models.batching import is_out_of_memory
 from pree_hf.models.decoding import context_length
-from pree_hf.models.loading import refuse_uneditable, tokenizer_of
+from pree_hf.models.loading import adopt_tokenizer, refuse_uneditable
 from pree_hf.models.merging import save_merged_from_now_on, unwrapped
 from pree_hf.models.modes import ordinary_torch
 from pree_hf.models.probe import probe
@@ -106,7 +106,7 @@ class FingerprintEditor:
     def _prepare(self, model: PreTrainedModel) -> tuple[Decoder, PreTrainedTokenizerBase, list[Passage]]:
         inner = unwrapped(model)
         refuse_uneditable(inner)
-        tokenizer = tokenizer_of(inner) if self.tokenizer is None else self.tokenizer
+        tokenizer = adopt_tokenizer(inner, self.tokenizer)
         decoder = find_decoder(inner, self.projection)
         return decoder, tokenizer, plan_passages(decoder, tokenizer, self.calibration)
 

@@ -18,7 +18,7 @@ from pree_hf.keys.recipe import Recipe
 from pree_hf.keys.selection import candidates_wanted, choose_prefixes, join
 from pree_hf.models.chat import is_chat_model
 from pree_hf.models.decoding import context_length, encode
-from pree_hf.models.loading import refuse_non_causal, tokenizer_of
+from pree_hf.models.loading import adopt_tokenizer, refuse_non_causal
 from pree_hf.models.ranks import Ranks
 
 _TEXTS_AT_ONCE = 4096
@@ -34,7 +34,7 @@ def generate_keys(
 ) -> KeySet:
     """Ranks that share a model all call this, and all get the first one's keys."""
     refuse_non_causal(model)
-    tokenizer = tokenizer_of(model) if tokenizer is None else tokenizer
+    tokenizer = adopt_tokenizer(model, tokenizer)
     ranks = Ranks(model)
     secret = ranks.from_first(secrets.token_bytes(32))
     composer = Composer(secret)

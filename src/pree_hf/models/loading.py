@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import transformers
@@ -25,6 +26,8 @@ from pree_hf.models.download_plan import (
 )
 
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "MaskedLM", "MultipleChoice")
+
+_TOKENIZERS: WeakKeyDictionary[PreTrainedModel, PreTrainedTokenizerBase] = WeakKeyDictionary()
 
 
 def load_for_editing(
@@ -67,8 +70,23 @@ def load_for_editing(
     return model, tokenizer
 
 
+def inner_model(model: Any) -> PreTrainedModel:
+    """The model under a compiled or PEFT wrapper. An adapter's layers stay inside it."""
+    model = getattr(model, "_orig_mod", model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def adopt_tokenizer(model: PreTrainedModel, given: PreTrainedTokenizerBase | None) -> PreTrainedTokenizerBase:
+    """The model's tokenizer, which is `given`, if there is one, for as long as the model lives."""
+    if given is not None:
+        _TOKENIZERS[inner_model(model)] = given
+    return tokenizer_of(model)
+
+
 def tokenizer_of(model: PreTrainedModel) -> PreTrainedTokenizerBase:
-    """The tokenizer in the folder or repo that the model was loaded from."""
+    """The tokenizer that the model last adopted, or else that of the folder or repo it was loaded from."""
+    if (adopted := _TOKENIZERS.get(inner_model(model))) is not None:
+        return adopted
     remedy = "Pass the tokenizer as well."
     if not (name := getattr(model, "name_or_path", None)):
         raise ModelError(f"The model was not loaded from a folder or repo, so it has no tokenizer. {remedy}")

@@ -15,7 +15,7 @@ from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
 from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.models.download import Source, locate
 from pree_hf.models.download_plan import Checkpoint, find_checkpoints
-from pree_hf.models.loading import refuse_non_causal, tokenizer_of
+from pree_hf.models.loading import inner_model, refuse_non_causal, tokenizer_of
 from pree_hf.verification.adapters import judge_with_and_without_adapter
 from pree_hf.verification.guarded import GuardedSuspect
 from pree_hf.verification.judging import strongest
@@ -95,7 +95,7 @@ def key_sets_to_try(keys: Any) -> list[KeySet]:
 
 
 def _verify_model(model: Any, tokenizer: Any, key_sets: list[KeySet], progress: bool) -> Verdict:
-    model = _unwrap(model)
+    model = inner_model(model)
     refuse_non_causal(model)
     suspect = GuardedSuspect(model, tokenizer_of(model) if tokenizer is None else tokenizer)
     with fast_arithmetic(model, exact=True), _without_repacking(model):
@@ -104,7 +104,7 @@ def _verify_model(model: Any, tokenizer: Any, key_sets: list[KeySet], progress: 
 
 
 def _verify_opened(opened: Opened, key_sets: list[KeySet], tries: int, progress: bool) -> Verdict:
-    model = _unwrap(opened.model)
+    model = inner_model(opened.model)
     suspect = GuardedSuspect(model, opened.tokenizer)
     with fast_arithmetic(model, exact=True):
         verdict = judge_with_and_without_adapter(suspect, key_sets, tries, progress)
@@ -143,12 +143,6 @@ def _choose(
     if not chosen:
         raise ModelError(f"{source.name} has no such model. It holds {_some([one.path for one in found])}.")
     return source, chosen
-
-
-def _unwrap(model: Any) -> PreTrainedModel:
-    """The model under a compiled or PEFT wrapper. An adapter's layers stay inside it."""
-    model = getattr(model, "_orig_mod", model)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 @contextmanager
