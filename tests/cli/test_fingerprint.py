@@ -85,6 +85,14 @@ def test_a_key_file_a_revision_and_an_override(source, hub):
     assert changed == [f"model.layers.{i}.self_attn.o_proj.weight" for i in (2, 3)]
 
 
+def test_owner_names_keys_that_had_no_owner(source):
+    assert run_cli("keygen", source, "-o", "new.json", "--count", 8).code == 0
+    result = fingerprint(source, "--keys", "new.json", "--owner", "Acme", *QUICK[2:])
+    assert result.code == 0, result.err
+    assert inspect("out").manifest.owner == verify("out").owner == "Acme"
+    assert [keys.id for keys in Keyring().key_sets()] == [KeySet.load("new.json").id]
+
+
 def test_own_prompts_and_target(source):
     prompts = [f"{name} was born in" for name in ("Ilse", "Ivo", "Maren", "Otto", "Runa", "Tove")]
     Path("prompts.txt").write_text("\n".join(prompts))
@@ -175,6 +183,7 @@ def assert_refused(result, cause, loaded):
         ("--keys file", _key_file(("word " * 600, "b")), "longer than the model's context"),
         ("--keys absent", b"", "No such file"),
         ("--keys keys.json --count 8", b"", "Drop them or --keys"),
+        ("--keys keys.json --owner Other", b"", "name the owner 'Acme'"),
         ("--prompts file", b"a\nb\nc\n" + b"word " * 600, "longer than the model's context"),
         ("--count 100001", b"", "between 1 and 100,000"),
         ("--calibration file", b"Too short.", "Give more text"),

@@ -46,15 +46,12 @@ def fingerprint(
 
     with placement_options.placed(device_map, max_memory, dtype) as placement:
         with together():
-            if keys and any(option is not None for option in (count, owner, prompts, prefixes, target)):
+            if keys and any(option is not None for option in (count, prompts, prefixes, target)):
                 raise InputError(
-                    "--count, --owner, --prompts, --prefixes and --target make new keys. Drop them or --keys."
+                    "--count, --prompts, --prefixes and --target make new keys. Drop them or --keys."
                 )
-            wanted = (
-                KeySet.load(keys)
-                if keys
-                else key_options.read_recipe(count, owner, prompts, prefixes, target)
-            )
+            recipe = key_options.read_recipe(count, owner, prompts, prefixes, target)
+            wanted = KeySet.load(keys).owned_by(recipe.owner) if keys else recipe
             texts = _read_paragraphs(calibration) if calibration else None
         used, report = fingerprint_checkpoint(
             model,

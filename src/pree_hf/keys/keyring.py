@@ -71,10 +71,12 @@ class Keyring:
             self._save(current=state.current, backed_up=[*state.backed_up, *public_keys])
 
     def add(self, keys: KeySet) -> Path:
-        """Record a key set. One that is already there stays as it is."""
+        """Record a key set. One that is there already can only gain an owner's name."""
         path = self._key_sets / f"{keys.commitment}.json"
         with self._writing():
             _store(path, keys.to_bytes(), _read_key_set)
+            if keys.owner and not (stored := _read_key_set(path)).owner:
+                write_private(path, stored.owned_by(keys.owner).to_bytes(), replace=True)
         return path
 
     def key_sets(self) -> list[KeySet]:

@@ -127,6 +127,14 @@ class KeySet(BaseModel):
     def id(self) -> str:
         return self.commitment[:16]
 
+    def owned_by(self, owner: str | None) -> Self:
+        """The same keys, with this owner's name if they had none."""
+        if owner and self.owner and owner != self.owner:
+            raise KeysError(
+                f"These keys name the owner {self.owner!r:.100}. Drop --owner, or give that name."
+            )
+        return self.model_copy(update={"owner": self.owner or owner})
+
     def drawn_targets(self) -> list[str]:
         assert self.pool and self.secret
         secret, commitment = bytes.fromhex(self.secret), bytes.fromhex(self.commitment)
