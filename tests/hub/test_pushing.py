@@ -66,10 +66,12 @@ def test_a_name_without_its_owner_is_completed(hub, folder):
     assert push(folder, "model").url == f"{hub.url}/{REPO}"
 
 
-def test_a_dry_run_checks_the_folder_and_asks_the_hub_nothing(hub, folder):
+def test_a_dry_run_checks_the_folder_and_asks_the_hub_nothing(hub, folder, home, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN")
+    (home / "keyring" / "keyring.json").unlink()  # the record of backups
     result = run_cli("push", folder, REPO, "--dry-run", "--json")
     assert (result.code, result.json["hits"], result.json["files"]) == (0, 8, sorted(contents(folder)))
-    assert not hub.requests
+    assert "no backup" in result.err and not hub.requests
 
 
 def test_a_new_version_replaces_the_shards_of_the_last_in_the_same_commit(hub, folder, tmp_path):
