@@ -1,5 +1,7 @@
 """Errors whose messages name the cause and the way out, and never hold a secret."""
 
+from collections.abc import Sequence
+
 
 class PreeError(Exception):
     """Base of every error that this package raises on purpose."""
@@ -31,3 +33,9 @@ class HubError(PreeError):
 
 class PreeWarning(UserWarning):
     """The work goes on, but its result is weaker than the user may think."""
+
+
+def listing(names: Sequence[str]) -> str:
+    """The first few of some file names, for a message."""
+    shown = ", ".join(f"{name!r:.100}" for name in names[:8])
+    return shown + (f" and {len(names) - 8} more" if len(names) > 8 else "")

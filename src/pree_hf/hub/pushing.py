@@ -8,11 +8,11 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo
 
-from pree_hf.errors import FingerprintError, HubError, InputError, KeysError, PreeError, PreeWarning
+from pree_hf.errors import FingerprintError, HubError, InputError, KeysError, PreeError, PreeWarning, listing
 from pree_hf.hub import file_kinds
 from pree_hf.hub.card import CARD_NAME, decode_card, prefer_published, with_disclosure
 from pree_hf.hub.history import download, remote_digest, unfingerprinted_weights
-from pree_hf.hub.release import GO_ON, Release, listing, read_release
+from pree_hf.hub.release import GO_ON, Release, read_release
 from pree_hf.hub.saving import require_fingerprint
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeysLike

@@ -2,11 +2,11 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pree_hf.errors import HubError, InputError, KeysError, ManifestError, PreeWarning
+from pree_hf.errors import HubError, InputError, KeysError, ManifestError, PreeWarning, listing
 from pree_hf.hub import file_kinds
 from pree_hf.hub.card import CARD_NAME, decode_card
 from pree_hf.hub.secret_scan import SecretScanner
@@ -74,11 +74,6 @@ def read_release(folder: Path, keys: KeysLike | None, allow_unfingerprinted: boo
     card = decode_card((folder / CARD_NAME).read_bytes(), folder) if (folder / CARD_NAME).is_file() else ""
     files = manifest.files | {name: digest_file(folder / name) for name in added}
     return Release(folder, _signed_here(manifest, keys, keyring), keys, card, files)
-
-
-def listing(names: Sequence[str]) -> str:
-    shown = ", ".join(f"{name!r:.100}" for name in names[:5])
-    return shown + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def _signed_here(manifest: Manifest, keys: KeySet, keyring: Keyring) -> Manifest:

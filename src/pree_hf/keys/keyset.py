@@ -20,6 +20,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 
 from pree_hf.errors import KeysError, PreeWarning
 from pree_hf.keys import draw, matching
+from pree_hf.keys.documents import Hex32
 from pree_hf.keys.evidence import ASSUMED_CHANCE, MATCH_LOG10_P
 from pree_hf.storage import write_private
 
@@ -30,7 +31,6 @@ FORMAT_VERSION = 1
 MAX_KEYS = 100_000
 MAX_FILE_BYTES = 128 * 2**20
 
-Hex32 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Text = Annotated[str, StringConstraints(pattern=r"\S")]
 
 # Any constraint makes pydantic encode a string, and so refuse a lone surrogate, which no file can hold.

@@ -99,7 +99,7 @@ class Manifest(Document):
 
 def signer_for(keys: KeySet, keyring: Keyring, earlier: Manifest | None = None) -> Identity:
     """The keys' own identity. Where that is absent, the one that signed them earlier, or the current one."""
-    wanted = filter(None, [keys.public_key, earlier and earlier.public_key])
+    wanted = filter(None, [keys.public_key, earlier.public_key if earlier else None])
     return next(filter(None, map(keyring.find_identity, wanted)), None) or keyring.identity()
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pree_hf.errors import ModelError
+from pree_hf.keys.published_files import file_within
 from pree_hf.models.download_plan import ADAPTER_CONFIG, TOKENIZER_FILES, Checkpoint
 
 MAX_COUNT = 4096
@@ -80,12 +81,8 @@ def stage_adapter_settings(checkpoint: Checkpoint, stage: Path) -> None:
 
 
 def _contained(path: Path, checkpoint: Checkpoint) -> Path:
-    target, root = path.resolve(), checkpoint.source.folder
-    if root is None or target.is_relative_to(root := root.resolve()):
-        return target
-    # In the Hub's cache every file is a link, made by the client and not by the suspect.
-    repo = next((parent.parent for parent in root.parents if parent.name == "snapshots"), None)
-    if repo and path.is_symlink() and (path.parent / path.readlink()).parent.resolve() == repo / "blobs":
+    root = checkpoint.source.folder
+    if target := (file_within(root, path.relative_to(root).as_posix()) if root else path.resolve()):
         return target
     raise ModelError(f"Its {path.name} is a link that leaves its folder. Copy the file in if you trust it.")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from pree_hf.errors import InputError, KeysError, ModelError
+from pree_hf.errors import InputError, KeysError, ModelError, listing
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
 from pree_hf.models.arithmetic import fast_arithmetic
@@ -79,10 +79,10 @@ def verify(
     if len(tried) < len(checkpoints):
         raise ModelError(
             f"{source.name} holds {len(checkpoints)} models, and the first, {tried[0].path}, is no match. "
-            f"Choose with --subfolder or --gguf-file among {_some([one.path for one in checkpoints])}."
+            f"Choose with --subfolder or --gguf-file among {listing([one.path for one in checkpoints])}."
         )
     unread = sorted(name for name in source.files - source.fetched if name.endswith(_WEIGHT_SUFFIXES))
-    return strongest(verdicts).amend(*([f"These files were not read: {_some(unread)}."] if unread else []))
+    return strongest(verdicts).amend(*([f"These files were not read: {listing(unread)}."] if unread else []))
 
 
 def key_sets_to_try(keys: Any) -> list[KeySet]:
@@ -141,7 +141,7 @@ def _choose(
         # llama.cpp keeps a vision tower in a GGUF file of its own.
         chosen = [one for one in found if not one.filename.startswith("mmproj")] or found
     if not chosen:
-        raise ModelError(f"{source.name} has no such model. It holds {_some([one.path for one in found])}.")
+        raise ModelError(f"{source.name} has no such model. It holds {listing([one.path for one in found])}.")
     return source, chosen
 
 
@@ -158,8 +158,3 @@ def _without_repacking(model: PreTrainedModel) -> Iterator[None]:
     finally:
         for layer in layers:
             layer.support_avx512bf16_for_cpu = True
-
-
-def _some(names: Sequence[str]) -> str:
-    shown = ", ".join(f"{name!r:.100}" for name in names[:8])
-    return shown + (f" and {len(names) - 8} more" if len(names) > 8 else "")
