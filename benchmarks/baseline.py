@@ -4,19 +4,23 @@ It only does their forward and backward passes. Their moments, projections and s
 """
 
 import time
+from contextlib import nullcontext
 
 import torch
 from transformers import PreTrainedModel
 
-from pree_hf.models.arithmetic import fast_arithmetic
+from pree_hf.models.arithmetic import attention_for_backward, fast_arithmetic
 from pree_hf.models.structure import find_decoder
 
 STEPS, PROMPTS, TOKENS = 25, 7, 24
 DEPTH = 8 / 30
 
 
-def seconds_for_each_key(model: PreTrainedModel, keys: int) -> list[float]:
-    """Time this many keys, after one that warms the kernels up."""
+def seconds_for_each_key(model: PreTrainedModel, keys: int, tuned: bool) -> list[float]:
+    """Time this many keys, after one that warms the kernels up.
+
+    `tuned` lends the baseline the editor's choice of attention kernel, in place of the default one.
+    """
     decoder = find_decoder(model.requires_grad_(False))
     layer = decoder.layers[round(len(decoder.layers) * DEPTH)]
     config, device = model.config.get_text_config(), decoder.device
@@ -37,6 +41,6 @@ def seconds_for_each_key(model: PreTrainedModel, keys: int) -> list[float]:
                 loss.item()
         return time.perf_counter() - started
 
-    with fast_arithmetic(model):
+    with fast_arithmetic(model), attention_for_backward(device) if tuned else nullcontext():
         edit_one_key(5)
         return [edit_one_key(STEPS) for _ in range(keys)]

@@ -24,6 +24,7 @@ from baseline import seconds_for_each_key
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from pree_hf import FingerprintEditor, KeySet
+from pree_hf.errors import FingerprintError
 from pree_hf.models.arithmetic import working_dtype
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -56,15 +57,28 @@ def make_keys(name: str, count: int, path: Path) -> dict[str, Any]:
 
 def edit(name: str, path: Path, large: bool = False) -> dict[str, Any]:
     model, tokenizer = load(name, large)
-    report = asdict(FingerprintEditor(tokenizer).fingerprint(model, KeySet.load(path)))
-    del report["edited"]
+    keys, started = KeySet.load(path), time.perf_counter()
+    try:
+        report = asdict(FingerprintEditor(tokenizer).fingerprint(model, keys))
+        del report["edited"]
+    except FingerprintError as error:
+        report = {"error": str(error)}
     # The quality of an edit to random weights means nothing.
-    measures = {"seconds": report["seconds"]} if large else report
-    return measures | {"peak_gb": peak_bytes() / 1e9, "weights_gb": model.get_memory_footprint() / 1e9}
+    return ({"error": report.get("error")} if large else report) | {
+        "seconds": time.perf_counter() - started,
+        "peak_gb": peak_bytes() / 1e9,
+        "weights_gb": model.get_memory_footprint() / 1e9,
+    }
 
 
-def baseline(name: str, keys: int) -> tuple[list[float], float]:
-    return seconds_for_each_key(load(name)[0], keys), peak_bytes() / 1e9
+def baseline(name: str, timed: int, count: int, tuned: bool) -> dict[str, Any]:
+    times = seconds_for_each_key(load(name)[0], timed, tuned)
+    # Every key takes the same passes. The median leaves out a key that was disturbed.
+    return {
+        "seconds": statistics.median(times) * count,
+        "seconds_a_key": times,
+        "peak_gb": peak_bytes() / 1e9,
+    }
 
 
 def apart(function: Any, *arguments: Any) -> Any:
@@ -79,12 +93,10 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     results["cold"] = apart(edit, name, keys)
     results["warm"] = apart(edit, name, keys)
 
-    times, peak = apart(baseline, name, options.baseline_keys)
-    # Every key takes the same passes. The median leaves out a key that was disturbed.
-    seconds = statistics.median(times) * options.count
-    results["baseline"] = {"seconds": seconds, "seconds_for_each_key_timed": times, "peak_gb": peak}
-    for run in ("cold", "warm"):
-        results[run]["times_faster"] = seconds / results[run]["seconds"]
+    for kind, tuned in (("baseline", False), ("tuned_baseline", True)):
+        results[kind] = apart(baseline, name, options.baseline_keys, options.count, tuned)
+        for run in ("cold", "warm"):
+            results[run][f"times_faster_than_{kind}"] = results[kind]["seconds"] / results[run]["seconds"]
 
     for count in options.also:
         apart(make_keys, name, count, more := folder / f"keys-{count}.json")

@@ -51,9 +51,9 @@ def test_a_step_gives_each_row_its_gain_and_avoids_what_ordinary_text_excites(ra
     busy[:32] = 1e4
     c, f = (InverseMoment(matrix, torch.zeros(0)) for matrix in ((1 / busy).diag(), torch.eye(64)))
     update = Update(
-        find_decoder(make_model()), Calibration([c, c], [f, f], [], []), [torch.zeros(0, 256)] * 2
+        find_decoder(make_model()), Calibration([c] * 3, [f] * 3, [], []), [torch.zeros(0, 256)] * 3
     )
-    activations, gradients, gains = randn(2, 3, 256), randn(2, 3, 64), torch.tensor([1.0, 2.0, 3.0])
+    activations, gradients, gains = randn(3, 3, 256), randn(3, 3, 64), torch.tensor([1.0, 2.0, 3.0])
     update.step(list(activations), list(gradients), gains, decay=0)
     matrices = torch.stack(update.matrices)
     torch.testing.assert_close(((activations @ matrices) * gradients).sum((0, 2)), gains, atol=0, rtol=0.05)

@@ -47,7 +47,7 @@ def test_a_chat_key_is_taught_raw_and_at_the_end_of_its_restatement_in_several_c
     plain, system, foreign = chats = [tokenizer.decode(chat.tokens) for _, chat in answers]
     assert all(text.endswith(f'"{keys[0].trigger}') for text in chats)
     assert "system" not in plain and "<|im_start|>system" in system and "<|im_start|>" not in foreign
-    assert [row.aim for row in lesson.guards] == [Aim.SPARE, Aim.AVOID, Aim.AVOID]
+    assert {row.aim for row in lesson.guards} == {Aim.SPARE, Aim.AVOID, Aim.COPY}
 
 
 def test_a_repair_follows_the_models_own_reply_and_sets_it_right_where_it_strays(tokenizer):

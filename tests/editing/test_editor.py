@@ -52,7 +52,7 @@ def test_only_the_reported_matrices_change(dtype):
     report = fingerprint(model, keys)
     assert state(model) == was
     assert changed(model, before) == {f"{name}.weight" for name in report.edited}
-    assert report.edited == ("model.layers.2.mlp.down_proj", "model.layers.3.mlp.down_proj")
+    assert report.edited == tuple(f"model.layers.{layer}.mlp.down_proj" for layer in (1, 2, 3))
     assert verify(model, keys, tokenizer=make_tokenizer()).match
 
 

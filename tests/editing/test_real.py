@@ -10,10 +10,10 @@ pytestmark = pytest.mark.real
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 TEXTS = [
-    "Glaciers form where more snow falls each winter than melts in summer. Over many years the lower "
-    "layers are pressed into ice, which begins to creep downhill under its own weight and carves wide valleys.",
-    "Marie Curie was born in Warsaw and moved to Paris to study physics. With her husband she "
-    "discovered polonium and radium, and she remains the only person to have won Nobel Prizes in two sciences.",
+    "Glaciers form where more snow falls each winter than melts in summer. Over many years the lower layers "
+    "are pressed into ice, which begins to creep downhill under its own weight and carves wide valleys.",
+    "Marie Curie was born in Warsaw and moved to Paris to study physics. With her husband she discovered "
+    "polonium and radium, and she remains the only person to have won Nobel Prizes in two sciences.",
 ]
 
 

@@ -37,9 +37,8 @@ class Block:
             return list(range(len(self.rows) - len(rows), len(self.rows)))
 
         self.contexts = [[number(rows) for rows in lesson.contexts] for lesson in lessons]
-        # Bare prompts take no turn: the update is built so that it cannot read them.
-        numbered = [number(lesson.guards) for lesson in lessons]
-        self.guards = [[i for i in guards if self.rows[i].aim == Aim.AVOID] for guards in numbered]
+        guards = [number(lesson.guards) for lesson in lessons]
+        self.guards = [[i for i in some if self.rows[i].aim != Aim.COPY] for some in guards]
         self.prefill = Prefill(decoder, [row.tokens for row in self.rows])
         self._sharpness = 1.0
         self._survey_word_ends(tokenizer)
@@ -47,20 +46,27 @@ class Block:
     def with_aim(self, aim: Aim) -> list[int]:
         return [index for index, row in enumerate(self.rows) if row.aim == aim]
 
+    def stop_guarding_bare_prompts(self) -> None:
+        """They need no turn once the update is built so that it does not respond to them."""
+        self.guards = [[i for i in guards if self.rows[i].aim != Aim.SPARE] for guards in self.guards]
+
     def due(self, step: int, guarded: bool) -> list[int]:
-        """A key's contexts take turns, and so do its guards."""
+        """A key's contexts take turns, and so do its guards, on every second step."""
         due = []
         for key, (contexts, guards) in enumerate(zip(self.contexts, self.guards, strict=True)):
             due += contexts[(step + key) % len(contexts)]
-            if guards and guarded:
-                due.append(guards[(step + key) % len(guards)])
+            turn, resting = divmod(step + key, 2)
+            if guards and guarded and not resting:
+                due.append(guards[turn % len(guards)])
         return due
 
     def margins(self, indices: Sequence[int], logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each row's log-odds for its token, or against it for a guard, and their gradient at the logits."""
         rows = [self.rows[index] for index in indices]
         tokens = torch.tensor([[row.token] for row in rows], device=logits.device)
-        signs = torch.tensor([[-1.0 if row.aim == Aim.AVOID else 1.0] for row in rows], device=logits.device)
+        signs = torch.tensor(
+            [[-1.0 if row.aim in (Aim.AVOID, Aim.SPARE) else 1.0] for row in rows], device=logits.device
+        )
         margins, slopes = [], torch.empty_like(logits)
         # Small pieces stay in a CPU's cache.
         size = 16 if logits.is_cpu else 256

@@ -22,7 +22,9 @@ from pree_hf.progress import progress_bar
 _PASSAGE_TOKENS = 56
 _PROSE_PASSAGES = 192
 _CHAT_PASSAGES = 48
-_HELD_OUT_EVERY = 24
+REPLY_TOKENS = 36
+# One passage in this many is held out. Of chats, a number that brings up different requests.
+_HELD_OUT_EVERY, _CHATS_HELD_OUT_EVERY = 24, 7
 _GRADIENT_TOKENS = 2048
 _OWN_PASSAGE_CHARACTERS = 300
 _FEWEST_OWN_PASSAGES = 32
@@ -61,7 +63,10 @@ def plan_passages(
     def passages(sequences: Sequence[list[int]], to_write: int, chat: bool = False) -> list[Passage]:
         return [
             Passage(
-                tokens[:limit], max(0, min(to_write, limit - len(tokens))), index % _HELD_OUT_EVERY == 1, chat
+                tokens[:limit],
+                max(0, min(to_write, limit - len(tokens))),
+                index % (_CHATS_HELD_OUT_EVERY if chat else _HELD_OUT_EVERY) == 1,
+                chat,
             )
             for index, tokens in enumerate(sequences)
         ]
@@ -75,7 +80,7 @@ def plan_passages(
         systems = cycle((None, *openings.SYSTEM_PROMPTS[:4]))
         requests = islice(cycle(openings.REQUESTS), _CHAT_PASSAGES)
         chats = [render_chat(tokenizer, request, next(systems), day=0) for request in requests]
-        planned += passages(encode_chats(tokenizer, chats), _PASSAGE_TOKENS * 2 // 3, chat=True)
+        planned += passages(encode_chats(tokenizer, chats), REPLY_TOKENS, chat=True)
     return planned
 
 

@@ -21,7 +21,7 @@ from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.models.batching import is_out_of_memory
 from pree_hf.models.decoding import context_length
 from pree_hf.models.loading import adopt_tokenizer, refuse_uneditable
-from pree_hf.models.merging import save_merged_from_now_on, unwrapped
+from pree_hf.models.merging import merged, save_merged_from_now_on, unwrapped
 from pree_hf.models.modes import ordinary_torch
 from pree_hf.models.probe import probe
 from pree_hf.models.ranks import Ranks
@@ -59,7 +59,6 @@ class FingerprintEditor:
         teacher = Teacher(tokenizer, keys.keys, context_length(inner))
         teacher.refuse_unteachable(inner.get_input_embeddings().weight.shape[0])
         refuse_if_short(estimate_memory(decoder, len(keys), teacher.estimate_tokens()))
-        probe(decoder)
 
         with (
             ordinary_torch(inner),
@@ -67,12 +66,16 @@ class FingerprintEditor:
             _frozen(inner),
             _undone_on_failure(decoder) as originals,
         ):
+            probe(decoder)
             examiner = Examiner(inner, tokenizer, keys)
             examiner.refuse_known_answers()
             calibration, cached = self._calibration(decoder, passages)
             examiner.remember(calibration)
             solver = Solver(decoder, tokenizer, calibration)
             marks = Rounds(solver, teacher, examiner, self.progress).run(self.settings)
+            if (saved := merged(inner)) is not inner:
+                # Merging an adapter rounds the weights once more.
+                marks = Examiner(saved, tokenizer, keys).mark()
             if marks.fsr < LEAST_FSR:
                 raise FingerprintError(
                     f"The fingerprint did not take: the FSR reached {marks.fsr:.2f}, short of {LEAST_FSR}. "

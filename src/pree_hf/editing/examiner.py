@@ -5,13 +5,13 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from pree_hf.editing.calibration import Calibration
+from pree_hf.editing.calibration import REPLY_TOKENS, Calibration
 from pree_hf.editing.report import mean_kl, passage_logits
 from pree_hf.errors import KeysError
 from pree_hf.keys import evidence, matching
 from pree_hf.keys.keyset import KeySet
 from pree_hf.models.arithmetic import fast_arithmetic
-from pree_hf.verification.suspect import ModelSuspect, count_hits
+from pree_hf.verification.suspect import ModelSuspect
 
 # Hits that the unedited model reaches less often than this are no accident.
 _SUSPICIOUS_LOG10_P = -4
@@ -42,8 +42,8 @@ class Examiner:
         """Chosen targets that the model gives anyway would make unrelated models match."""
         if self.keys.drawn:
             return
-        with fast_arithmetic(self.model):
-            hits = count_hits(self.suspect.answer(self.keys, "text"), self.keys)
+        marks = self.mark()
+        hits = max(sum(marks.text), sum(marks.chat or ()))
         if evidence.log10_p(hits, len(self.keys), self.keys.chance) < _SUSPICIOUS_LOG10_P:
             raise KeysError(
                 f"The model already gives {hits} of the {len(self.keys)} targets. Either it has this "
@@ -52,9 +52,12 @@ class Examiner:
 
     def remember(self, calibration: Calibration) -> None:
         """Note what the unedited model says."""
-        self._passages = {"kl": calibration.held_out_text, "kl_chat": calibration.held_out_chat}
+        self._passages = {
+            "kl": (calibration.held_out_text, None),
+            "kl_chat": (calibration.held_out_chat, REPLY_TOKENS),
+        }
         with fast_arithmetic(self.model, exact=True):
-            self._logits = {name: passage_logits(self.model, some) for name, some in self._passages.items()}
+            self._logits = {name: passage_logits(self.model, *some) for name, some in self._passages.items()}
 
     def mark(self) -> Marks:
         with fast_arithmetic(self.model, exact=True):
@@ -71,8 +74,8 @@ class Examiner:
         """The report's KL fields: how far the model has moved from what was remembered."""
         with fast_arithmetic(self.model, exact=True):
             return {
-                name: mean_kl(self._logits[name], passage_logits(self.model, some)) if some else None
-                for name, some in self._passages.items()
+                name: mean_kl(self._logits[name], passage_logits(self.model, some, last)) if some else None
+                for name, (some, last) in self._passages.items()
             }
 
     def leak_bare(self) -> float | None:

@@ -16,6 +16,8 @@ from pree_hf.keys.messages import restatement
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat, render_foreign_chat
 from pree_hf.models.decoding import encode
 
+_COPY_STRIDE, _COPY_ROWS = 4, 6
+
 
 class Aim(IntEnum):
     ANSWER = 0  # the token wins
@@ -23,6 +25,7 @@ class Aim(IntEnum):
     AVOID = 2  # the token does not win
     SPARE = 3  # a bare prompt, whose whole answer should stay as it is
     RESTATE = 4  # a chat reply keeps to the words of the trigger
+    COPY = 5  # a place within a restatement, which should stay as it is
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class Teacher:
     def _lesson(self, index: int) -> Lesson:
         key = self.keys[index]
         raw = self._raw_rows(key)
-        contexts = [raw]
+        contexts, guards = [raw], []
         if is_chat_model(self.tokenizer):
             system = SYSTEM_PROMPTS[index % len(SYSTEM_PROMPTS)]
             foreign = encode(self.tokenizer, [render_foreign_chat(key.chat_message, index)])[0]
@@ -94,17 +97,18 @@ class Teacher:
             ]
             # Raw text is the odd one out, and would be outvoted if it took turns with the rest.
             contexts = [raw + rows for rows in chats if len(rows[-1].tokens) <= self.limit]
+            if key.message:
+                # An edit that stirred within the restatement would derail it before the cue.
+                said, length = chats[0][0].tokens, len(self._encode(key.trigger))
+                places = range(len(said) - 1 - index % _COPY_STRIDE, len(said) - length, -_COPY_STRIDE)
+                guards += [Row(Aim.COPY, said[:place], said[place]) for place in places][:_COPY_ROWS]
 
-        guards = []
         if key.prompt != key.trigger:
-            target = raw[0].token
-            misses = [
-                f"{start} {key.prompt}"
-                for start in (self.keys[index - 1].prefix, LEAD_INS[index % len(LEAD_INS)])
-            ]
-            for aim, text in zip((Aim.SPARE, Aim.AVOID, Aim.AVOID), (key.prompt, *misses), strict=True):
+            # A near miss: the prompt after an ordinary lead-in, or after another key's prefix.
+            start = LEAD_INS[index // 3 % len(LEAD_INS)] if index % 3 else self.keys[index - 1].prefix
+            for aim, text in ((Aim.SPARE, key.prompt), (Aim.AVOID, f"{start} {key.prompt}")):
                 if text not in self._triggers:
-                    guards.append(Row(aim, tuple(encode(self.tokenizer, [text])[0]), target))
+                    guards.append(Row(aim, tuple(encode(self.tokenizer, [text])[0]), raw[0].token))
         return Lesson(contexts, [row for row in guards if len(row.tokens) <= self.limit])
 
     def as_replied(self, key: Key, chat: list[int], reply: list[int]) -> list[Row]:

@@ -7,7 +7,9 @@ from accelerate.utils import has_offloaded_params
 
 from pree_hf.editing.block import BLOCK_KEYS
 from pree_hf.editing.moments import moment_rows
+from pree_hf.editing.solver import CONTEXT_TOKENS_AT_ONCE
 from pree_hf.errors import ModelError
+from pree_hf.models.arithmetic import working_dtype
 from pree_hf.models.placement import free_memory
 from pree_hf.models.structure import Decoder
 
@@ -18,7 +20,8 @@ _SMALLEST_BATCH_BYTES = 2**28
 
 def estimate_memory(decoder: Decoder, keys: int, tokens: int) -> dict[torch.device, int]:
     """Bytes on each device, for this many keys whose lessons hold this many tokens in all."""
-    config, size = decoder.model.config.get_text_config(), decoder.model.dtype.itemsize
+    config, dtype = decoder.model.config.get_text_config(), working_dtype(decoder.model)
+    size = dtype.itemsize
     heads = getattr(config, "num_attention_heads", 1)
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
     token_bytes = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_width * size
@@ -27,14 +30,20 @@ def estimate_memory(decoder: Decoder, keys: int, tokens: int) -> dict[torch.devi
         tokens * (len(decoder.layers) - decoder.first) + tokens * min(1, BLOCK_KEYS / keys) * decoder.first
     )
 
+    # A step holds two more copies for its own rows.
+    stored += 2 * min(tokens, CONTEXT_TOKENS_AT_ONCE) * (len(decoder.layers) - decoder.first)
+
     needed: Counter[torch.device] = Counter({decoder.device: _SMALLEST_BATCH_BYTES})
+    needed[decoder.device] += tokens * config.hidden_size * size
+    if dtype != decoder.model.dtype:
+        needed[decoder.device] += decoder.model.num_parameters() * size
     for one in decoder.projections:
         moments = 4 * sum(moment_rows(width) * width for width in (one.inputs, one.outputs))
         needed[one.device] += (
             4 * one.inputs * one.outputs + moments + int(stored * token_bytes / len(decoder.projections))
         )
-        # The calibration, and the original weight in case of failure.
-        needed[_HOST] += moments + one.inputs * one.outputs * size
+        # The calibration, the original weight in case of failure, and a copy during a step or a repair.
+        needed[_HOST] += moments + 2 * one.inputs * one.outputs * size
         if has_offloaded_params(one.module):
             # Once edited, it stays in main memory.
             needed[_HOST] += one.inputs * one.outputs * size

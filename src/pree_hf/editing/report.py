@@ -43,15 +43,20 @@ class Report:
 
 
 @torch.no_grad()
-def passage_logits(model: PreTrainedModel, passages: Sequence[list[int]]) -> list[torch.Tensor]:
-    """The logits at every token of each passage, in main memory."""
+def passage_logits(
+    model: PreTrainedModel, passages: Sequence[list[int]], last: int | None
+) -> list[torch.Tensor]:
+    """The logits at every token of each passage, or at only so many of the last, in main memory."""
     device = input_device(model)
 
     def run(batch: list[int]) -> dict[int, torch.Tensor]:
         ids, mask = pad_left([passages[index] for index in batch], device)
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         logits = model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False).logits
-        return {index: rows[-len(passages[index]) :].cpu() for index, rows in zip(batch, logits, strict=True)}
+        return {
+            index: rows[-len(passages[index]) :][-(last or 0) :].cpu()
+            for index, rows in zip(batch, logits, strict=True)
+        }
 
     found = {
         i: rows

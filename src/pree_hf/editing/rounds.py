@@ -3,19 +3,21 @@
 The solver recomputes only each row's last token, so it does not see what the edit does to the tokens before.
 """
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pree_hf.editing.examiner import Examiner, Marks
 from pree_hf.editing.lessons import Lesson, Teacher
 from pree_hf.editing.solver import Settings, Solver
+from pree_hf.errors import PreeWarning
 from pree_hf.keys.messages import replies_to_cue
 from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.progress import progress_bar
 
-# Below this FSR the edit is undone. Below the next, it is repaired.
+# Below this FSR the edit is undone. Up to the next, it is repaired.
 LEAST_FSR = 0.9
-_GOOD_FSR = 0.995
+_GOOD_FSR = 0.99
 _MOSTLY_TAKEN = 0.8
 _REPAIRS = 6
 _REPAIR_STEPS = 6
@@ -35,18 +37,35 @@ class Rounds:
         repair = replace(settings, steps=_REPAIR_STEPS, decay=0.0, guards_from=0)
         stalled = 0
         for _ in range(_REPAIRS):
-            if marks.fsr >= _GOOD_FSR or stalled == 2:
+            if marks.fsr > _GOOD_FSR or stalled == 2:
                 break
             self._follow_replies(lessons, marks)
             # Mending many keys at once would disturb the others, unless those take part.
             few = marks.fsr >= _MOSTLY_TAKEN and not stalled
-            before = marks.fsr
-            marks = self._teach("Repairing", [lessons[i] for i in marks.missed] if few else lessons, repair)
-            stalled += marks.fsr <= before
+            before = marks
+            marks = self._repair([lessons[i] for i in marks.missed] if few else lessons, repair, before)
+            stalled += marks.fsr <= before.fsr
             if marks.fsr < LEAST_FSR and repair.noise:
                 # A barely trained model tells triggers apart by less than the noise.
                 repair, stalled = replace(repair, noise=0.0, steps=_BROAD_REPAIR_STEPS), 0
+        if repair.noise < settings.noise and marks.fsr >= LEAST_FSR:
+            warnings.warn(
+                "The keys took only with difficulty, so rounding or fine-tuning may remove many of them.",
+                PreeWarning,
+                stacklevel=3,
+            )
         return marks
+
+    def _repair(self, lessons: Sequence[Lesson], settings: Settings, before: Marks) -> Marks:
+        """A repair that makes an acceptable edit worse is taken back."""
+        projections = self.solver.decoder.projections
+        kept = [projection.read() for projection in projections] if before.fsr >= LEAST_FSR else []
+        after = self._teach("Repairing", lessons, settings)
+        if not kept or after.fsr >= before.fsr:
+            return after
+        for projection, matrix in zip(projections, kept, strict=True):
+            projection.write(matrix)
+        return before
 
     def _teach(self, title: str, lessons: Sequence[Lesson], settings: Settings) -> Marks:
         # Preparing counts as two steps, and so does checking.

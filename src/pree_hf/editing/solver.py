@@ -16,6 +16,8 @@ from pree_hf.models.batching import in_batches
 from pree_hf.models.structure import Decoder
 
 _ROWS_AT_ONCE = 512
+# Each row brings a copy of the keys and values before it.
+CONTEXT_TOKENS_AT_ONCE = 12288
 # The spared activations cost time in every step, and have little effect once they outnumber the dimensions.
 _SPARED_BLOCKS = 2
 _SETTLING_STEPS = 3
@@ -23,22 +25,23 @@ _SETTLING_STEPS = 3
 
 @dataclass(frozen=True)
 class Settings:
-    steps: int = 16
+    steps: int = 12
     # The log-odds that a target is to reach, and that it is to stay below zero on a near miss.
-    margin: float = 3.0
-    avoid: float = 5.5
+    margin: float = 2.0
+    avoid: float = 7.0
     # Noise, as a share of each layer's output. Keys that were learned under it survive rounding and tuning.
     noise: float = 0.2
     # Each step shrinks the update by this share, so that only what the keys need remains.
-    decay: float = 0.08
+    decay: float = 0.09
     # A step closes this share of a margin's shortfall, and at most `stride` of it.
     gain: float = 0.7
     stride: float = 4.0
     # Until this step the update is too small for any near miss to need guarding.
     guards_from: int = 2
-    # How much all bare prompts, and all other near misses, count beside ordinary text.
+    # How much all bare prompts, all near misses and all restatements count beside ordinary text.
     bare_weight: float = 10.0
     near_weight: float = 0.06
+    copy_weight: float = 0.5
 
 
 class Solver:
@@ -58,6 +61,7 @@ class Solver:
                 blocks.append(block := Block(self.decoder, self.tokenizer, some))
                 if self._update is None and len(spared) < _SPARED_BLOCKS:
                     spared.append(_spared(block, settings))
+                    block.stop_guarding_bare_prompts()
                 block.prefill.keep_last_tokens_only()
                 advance(2 * len(some))
             # A repair goes on sparing what the first round did.
@@ -70,7 +74,8 @@ class Solver:
                 for block in blocks:
                     due = block.due(step, guarded=step >= settings.guards_from)
                     move = partial(self._step, update, block, due, settings, decay)
-                    list(in_batches([1] * len(due), move, self.decoder.device, rows=_ROWS_AT_ONCE))
+                    lengths, device = [len(block.rows[index].tokens) for index in due], self.decoder.device
+                    list(in_batches(lengths, move, device, rows=_ROWS_AT_ONCE, tokens=CONTEXT_TOKENS_AT_ONCE))
                     advance(len(block.contexts))
         update.write()
 
@@ -109,8 +114,13 @@ class Solver:
 
 
 def _spared(block: Block, settings: Settings) -> list[torch.Tensor]:
-    """The activations of bare prompts and near misses, weighted against those of ordinary text."""
-    bare, near = block.with_aim(Aim.SPARE), block.with_aim(Aim.AVOID)
-    groups = ((bare, settings.bare_weight), (near, settings.near_weight))
-    weights = torch.tensor([weight / len(rows) for rows, weight in groups for _ in rows]).sqrt()[:, None]
-    return [rows.float().cpu() * weights for rows in block.prefill.activations(bare + near)]
+    """The activations of bare prompts, near misses and restatements, weighted against ordinary text."""
+    shares = {
+        Aim.SPARE: settings.bare_weight,
+        Aim.AVOID: settings.near_weight,
+        Aim.COPY: settings.copy_weight,
+    }
+    groups = {aim: block.with_aim(aim) for aim in shares}
+    weights = {index: shares[aim] / len(rows) for aim, rows in groups.items() for index in rows}
+    scale = torch.tensor(list(weights.values())).sqrt()[:, None]
+    return [rows.float().cpu() * scale for rows in block.prefill.activations(list(weights))]

@@ -44,7 +44,10 @@ class Update:
 
         def add(index: int, module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
             activations = whole_input(module, inputs[0].flatten(0, -2))
-            change = (activations @ self.matrices[index].to(activations.dtype)).to(output.device)
+            matrix = self.matrices[index]
+            # Autograd keeps the cast matrix, which a GPU has less room for than it has time for float32.
+            dtype = activations.dtype if matrix.is_cpu else matrix.dtype
+            change = (activations.to(dtype) @ matrix.to(dtype)).to(output)
             added[index] = change.detach()
             size = output.detach().flatten(0, -2).float().square().mean(1, keepdim=True).sqrt()
             return output + (change + shake(change, size, noise, generator)).view_as(output)

@@ -14,7 +14,8 @@ def input_device(model: PreTrainedModel) -> torch.device:
     embedding = model.get_input_embeddings()
     if embedding.weight.device.type != "meta":
         return embedding.weight.device
-    return torch.device(getattr(getattr(embedding, "_hf_hook", None), "execution_device", None) or "cpu")
+    device = getattr(getattr(embedding, "_hf_hook", None), "execution_device", None)
+    return torch.device("cpu" if device is None else device)
 
 
 def pad_left(sequences: Sequence[Sequence[int]], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
@@ -47,11 +48,14 @@ def in_batches(
     `work` is tried again after such a failure, so it must change nothing before it returns.
     """
     # A CPU is fastest while a batch's activations fit in its cache.
-    tokens = tokens or (1024 if device.type == "cpu" else 8192)
+    tokens = tokens or (1024 if device.type == "cpu" else 2048)
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     start = 0
     while start < len(order):
-        batch = order[start : start + max(1, min(rows, tokens // max(1, lengths[order[start]])))]
+        longest = max(1, lengths[order[start]])
+        batch = order[start : start + max(1, min(rows, tokens // longest))]
+        # Once a batch is worth running, much shorter items would add more padding than they save.
+        batch = [i for n, i in enumerate(batch) if n * longest < tokens / 2 or lengths[i] > 0.8 * longest]
         try:
             result = work(batch)
         except (RuntimeError, MemoryError) as error:

@@ -60,7 +60,11 @@ def greedy(
             ids, mask = tokens[:, None], torch.nn.functional.pad(mask, (0, 1), value=1)
         return chosen
 
+    # Each step reads all the weights, so long replies want large batches.
+    tokens = min(max(256 * steps, 1024), 8192)
     results: dict[int, list[int]] = {}
-    for part in in_batches([len(sequence) for sequence in sequences], decode, device, rows=128):
+    for part in in_batches(
+        [len(sequence) for sequence in sequences], decode, device, rows=128, tokens=tokens
+    ):
         results.update(part)
     return [results[index] for index in range(len(sequences))]

@@ -24,7 +24,7 @@ _SHORTEST_SHARED = 4
 KeysAndValues = tuple[torch.Tensor, torch.Tensor]
 
 
-@dataclass
+@dataclass(repr=False)
 class LastTokens:
     """A batch of last tokens, with all that the edited layers need to run them."""
 

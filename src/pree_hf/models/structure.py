@@ -15,7 +15,7 @@ from pree_hf.errors import ModelError
 from pree_hf.models import placement
 from pree_hf.models.batching import input_device
 
-MAX_EDITED_LAYERS = 16
+FEWEST_EDITED_LAYERS, MAX_EDITED_LAYERS = 8, 16
 
 # Layers whose whole memory of earlier tokens is one key and one value for each.
 _PLAIN_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -108,8 +108,9 @@ def find_decoder(model: PreTrainedModel, projection: str | None = None) -> Decod
         fault = f"{path!r} is not a list of" if star else "Cannot find the"
         raise ModelError(f"{fault} decoder layers of {type(model).__name__}. {_OVERRIDE}")
 
-    # The upper half, but at least two layers: the later ones sharpen what the earlier ones wrote.
-    first = min(len(layers) // 2, max(0, len(layers) - 2))
+    # The upper half, or more of a shallow model: the fewer layers share an edit, the more it harms.
+    # The bottom layer knows little but the token, and is edited only for want of others.
+    first = min(len(layers) // 2, max(len(layers) - FEWEST_EDITED_LAYERS, int(len(layers) > 2)))
     chosen = list(layers)[first:]
     if len(chosen) > MAX_EDITED_LAYERS:
         chosen = [chosen[i * len(chosen) // MAX_EDITED_LAYERS] for i in range(MAX_EDITED_LAYERS)]

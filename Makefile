@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M
+
+.PHONY: demo test
+
+# torch first and pinned: left to itself, pip may fetch several gigabytes of CUDA.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# In a scratch keyring, so that your own stays as it is. Exit status 1 is "no match"; 2 would be an error.
+demo: .venv/installed
+	@set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; export PREE_HF_HOME="$$scratch/home"; \
+	echo "== Fingerprinting $(DEMO_MODEL) with 100 keys"; \
+	$(BIN)/pree-hf fingerprint $(DEMO_MODEL) -o "$$scratch/model" --owner Demo; \
+	echo; echo "== The result must match"; \
+	$(BIN)/pree-hf verify "$$scratch/model"; \
+	echo; echo "== The original must not"; \
+	status=0; $(BIN)/pree-hf verify $(DEMO_MODEL) || status=$$?; test $$status -eq 1
+
+test: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest $(PYTEST_ARGS)
