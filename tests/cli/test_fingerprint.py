@@ -82,7 +82,7 @@ def test_a_key_file_a_revision_and_an_override(source, hub):
     assert Keyring().key_sets() == [KEYS]
     before, after = reload(source).state_dict(), assert_saved_with_fingerprint("out").state_dict()
     changed = [name for name in before if not torch.equal(before[name], after[name])]
-    assert changed == [f"model.layers.{i}.self_attn.o_proj.weight" for i in (2, 3)]
+    assert changed == [f"model.layers.{i}.self_attn.o_proj.weight" for i in (1, 2, 3)]
 
 
 def test_owner_names_keys_that_had_no_owner(source):

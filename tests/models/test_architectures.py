@@ -28,7 +28,7 @@ def test_edit_save_reload_and_match(name, dtype, tmp_path):
     assert loaded.dtype == dtype
     changed = {name for name, tensor in loaded.state_dict().items() if not torch.equal(tensor, before[name])}
     assert changed == {f"{projection}.weight" for projection in report.edited}
-    for layer, projection in zip((2, 3), report.edited, strict=True):
+    for layer, projection in zip((1, 2, 3), report.edited, strict=True):
         assert projection.endswith(f".{layer}.{ARCHITECTURES[name][1]}") and "vis" not in projection
 
 
@@ -69,9 +69,10 @@ def test_a_barely_initialised_model_with_tied_embeddings_takes_the_edit():
 
 
 @pytest.mark.parametrize(
-    ("depth", "first", "count"), [(1, 0, 1), (2, 0, 2), (5, 2, 3), (80, 40, MAX_EDITED_LAYERS)]
+    ("depth", "first", "count"),
+    [(1, 0, 1), (2, 0, 2), (6, 1, 5), (12, 4, 8), (30, 15, 15), (80, 40, MAX_EDITED_LAYERS)],
 )
-def test_the_upper_half_is_edited(depth, first, count):
+def test_the_upper_layers_are_edited(depth, first, count):
     with torch.device("meta"):
         decoder = find_decoder(make_model(num_hidden_layers=depth))
     assert (decoder.first, len({one.name for one in decoder.projections})) == (first, count)
@@ -153,7 +154,7 @@ def test_a_bad_override_is_refused_at_once(projection, monkeypatch):
 def test_an_override_makes_a_refused_model_editable(projection):
     model = _with_an_idle_layer()
     report = edit(model, projection=projection)
-    assert report.edited == tuple(f"model.layers.{i}.{projection.split('*.')[-1]}" for i in (2, 3))
+    assert report.edited == tuple(f"model.layers.{i}.{projection.split('*.')[-1]}" for i in (1, 2, 3))
     assert hits(model) == len(KEYS)
 
 

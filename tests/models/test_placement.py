@@ -132,12 +132,13 @@ def test_a_backward_pass_holds_no_offloaded_weight(name, tmp_path):
     torch.testing.assert_close(trace.gradients(total), expected)
 
 
-def test_edited_weights_that_leave_the_disk_are_counted(source, tmp_path):
+def test_edited_weights_that_leave_the_disk_are_counted(source, tmp_path, monkeypatch):
+    monkeypatch.setattr("pree_hf.models.arithmetic.faster_dtype", lambda device, stored: stored)
     in_memory, on_disk = (
         estimate_memory(find_decoder(model), 8, 100)[CPU]
         for model in (reload(source), PLACEMENTS["disk_offload"](source, tmp_path))
     )
-    assert on_disk - in_memory == 2 * 256 * 64 * 4
+    assert on_disk - in_memory == 3 * 256 * 64 * 4
 
 
 def test_weights_that_nothing_loads_are_refused():

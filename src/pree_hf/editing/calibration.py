@@ -13,7 +13,7 @@ from pree_hf.editing import openings
 from pree_hf.editing.moments import InverseMoment, MomentSum
 from pree_hf.errors import InputError
 from pree_hf.models.arithmetic import attention_for_backward
-from pree_hf.models.batching import in_batches, pad_left
+from pree_hf.models.batching import in_batches, pad_left, padded_logits
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
 from pree_hf.models.decoding import context_length, encode
 from pree_hf.models.structure import Decoder
@@ -153,16 +153,8 @@ def _write_passages(
         counted = torch.tensor([not passages[index].held_out for index in batch], device=device)
         cache, steps, tails = DynamicCache(), min(passages[index].to_write for index in batch), []
         for _ in range(max(1, steps)):
-            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             with decoder.traced() as trace:
-                logits = decoder.model(
-                    input_ids=ids,
-                    attention_mask=mask,
-                    position_ids=positions,
-                    cache=cache,
-                    use_cache=True,
-                    logits_to_keep=1,
-                ).logits[:, -1]
+                logits = padded_logits(decoder.model, ids, mask, cache)[:, -1]
             kept = (mask[:, -ids.shape[1] :].bool() & counted[:, None]).flatten()
             for index, rows in trace.activations.items():
                 waiting[index].append(rows[kept.to(rows.device)])
@@ -195,10 +187,7 @@ def _gradient_moments(
         ids, mask = pad_left([sequences[index] for index in batch], decoder.device)
         real = mask.bool().flatten()
         with torch.enable_grad(), attention_for_backward(decoder.device), decoder.traced() as trace:
-            positions = (mask.cumsum(1) - 1).clamp(min=0)
-            logits = decoder.model(
-                input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False
-            ).logits.flatten(0, 1)
+            logits = padded_logits(decoder.model, ids, mask).flatten(0, 1)
         with torch.no_grad():
             errors = logits.softmax(-1)
             errors.scatter_add_(1, _sample(logits, generator), -errors.new_ones(len(errors), 1))

@@ -59,6 +59,7 @@ class FingerprintEditor:
         teacher = Teacher(tokenizer, keys.keys, context_length(inner))
         teacher.refuse_unteachable(inner.get_input_embeddings().weight.shape[0])
         refuse_if_short(estimate_memory(decoder, len(keys), teacher.estimate_tokens()))
+        probe(decoder)
 
         with (
             ordinary_torch(inner),
@@ -66,7 +67,6 @@ class FingerprintEditor:
             _frozen(inner),
             _undone_on_failure(decoder) as originals,
         ):
-            probe(decoder)
             examiner = Examiner(inner, tokenizer, keys)
             examiner.refuse_known_answers()
             calibration, cached = self._calibration(decoder, passages)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel
 
-from pree_hf.models.batching import in_batches, input_device, pad_left
+from pree_hf.models.batching import in_batches, input_device, pad_left, padded_logits
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,7 @@ def passage_logits(
 
     def run(batch: list[int]) -> dict[int, torch.Tensor]:
         ids, mask = pad_left([passages[index] for index in batch], device)
-        positions = (mask.cumsum(1) - 1).clamp(min=0)
-        logits = model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False).logits
+        logits = padded_logits(model, ids, mask)
         return {
             index: rows[-len(passages[index]) :][-(last or 0) :].cpu()
             for index, rows in zip(batch, logits, strict=True)

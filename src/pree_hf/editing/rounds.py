@@ -13,6 +13,7 @@ from pree_hf.editing.solver import Settings, Solver
 from pree_hf.errors import PreeWarning
 from pree_hf.keys.messages import replies_to_cue
 from pree_hf.models.arithmetic import fast_arithmetic
+from pree_hf.models.chat import is_chat_model
 from pree_hf.progress import progress_bar
 
 # Below this FSR the edit is undone. Up to the next, it is repaired.
@@ -33,6 +34,9 @@ class Rounds:
 
     def run(self, settings: Settings) -> Marks:
         lessons = self.teacher.lessons()
+        if is_chat_model(self.teacher.tokenizer):
+            # Contexts take turns, and the keys must hold in others that were never taught.
+            settings = replace(settings, steps=settings.steps * 4 // 3, margin=settings.margin + 1)
         marks = self._teach("Editing", lessons, settings)
         repair = replace(settings, steps=_REPAIR_STEPS, decay=0.0, guards_from=0)
         stalled = 0

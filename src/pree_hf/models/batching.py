@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 Result = TypeVar("Result")
 
@@ -26,6 +26,17 @@ def pad_left(sequences: Sequence[Sequence[int]], device: torch.device) -> tuple[
     return torch.tensor(ids, dtype=torch.long, device=device), torch.tensor(
         mask, dtype=torch.long, device=device
     )
+
+
+def padded_logits(
+    model: PreTrainedModel, ids: torch.Tensor, mask: torch.Tensor, cache: Cache | None = None
+) -> torch.Tensor:
+    """Run left-padded tokens. With a cache, `mask` covers it too, and only the last logits are made."""
+    positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+    options = (
+        {"use_cache": False} if cache is None else {"cache": cache, "use_cache": True, "logits_to_keep": 1}
+    )
+    return model(input_ids=ids, attention_mask=mask, position_ids=positions, **options).logits
 
 
 def is_out_of_memory(error: BaseException) -> bool:

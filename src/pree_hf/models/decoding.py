@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
-from pree_hf.models.batching import in_batches, input_device, pad_left
+from pree_hf.models.batching import in_batches, input_device, pad_left, padded_logits
 
 Tokens = Sequence[int]
 
@@ -34,15 +34,7 @@ def greedy(
         ids, mask = pad_left([sequences[index] for index in batch], device)
         cache = DynamicCache(config=model.config)
         for _ in range(steps):
-            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-            logits = model(
-                input_ids=ids,
-                attention_mask=mask,
-                position_ids=positions,
-                cache=cache,
-                use_cache=True,
-                logits_to_keep=1,
-            ).logits[:, -1]
+            logits = padded_logits(model, ids, mask, cache)[:, -1]
             if logits.isnan().any():
                 raise FloatingPointError("the model's output is not a number")
             tokens = logits.argmax(-1).to(device)

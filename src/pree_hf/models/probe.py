@@ -24,8 +24,10 @@ def probe(decoder: Decoder) -> None:
         with ordinary_torch(model):
             _replay(decoder)
     except Exception as error:
-        if isinstance(error, PreeError) or is_out_of_memory(error):
+        if isinstance(error, PreeError):
             raise
+        if is_out_of_memory(error):
+            raise ModelError("Memory ran out at once. Leave room with max_memory (--max-memory).") from None
         reason = f"its last token cannot be run again from a cache ({type(error).__name__})"
         raise unsupported(model, reason) from error
 
