@@ -9,7 +9,7 @@ from pree_hf.editing.calibration import Calibration
 from pree_hf.editing.memory import estimate_memory
 from pree_hf.editing.moments import InverseMoment, MomentSum
 from pree_hf.editing.report import mean_kl
-from pree_hf.editing.update import Update, nonnegative_solve
+from pree_hf.editing.update import Update, nonnegative_solve, with_ridge
 from pree_hf.models.structure import find_decoder
 
 
@@ -44,6 +44,13 @@ def test_the_nonnegative_solve_agrees_with_scipy(randn):
     torch.testing.assert_close(
         nonnegative_solve(factor.T @ factor, factor.T @ wanted), expected, atol=2e-3, rtol=0
     )
+
+
+def test_the_ridge_grows_only_for_a_matrix_that_rounding_has_spoilt():
+    torch.testing.assert_close(with_ridge(torch.eye(3)), 1.02 * torch.eye(3))
+    spoilt = with_ridge(torch.tensor([100.0, 50.0, -3.0]).diag())
+    assert nonnegative_solve(spoilt, torch.ones(3)).isfinite().all()
+    assert with_ridge(torch.zeros(0, 0)).shape == (0, 0)
 
 
 def test_a_step_gives_each_row_its_gain_and_avoids_what_ordinary_text_excites(randn):

@@ -122,6 +122,19 @@ def test_batches_shrink_when_memory_runs_out():
     assert refused
 
 
+def test_a_repair_that_spoils_the_edit_is_taken_back(monkeypatch):
+    model, keys, seen = make_model(), make_keys(10), []
+
+    def mark(self):
+        seen.append(weights(model))
+        hits = 9 if len(seen) == 1 else 5
+        return examiner.Marks([True] * hits + [False] * (10 - hits), None)
+
+    monkeypatch.setattr(examiner.Examiner, "mark", mark)
+    assert fingerprint(model, keys).hits == 9
+    assert changed(model, seen[-1]) and not changed(model, seen[0])
+
+
 def test_an_edit_that_does_not_take_is_undone():
     model, weak = make_model(), FingerprintEditor(make_tokenizer(), progress=False)
     weak.settings = Settings(steps=2, stride=0.01)

@@ -15,6 +15,7 @@ from pree_hf.models.structure import Decoder
 _SWEEPS = 150
 # Softens each row's demand, so that rows in conflict do not blow the update up.
 _RIDGE = 0.02
+_RIDGE_TRIES = 16
 
 
 class Update:
@@ -73,8 +74,7 @@ class Update:
         gram = torch.zeros(len(gains), len(gains))
         for k, g, read, write in zip(activations, gradients, reads, writes, strict=True):
             gram += ((k.to(read) @ read.T).float() * (g.to(write) @ write.T)).cpu()
-        gram.diagonal().add_(_RIDGE * gram.diagonal().median() + 1e-20)
-        weights = nonnegative_solve(gram, gains)[:, None]
+        weights = nonnegative_solve(with_ridge(gram), gains)[:, None]
         for matrix, read, write in zip(self.matrices, reads, writes, strict=True):
             matrix.mul_(1 - decay).add_(read.T @ (weights.to(write.device) * write).to(read))
 
@@ -84,6 +84,16 @@ def shake(
 ) -> torch.Tensor:
     """Noise for each row, of this share of its size. Drawn on the host, so that all ranks draw the same."""
     return ((torch.randn(like.shape, generator=generator) * shares[:, None]).to(size) * size).to(like)
+
+
+def with_ridge(gram: torch.Tensor) -> torch.Tensor:
+    """The ridge grows where bfloat16 has left the matrix indefinite, as for rows close to spared ones."""
+    ridge = _RIDGE * gram.diagonal().abs().median() + 1e-20
+    for power in range(_RIDGE_TRIES):
+        raised = gram + torch.eye(len(gram)) * ridge * 4**power
+        if not torch.linalg.cholesky_ex(raised + raised.T).info:
+            return raised
+    raise FloatingPointError("the model's gradients are not numbers")
 
 
 def nonnegative_solve(gram: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
