@@ -9,6 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.editing.calibration import Calibration, Passage, calibrate, plan_passages
 from pree_hf.editing.calibration_cache import cache_path, load_calibration, store_calibration
+from pree_hf.editing.choices import Method, Strength
 from pree_hf.editing.examiner import Examiner
 from pree_hf.editing.lessons import Teacher
 from pree_hf.editing.memory import estimate_memory, refuse_if_short
@@ -42,12 +43,15 @@ class FingerprintEditor:
         self,
         tokenizer: PreTrainedTokenizerBase | None = None,
         *,
+        method: Method | str = Method.DEFAULT,
+        strength: Strength | str = Strength.BALANCED,
         projection: str | None = None,
         calibration: Sequence[str] | None = None,
         progress: bool = True,
     ) -> None:
         self.tokenizer, self.projection, self.progress = tokenizer, projection, progress
         self.calibration = [calibration] if isinstance(calibration, str) else calibration
+        self.method, self.strength = Method(method), Strength(strength)
         self.settings = Settings()
 
     def fingerprint(self, model: PreTrainedModel, keys: KeysLike) -> Report:
