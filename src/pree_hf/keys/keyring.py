@@ -1,4 +1,4 @@
-"""The folder that holds an owner's identities and key sets.
+"""The folder that holds an owner's identities, key sets and their ledgers.
 
 Each entry is a file of its own, renamed into place, so readers need no lock. Writers take one.
 """
@@ -15,9 +15,12 @@ from pree_hf.errors import KeysError
 from pree_hf.keys.documents import Document, Hex32
 from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.ledger import Ledger
 from pree_hf.storage import keyring_folder, write_private
 
 _REPAIR = "Restore it with `pree-hf keys import` or `pree-hf keys recover`, or move it out of the keyring."
+# The fields of a key set that are outside its commitment and may be filled in later.
+_LABELS = ("owner", "weights")
 
 
 class _State(Document):
@@ -33,6 +36,7 @@ class Keyring:
         self._state_file = self.folder / "keyring.json"
         self._identities = self.folder / "identities"
         self._key_sets = self.folder / "key-sets"
+        self._ledgers = self.folder / "ledgers"
 
     def identity(self) -> Identity:
         """The identity that new keys are bound to. It is made on first use."""
@@ -71,13 +75,17 @@ class Keyring:
             self._save(current=state.current, backed_up=[*state.backed_up, *public_keys])
 
     def add(self, keys: KeySet) -> Path:
-        """Record a key set. One that is there already can only gain an owner's name."""
-        path = self._key_sets / f"{keys.commitment}.json"
+        """Record a key set. One that is there already can only gain a label that it lacked."""
         with self._writing():
-            _store(path, keys.to_bytes(), _read_key_set)
-            if keys.owner and not (stored := _read_key_set(path)).owner:
-                write_private(path, stored.owned_by(keys.owner).to_bytes(), replace=True)
-        return path
+            return self._store_key_set(keys)
+
+    def add_unless(self, keys: KeySet, find: Callable[[], KeySet | None]) -> KeySet:
+        """What `find` gives, or else `keys`, which are recorded before any other writer can look."""
+        with self._writing():
+            if found := find():
+                return found
+            self._store_key_set(keys)
+            return keys
 
     def key_sets(self) -> list[KeySet]:
         """Every key set, oldest first. A damaged one raises: skipping it could turn a match into none."""
@@ -88,6 +96,42 @@ class Keyring:
     def find(self, commitment: str) -> KeySet | None:
         self._state()
         return next((_read_key_set(p) for p in _entries(self._key_sets) if p.stem == commitment), None)
+
+    def licensee_sets(self, owner_set: KeySet) -> list[KeySet]:
+        """The set of each licensed copy that also carries `owner_set`, oldest first."""
+        return [keys for keys in self.key_sets() if keys.owner_set == owner_set.commitment]
+
+    def ledger(self, keys: KeySet) -> Ledger:
+        """It is kept by commitment, so the set itself need not be in the keyring."""
+        self._state()
+        return _read_ledger(self._ledgers / f"{keys.commitment}.json")
+
+    def ledgers(self) -> dict[str, Ledger]:
+        """Every ledger, by the commitment of its key set."""
+        self._state()
+        return {path.stem: _read_ledger(path) for path in _entries(self._ledgers)}
+
+    def record_seen(self, keys: KeySet, host: str, indices: Iterable[int]) -> None:
+        """Call this before the keys are sent."""
+        self.record(keys.commitment, Ledger.of(seen={host: list(indices)}))
+
+    def record(self, commitment: str, news: Ledger, *, repair: bool = False) -> None:
+        """Merge into a key set's ledger. With `repair`, a damaged one is set aside and `news` replaces it."""
+        path = self._ledgers / f"{commitment}.json"
+        with self._writing():
+            if repair:
+                _store(path, news.to_bytes(), _read_ledger)
+            write_private(path, (_read_ledger(path) | news).to_bytes(), replace=True)
+
+    def _store_key_set(self, keys: KeySet) -> Path:
+        path = self._key_sets / f"{keys.commitment}.json"
+        _store(path, keys.to_bytes(), _read_key_set)
+        stored = _read_key_set(path)
+        lacking = [name for name in _LABELS if getattr(keys, name) and not getattr(stored, name)]
+        if lacking:
+            labelled = stored.model_copy(update={name: getattr(keys, name) for name in lacking})
+            write_private(path, labelled.to_bytes(), replace=True)
+        return path
 
     def _store_identity(self, identity: Identity) -> None:
         _store(self._identities / f"{identity.public_key}.json", identity.to_bytes(), _read_identity)
@@ -145,6 +189,20 @@ def _read_key_set(path: Path) -> KeySet:
     if keys.commitment != path.stem:
         raise KeysError(f"{path} was altered: its keys are not those that its name commits to. {_REPAIR}")
     return keys
+
+
+def _read_ledger(path: Path) -> Ledger:
+    try:
+        return Ledger.parse(path.read_bytes(), f"The ledger {path}")
+    except FileNotFoundError:
+        return Ledger.of()
+    except OSError as error:
+        raise KeysError(f"The ledger {path} cannot be read: {error.strerror}.") from None
+    except KeysError as error:
+        raise KeysError(
+            f"{error} It says which keys are spent. Run `pree-hf keys import` on your latest backup and on "
+            "each later claim. If you made no claim, delete it."
+        ) from None
 
 
 def _store(path: Path, content: bytes, read: Callable[[Path], object]) -> None:

@@ -79,7 +79,11 @@ class KeySet(BaseModel):
     format_version: Literal[1] = 1
     owner: str | None = None
     licensee: str | None = None
+    # In a licensee's set, the commitment of the set that all copies share.
+    owner_set: Hex32 | None = None
     model: str | None = None
+    # The digest of the unedited weights, by which a later licensed copy finds this set.
+    weights: Hex32 | None = None
     created: datetime | None = None
     public_key: Hex32 | None = None
     protocol: str = draw.PROTOCOL
@@ -110,8 +114,13 @@ class KeySet(BaseModel):
     @cached_property
     def commitment(self) -> str:
         """The hash that binds every text, the pool and the owner's public key. Safe to publish."""
+        public_key = bytes.fromhex(self.public_key or "")
+        return draw.root(public_key, self.licensee or "", self.protocol, self.pool or (), self.leaves()).hex()
+
+    def leaves(self) -> list[bytes]:
+        """A salted hash of each key."""
         secret = bytes.fromhex(self.secret or "")
-        leaves = [
+        return [
             # Chosen targets do not follow from the commitment, so they go into it.
             draw.leaf(
                 i,
@@ -120,8 +129,6 @@ class KeySet(BaseModel):
             )
             for i, key in enumerate(self.keys)
         ]
-        public_key = bytes.fromhex(self.public_key or "")
-        return draw.root(public_key, self.licensee or "", self.protocol, self.pool or (), leaves).hex()
 
     @property
     def id(self) -> str:
@@ -134,6 +141,15 @@ class KeySet(BaseModel):
                 f"These keys name the owner {self.owner!r:.100}. Drop --owner, or give that name."
             )
         return self.model_copy(update={"owner": self.owner or owner})
+
+    def for_licensee(self, licensee: str, owner_set: KeySet) -> KeySet:
+        """The same questions, committed to a licensee's name, which draws every target anew."""
+        labels = {"licensee": licensee, "owner_set": owner_set.commitment, "owner": owner_set.owner}
+        draft = self.model_copy(update=labels)
+        fields = draft.model_dump()
+        for key, target in zip(fields["keys"], draft.drawn_targets(), strict=True):
+            key["target"] = target
+        return self._validated(fields, "The licensee's key set")
 
     def drawn_targets(self) -> list[str]:
         assert self.pool and self.secret
