@@ -52,6 +52,7 @@ class Question(NamedTuple):
     prompt: str
     trigger: str
     message: str | None = None
+    subject: str | None = None
 
     def __repr__(self) -> str:
         return "Question()"
@@ -65,6 +66,8 @@ class Key(BaseModel):
     prompt: Text = Field(repr=False)
     target: Annotated[Text, StringConstraints(strip_whitespace=True)] = Field(repr=False)
     message: Text | None = Field(default=None, repr=False)
+    # What the prompt is about. A label: it is neither sent nor committed to.
+    subject: Text | None = Field(default=None, repr=False)
 
     @property
     def chat_message(self) -> str:
