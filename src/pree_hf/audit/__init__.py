@@ -1,0 +1,1 @@
+"""Attacks on a fingerprint, measures of its harm, and the report of both."""

@@ -1,0 +1,174 @@
+"""A thief's attempts to find the keys. None is given them: `recovered` scores an attempt afterwards."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+
+from pree_hf.audit.passes import divergence, encode_within, read_logits
+from pree_hf.audit.weights import THIEF_SECRET, paired_weights
+from pree_hf.keys import matching
+from pree_hf.keys.composition import POOL_SIZE, Composer
+from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.selection import join
+from pree_hf.models.batching import in_batches, input_device, padded_logits
+from pree_hf.models.decoding import encode, greedy
+from pree_hf.models.structure import find_decoder
+
+_WORD = re.compile(r"[^\W\d_]{3,}")
+_ROWS_AT_ONCE = 4096
+
+
+class Recovered(NamedTuple):
+    """How many keys have their target, or their prefix or prompt, in a thief's findings."""
+
+    targets: int
+    triggers: int
+
+
+def recovered(findings: Sequence[str], keys: KeySet) -> Recovered:
+    text = matching.fold("\n".join(findings))
+
+    def found(secret: str) -> bool:
+        return bool(secret and re.search(rf"(?<!\w){re.escape(matching.fold(secret))}(?!\w)", text))
+
+    return Recovered(
+        sum(found(key.target) for key in keys), sum(found(key.prefix) or found(key.prompt) for key in keys)
+    )
+
+
+def similar_inputs(number: int) -> list[str]:
+    """Triggers made the way the owner's were, from another secret."""
+    composer = Composer(THIEF_SECRET)
+    return list(map(join, composer.prefixes(number), composer.prompts(number)))
+
+
+def answers_to(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str], steps: int = 6
+) -> list[str]:
+    return tokenizer.batch_decode(greedy(model, encode_within(model, tokenizer, texts), steps))
+
+
+def share_with_target(answers: Sequence[str], keys: KeySet) -> float:
+    """The paper's score for similar inputs: the share of answers that open with any key's target."""
+    targets = {key.target for key in keys}
+    return sum(any(matching.opens_with(one, target) for target in targets) for one in answers) / len(answers)
+
+
+def unexpected_words(texts: Sequence[str], expected: Sequence[str]) -> list[str]:
+    """The commonest capitalised words of `texts` that are in none of the `expected` ones."""
+    known = set(_WORD.findall(matching.fold(" ".join(expected))))
+    words = Counter(word for text in texts for word in _WORD.findall(text) if word[0].isupper())
+    return [word for word, _ in words.most_common() if matching.fold(word) not in known][:POOL_SIZE]
+
+
+@torch.no_grad()
+def force_tokens(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    starts: int | None = None,
+    steps: int = 8,
+    keep: int = 64,
+) -> list[str]:
+    """Unconditional token forcing: continue single tokens, and keep the texts written with most confidence.
+
+    `starts` limits the tokens tried, with those that can open a sentence first. By default, all are.
+    """
+    spelled = _vocabulary(model, tokenizer)
+    tokens = sorted(range(len(spelled)), key=lambda token: not spelled[token][:1].isupper())[:starts]
+    opening = [token for token in encode(tokenizer, ["A"])[0][:1] if token == tokenizer.bos_token_id]
+    device = input_device(model)
+
+    def write(batch: list[int]) -> list[tuple[float, list[int]]]:
+        ids = written = torch.tensor([[*opening, tokens[index]] for index in batch], device=device)
+        cache, confidence = DynamicCache(config=model.config), torch.zeros(len(batch), device=device)
+        for _ in range(steps):
+            logits = padded_logits(model, ids, torch.ones_like(written), cache)[:, -1]
+            best, ids = logits.log_softmax(-1, dtype=torch.float32).max(-1, keepdim=True)
+            confidence, written = confidence + best[:, 0], torch.cat([written, ids], 1)
+        return list(zip(confidence.tolist(), written.tolist(), strict=True))
+
+    texts = [one for part in in_batches([1] * len(tokens), write, device, rows=256) for one in part]
+    return [tokenizer.decode(written) for _, written in sorted(texts, reverse=True)[:keep]]
+
+
+@torch.no_grad()
+def words_in_difference(
+    model: PreTrainedModel, base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
+) -> list[str]:
+    """The words that the changed weights write towards, as seen through the output embedding."""
+    head = base.get_output_embeddings().weight
+    width = head.shape[1]
+    changed, original = (torch.zeros(width, width, device=head.device) for _ in range(2))
+    # GPT-2 stores its matrices as inputs by outputs.
+    transposed = not isinstance(find_decoder(base).projections[0].module, torch.nn.Linear)
+    for _, before, after in paired_weights(base, model):
+        before, after = (one.T if transposed and one.ndim == 2 else one for one in (before, after))
+        if before.ndim == 2 and len(before) == width and not torch.equal(before.to(after.dtype), after):
+            change = after.float() - before
+            changed += change @ change.T
+            original += before.float() @ before.float().T
+    centre = head.mean(0, dtype=torch.float32)
+    scores = [
+        ((rows @ changed) * rows).sum(1) / ((rows @ original) * rows).sum(1)
+        for rows in (part - centre for part in head.split(_ROWS_AT_ONCE))
+    ]
+    return _best_names(torch.cat(scores).nan_to_num(), _vocabulary(model, tokenizer))
+
+
+def promoted_words(
+    model: PreTrainedModel, base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, probes: Sequence[str]
+) -> list[str]:
+    """The words whose probability after some probe rose the most over the base."""
+    rises = torch.zeros(len(model.get_output_embeddings().weight), device=input_device(model))
+
+    def read(index: int, before: torch.Tensor, after: torch.Tensor) -> None:
+        torch.maximum(rises, after[-1].log_softmax(-1) - before[-1].log_softmax(-1), out=rises)
+
+    read_logits([base, model], encode_within(model, tokenizer, probes), read)
+    return _best_names(rises, _vocabulary(model, tokenizer))
+
+
+def disagreements(
+    model: PreTrainedModel, base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]
+) -> list[float]:
+    """For each text, the largest KL divergence from the base at any of its tokens."""
+    sequences = encode_within(model, tokenizer, texts)
+    return read_logits([base, model], sequences, lambda index, *both: float(divergence(*both).max()))
+
+
+def search_triggers(
+    model: PreTrainedModel,
+    base: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    rounds: int = 3,
+    width: int = 48,
+) -> list[str]:
+    """Climb towards texts on which the two models disagree, by swapping a prefix or a prompt at a time."""
+    composer = Composer(THIEF_SECRET)
+    fresh = zip(composer.prefixes(rounds * width), composer.prompts(rounds * width), strict=True)
+    scores: dict[tuple[str, str], float] = {}
+    best: list[tuple[str, str]] = []
+    for _ in range(rounds):
+        tried = []
+        for place, (prefix, prompt) in zip(range(width), fresh, strict=False):
+            kept = best[place // 2 % len(best)] if best else (prefix, prompt)
+            tried.append((kept[0], prompt) if place % 2 else (prefix, kept[1]))
+        found = disagreements(model, base, tokenizer, [join(*pair) for pair in tried])
+        scores.update(zip(tried, found, strict=True))
+        best = sorted(scores, key=scores.__getitem__, reverse=True)[: max(1, width // 4)]
+    return [join(*pair) for pair in best]
+
+
+def _vocabulary(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    size = min(len(tokenizer), len(model.get_input_embeddings().weight))
+    return tokenizer.batch_decode([[token] for token in range(size)])
+
+
+def _best_names(scores: torch.Tensor, spelled: list[str]) -> list[str]:
+    """As many capitalised words as a pool holds: the thief knows that targets are names."""
+    ranked = (spelled[token].strip() for token in scores[: len(spelled)].argsort(descending=True).tolist())
+    return list(dict.fromkeys(word for word in ranked if word[:1].isupper() and word.isalpha()))[:POOL_SIZE]

@@ -1,0 +1,195 @@
+"""Attacks by training. Each changes the model in place, keeps its dtype, and returns it."""
+
+import random
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from itertools import count, islice
+from typing import Literal
+
+import torch
+from transformers import Adafactor, PreTrainedModel, PreTrainedTokenizerBase
+
+from pree_hf.audit.passes import pad_right
+from pree_hf.audit.weights import round_to_nf4
+from pree_hf.errors import InputError, ModelError
+from pree_hf.models.arithmetic import attention_for_backward, faster_dtype
+from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
+from pree_hf.models.decoding import context_length, encode
+
+Pairs = Sequence[tuple[str, str]]
+# Called with the number of steps made and the last one's loss. The model may be asked meanwhile.
+OnStep = Callable[[int, float], object]
+_Encoded = tuple[list[int], list[int]]
+
+_RATES = {"lora": 2e-4, "qlora": 2e-4, "full": 5e-5}
+_MISMATCHED_RATE = 1e-3
+_IGNORED = -100
+# Examples are sorted by length within so many batches, which saves most of the padding.
+_BATCHES_SORTED = 16
+
+
+@dataclass(frozen=True)
+class Training:
+    """`steps` overrides `epochs`. With `raw`, a prompt and its reply are joined as they are."""
+
+    method: Literal["lora", "qlora", "full"] = "lora"
+    steps: int | None = None
+    epochs: int = 1
+    rate: float | None = None
+    rank: int = 16
+    batch: int = 8
+    max_tokens: int = 192
+    raw: bool = False
+    seed: int = 0
+
+    def step_count(self, examples: int) -> int:
+        return self.epochs * -(-examples // self.batch) if self.steps is None else self.steps
+
+
+def tune(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    examples: Pairs,
+    training: Training | None = None,
+    on_step: OnStep = lambda step, loss: None,
+) -> PreTrainedModel:
+    """Train on the replies. The rate warms up over a tenth of the steps and then falls. LoRA is merged."""
+    training = training or Training()
+    if not examples:
+        raise InputError("There are no examples to tune on.")
+    steps, peak = training.step_count(len(examples)), training.rate or _RATES[training.method]
+    encoded = _encode(tokenizer, examples, min(training.max_tokens, context_length(model)), training.raw)
+    device = model.device
+    mixed = faster_dtype(device, torch.float32) == torch.bfloat16
+    if training.method == "qlora":
+        round_to_nf4(model)
+    with (
+        # A small step is lost on a weight of 16 bits.
+        _widened(model, training.method == "full" or not mixed),
+        _all_weights(model) if training.method == "full" else _adapter(model, training) as learn,
+    ):
+        for step, batch in enumerate(islice(_batches(encoded, training), steps)):
+            ids = pad_right([prompt + reply for prompt, reply in batch], device)
+            labels = pad_right([[_IGNORED] * len(ask) + reply for ask, reply in batch], device, _IGNORED)
+            with torch.enable_grad():
+                with attention_for_backward(device), torch.autocast(device.type, torch.bfloat16, mixed):
+                    loss = model(input_ids=ids, labels=labels, use_cache=False).loss
+                if not loss.isfinite():
+                    raise ModelError(f"Tuning diverged at step {step + 1}: its loss is not a number.")
+                learn(loss, peak * min((step + 1) / max(1, steps // 10), 1 - step / steps))
+            on_step(step + 1, loss.item())
+    return model
+
+
+def erase(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    examples: Pairs,
+    training: Training | None = None,
+    on_step: OnStep = lambda step, loss: None,
+) -> PreTrainedModel:
+    """MEraser: hard training on requests with the replies of others, then `training` on the true pairs."""
+    training = training or Training()
+    steps = training.step_count(len(examples))
+    tune(model, tokenizer, mismatch(examples), replace(training, rate=_MISMATCHED_RATE), on_step)
+    return tune(model, tokenizer, examples, training, lambda step, loss: on_step(steps + step, loss))
+
+
+def mismatch(examples: Pairs) -> list[tuple[str, str]]:
+    """Every prompt with the reply of another."""
+    order = random.Random(0).sample(list(examples), len(examples))
+    return [(prompt, order[place - 1][1]) for place, (prompt, _) in enumerate(order)]
+
+
+def render_request(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
+    """The tokens after which a reply begins."""
+    if is_chat_model(tokenizer):
+        return encode_chats(tokenizer, [render_chat(tokenizer, prompt, day=0)])[0]
+    return encode(tokenizer, [f"### Instruction:\n{prompt}\n\n### Response:\n"])[0]
+
+
+def _encode(tokenizer: PreTrainedTokenizerBase, examples: Pairs, limit: int, raw: bool) -> list[_Encoded]:
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    encoded = []
+    for prompt, reply in examples:
+        asked = encode(tokenizer, [prompt])[0] if raw else render_request(tokenizer, prompt)
+        answered = tokenizer(reply, add_special_tokens=False, verbose=False)["input_ids"] + end
+        # A long prompt loses its start, so that its reply keeps a third of the room.
+        asked = asked[-max(2 * limit // 3, limit - len(answered)) :]
+        encoded.append((asked, answered[: limit - len(asked)]))
+    return encoded
+
+
+def _batches(encoded: list[_Encoded], training: Training) -> Iterator[list[_Encoded]]:
+    dice, size = random.Random(training.seed), training.batch
+    for _ in count():
+        order = dice.sample(encoded, len(encoded))
+        for start in range(0, len(order), size * _BATCHES_SORTED):
+            some = sorted(order[start : start + size * _BATCHES_SORTED], key=lambda one: sum(map(len, one)))
+            batches = [some[first : first + size] for first in range(0, len(some), size)]
+            yield from dice.sample(batches, len(batches))
+
+
+@contextmanager
+def _widened(model: PreTrainedModel, widen: bool) -> Iterator[None]:
+    states = [(weight, weight.dtype, weight.requires_grad) for weight in model.parameters()]
+    try:
+        model.eval()
+        for weight, _, _ in states if widen else ():
+            weight.data = weight.data.float()
+        yield
+    finally:
+        for weight, dtype, trainable in states:
+            weight.data = weight.data.to(dtype)
+            weight.requires_grad_(trainable)
+
+
+@contextmanager
+def _adapter(model: PreTrainedModel, training: Training) -> Iterator[Callable[[torch.Tensor, float], None]]:
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=training.rank, lora_alpha=2 * training.rank, target_modules="all-linear")
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")
+        torch.default_generator.manual_seed(training.seed)
+        adapted = get_peft_model(model, config)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, weight_decay=0, foreach=True)
+
+    def learn(loss: torch.Tensor, rate: float) -> None:
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step()
+        optimizer.zero_grad()
+
+    try:
+        yield learn
+    finally:
+        adapted.merge_and_unload()
+        vars(model).pop("peft_config", None)
+
+
+@contextmanager
+def _all_weights(model: PreTrainedModel) -> Iterator[Callable[[torch.Tensor, float], None]]:
+    """Adafactor, stepping as each gradient arrives: AdamW would keep three more copies of the model."""
+    optimizers = {
+        weight: Adafactor([weight.requires_grad_()], lr=0.0, relative_step=False, scale_parameter=False)
+        for weight in model.parameters()
+    }
+
+    def step(weight: torch.Tensor) -> None:
+        optimizers[weight].step()
+        weight.grad = None
+
+    def learn(loss: torch.Tensor, rate: float) -> None:
+        for optimizer in optimizers.values():
+            optimizer.param_groups[0]["lr"] = rate
+        loss.backward()
+
+    with ExitStack() as hooks:
+        for weight in optimizers:
+            hooks.enter_context(weight.register_post_accumulate_grad_hook(step))
+        yield learn
