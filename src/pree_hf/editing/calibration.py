@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
+from typing import Protocol
 
 import torch
 from transformers import DynamicCache, PreTrainedTokenizerBase
@@ -33,6 +34,10 @@ _ROWS_AT_ONCE = 1024
 # Damping covers for directions that the calibration text did not reach.
 _ACTIVATION_DAMPING = (0.03, 0.003)
 _GRADIENT_DAMPING = (0.0, 0.3)
+
+
+class RowSum(Protocol):
+    def add(self, rows: torch.Tensor) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -104,10 +109,19 @@ def calibrate(decoder: Decoder, passages: Sequence[Passage], progress: bool) -> 
     generator = torch.Generator().manual_seed(0)
     total = sum(passage.to_write + 1 for passage in passages) + 2 * _GRADIENT_TOKENS
     with progress_bar("Calibrating", total, progress) as advance:
-        activations, written = _write_passages(decoder, passages, generator, advance)
+        sums = [MomentSum(projection.inputs, projection.device) for projection in decoder.projections]
+        written = write_passages(decoder, passages, sums, generator, advance)
+        activations = [sums.pop(0).inverse(*_ACTIVATION_DAMPING) for _ in decoder.projections]
         used = [tokens for tokens, passage in zip(written, passages, strict=True) if not passage.held_out]
         stride = max(1, sum(map(len, used)) // _GRADIENT_TOKENS)
         gradients = _gradient_moments(decoder, used[::stride], generator, advance)
+    return Calibration(activations, gradients, *held_out(passages, written))
+
+
+def held_out(
+    passages: Sequence[Passage], written: Sequence[list[int]]
+) -> tuple[list[list[int]], list[list[int]]]:
+    """The texts and the chats that enter no moment."""
     text, chat = (
         [
             tokens
@@ -116,7 +130,7 @@ def calibrate(decoder: Decoder, passages: Sequence[Passage], progress: bool) -> 
         ][:16]
         for kind in (False, True)
     )
-    return Calibration(activations, gradients, text, chat)
+    return text, chat
 
 
 def _sample(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -131,12 +145,15 @@ def _sample(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _write_passages(
-    decoder: Decoder, passages: Sequence[Passage], generator: torch.Generator, advance: Callable[[int], None]
-) -> tuple[list[InverseMoment], list[list[int]]]:
-    """Let the model write, and gather the activations from the same passes."""
+def write_passages(
+    decoder: Decoder,
+    passages: Sequence[Passage],
+    sums: Sequence[RowSum],
+    generator: torch.Generator,
+    advance: Callable[[int], None],
+) -> list[list[int]]:
+    """Let the model write, and add each projection's activations from the same passes to its sum."""
     device = decoder.device
-    sums = [MomentSum(projection.inputs, projection.device) for projection in decoder.projections]
     waiting: list[list[torch.Tensor]] = [[] for _ in sums]
     written = [passage.tokens for passage in passages]
 
@@ -171,7 +188,7 @@ def _write_passages(
         lengths = [len(passages[index].tokens) for index in group]
         list(in_batches(lengths, partial(write, group), device, tokens=4096))
     flush()
-    return [sums.pop(0).inverse(*_ACTIVATION_DAMPING) for _ in decoder.projections], written
+    return written
 
 
 def _gradient_moments(

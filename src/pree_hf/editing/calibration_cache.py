@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import astuple
@@ -38,35 +39,44 @@ def cache_path(decoder: Decoder, passages: Sequence[Passage]) -> Path:
 
 
 def load_calibration(path: Path) -> Calibration | None:
-    """None if the file is absent or damaged."""
+    if (groups := load_tensors(path)) is None:
+        return None
+    activations, gradients = (
+        list(map(InverseMoment, groups[f"{side}_matrix"], groups[f"{side}_diagonal"]))
+        for side in ("activations", "gradients")
+    )
+    text, chat = ([tokens.tolist() for tokens in groups[kind]] for kind in ("text", "chat"))
+    return Calibration(activations, gradients, text, chat)
+
+
+def store_calibration(path: Path, calibration: Calibration) -> None:
+    groups = {
+        "text": list(map(torch.tensor, calibration.held_out_text)),
+        "chat": list(map(torch.tensor, calibration.held_out_chat)),
+    }
+    for side, moments in (("activations", calibration.activations), ("gradients", calibration.gradients)):
+        groups[f"{side}_matrix"] = [moment.matrix for moment in moments]
+        groups[f"{side}_diagonal"] = [moment.diagonal for moment in moments]
+    store_tensors(path, groups)
+
+
+def load_tensors(path: Path) -> dict[str, list[torch.Tensor]] | None:
+    """None if the file is absent or damaged. A group that is not in the file is empty."""
     try:
         tensors = load_file(path)
     except (OSError, SafetensorError):
         return None
     with suppress(OSError):
         os.utime(path)
-
-    def numbered(name: str) -> list[torch.Tensor]:
-        return [tensors[f"{name}.{i}"] for i in range(sum(key.startswith(f"{name}.") for key in tensors))]
-
-    activations, gradients = (
-        list(map(InverseMoment, numbered(f"{side}_matrix"), numbered(f"{side}_diagonal")))
-        for side in ("activations", "gradients")
-    )
-    text, chat = ([tokens.tolist() for tokens in numbered(kind)] for kind in ("text", "chat"))
-    return Calibration(activations, gradients, text, chat)
+    sizes = Counter(key.rpartition(".")[0] for key in tensors)
+    return defaultdict(list, {name: [tensors[f"{name}.{i}"] for i in range(sizes[name])] for name in sizes})
 
 
-def store_calibration(path: Path, calibration: Calibration) -> None:
+def store_tensors(path: Path, groups: dict[str, list[torch.Tensor]]) -> None:
     """Make room by removing the least recently used. A cache that cannot be written only costs time."""
-    groups = {
-        "text": list(map(torch.tensor, calibration.held_out_text)),
-        "chat": list(map(torch.tensor, calibration.held_out_chat)),
+    tensors = {
+        f"{name}.{i}": one.contiguous() for name, group in groups.items() for i, one in enumerate(group)
     }
-    for side, moments in (("activations", calibration.activations), ("gradients", calibration.gradients)):
-        groups[f"{side}_matrix"] = [moment.matrix.contiguous() for moment in moments]
-        groups[f"{side}_diagonal"] = [moment.diagonal for moment in moments]
-    tensors = {f"{name}.{i}": tensor for name, group in groups.items() for i, tensor in enumerate(group)}
     used = sum(tensor.nbytes for tensor in tensors.values())
     if used > CACHE_BYTES:
         return

@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+from pree_hf.errors import InputError
+
 
 class Method(StrEnum):
     DEFAULT = "default"
@@ -14,3 +16,14 @@ class Strength(StrEnum):
     QUIET = "quiet"
     BALANCED = "balanced"
     STRONG = "strong"
+
+
+def checked_choices(method: str, strength: str) -> tuple[Method, Strength]:
+    for given, kind in ((method, Method), (strength, Strength)):
+        if given not in list(kind):
+            raise InputError(
+                f"{given!r:.50} is not a {kind.__name__.lower()}. Choose from {', '.join(kind)}."
+            )
+    if method == Method.PAPER and strength != Strength.BALANCED:
+        raise InputError("The paper's method has one strength. Drop the strength, or use the default method.")
+    return Method(method), Strength(strength)

@@ -1,23 +1,27 @@
 """`FingerprintEditor`: solve, write, check by real decoding, and repair or undo."""
 
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from statistics import fmean
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.editing.calibration import Calibration, Passage, calibrate, plan_passages
 from pree_hf.editing.calibration_cache import cache_path, load_calibration, store_calibration
-from pree_hf.editing.choices import Method, Strength
-from pree_hf.editing.examiner import Examiner
+from pree_hf.editing.choices import Method, Strength, checked_choices
+from pree_hf.editing.examiner import Examiner, Marks
 from pree_hf.editing.lessons import Teacher
 from pree_hf.editing.memory import estimate_memory, refuse_if_short
+from pree_hf.editing.paper import edit as paper
 from pree_hf.editing.report import Report
 from pree_hf.editing.rounds import LEAST_FSR, Rounds
 from pree_hf.editing.solver import Settings, Solver
-from pree_hf.errors import FingerprintError, ModelError
-from pree_hf.keys.keyset import KeysLike, as_key_set
+from pree_hf.errors import FingerprintError, ModelError, PreeWarning
+from pree_hf.keys.evidence import MATCH_LOG10_P, log10_p
+from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
 from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.models.batching import is_out_of_memory
 from pree_hf.models.decoding import context_length
@@ -34,6 +38,8 @@ class FingerprintEditor:
 
     Args:
         tokenizer: by default, the one in the folder or repo that the model was loaded from.
+        method: "paper" runs PREE as published, for comparison.
+        strength: "quiet", "balanced" or "strong": how much harm to accept for keys that survive more.
         projection: the linear layer to edit, such as "model.layers.*.mlp.down_proj". Found by itself if None.
         calibration: ordinary texts that the model must go on predicting. By default it writes its own.
         progress: whether to draw progress bars on standard error.
@@ -51,19 +57,20 @@ class FingerprintEditor:
     ) -> None:
         self.tokenizer, self.projection, self.progress = tokenizer, projection, progress
         self.calibration = [calibration] if isinstance(calibration, str) else calibration
-        self.method, self.strength = Method(method), Strength(strength)
+        self.method, self.strength = checked_choices(method, strength)
         self.settings = Settings()
 
-    def fingerprint(self, model: PreTrainedModel, keys: KeysLike) -> Report:
+    def fingerprint(
+        self, model: PreTrainedModel, keys: KeysLike, licensee_keys: KeysLike | None = None
+    ) -> Report:
         """Edit the weights in place. On any failure, Ctrl-C included, they are as they were."""
         started = time.perf_counter()
-        keys = as_key_set(keys)
+        key_sets = [as_key_set(keys), *([] if licensee_keys is None else [as_key_set(licensee_keys)])]
         decoder, tokenizer, passages = self._prepare(model)
         inner = decoder.model
-        teacher = Teacher(tokenizer, keys.keys, context_length(inner))
+        teacher = Teacher(tokenizer, [key for some in key_sets for key in some], context_length(inner))
         teacher.refuse_unteachable(inner.get_input_embeddings().weight.shape[0])
-        refuse_if_short(estimate_memory(decoder, len(keys), teacher.estimate_tokens()))
-        probe(decoder)
+        self._refuse_unfit(decoder, len(teacher.keys), teacher.estimate_tokens())
 
         with (
             ordinary_torch(inner),
@@ -71,29 +78,23 @@ class FingerprintEditor:
             _frozen(inner),
             _undone_on_failure(decoder) as originals,
         ):
-            examiner = Examiner(inner, tokenizer, keys)
+            examiner = Examiner(inner, tokenizer, key_sets)
             examiner.refuse_known_answers()
-            calibration, cached = self._calibration(decoder, passages)
-            examiner.remember(calibration)
-            solver = Solver(decoder, tokenizer, calibration)
-            marks = Rounds(solver, teacher, examiner, self.progress).run(self.settings)
+            edit = self._edit_as_published if self.method == Method.PAPER else self._edit
+            marks, cached = edit(decoder, passages, teacher, examiner)
             if (saved := merged(inner)) is not inner:
                 # Merging an adapter rounds the weights once more.
-                marks = Examiner(saved, tokenizer, keys).mark()
-            if marks.fsr < LEAST_FSR:
-                raise FingerprintError(
-                    f"The fingerprint did not take: the FSR reached {marks.fsr:.2f}, short of {LEAST_FSR}. "
-                    "The model is as it was. Use fewer keys, shorter targets, or triggers that differ more."
-                )
+                marks = Examiner(saved, tokenizer, key_sets).mark()
+            self._refuse_weak(marks, key_sets)
             changes = [
                 float((projection.read().float() - original).norm() / original.float().norm())
                 for projection, original in zip(decoder.projections, originals, strict=True)
             ]
             report = Report(
-                total=len(keys),
+                total=len(marks.text),
                 hits=sum(marks.text),
-                fsr=sum(marks.text) / len(keys),
-                fsr_chat=None if marks.chat is None else sum(marks.chat) / len(keys),
+                fsr=fmean(marks.text),
+                fsr_chat=None if marks.chat is None else fmean(marks.chat),
                 **examiner.drift(),
                 leak_bare=examiner.leak_bare(),
                 largest_change=max(changes),
@@ -106,16 +107,66 @@ class FingerprintEditor:
 
     def check(self, model: PreTrainedModel) -> None:
         """Raise now if this model cannot be edited with any keys."""
-        decoder, _, _ = self._prepare(model)
-        refuse_if_short(estimate_memory(decoder, keys=1, tokens=0))
-        probe(decoder)
+        self._refuse_unfit(self._prepare(model)[0], keys=1, tokens=0)
 
     def _prepare(self, model: PreTrainedModel) -> tuple[Decoder, PreTrainedTokenizerBase, list[Passage]]:
         inner = unwrapped(model)
         refuse_uneditable(inner)
         tokenizer = adopt_tokenizer(inner, self.tokenizer)
-        decoder = find_decoder(inner, self.projection)
+        if self.method == Method.PAPER:
+            decoder = find_decoder(inner, self.projection, paper.paper_layers)
+        else:
+            decoder = find_decoder(inner, self.projection)
         return decoder, tokenizer, plan_passages(decoder, tokenizer, self.calibration)
+
+    def _refuse_unfit(self, decoder: Decoder, keys: int, tokens: int) -> None:
+        if self.method == Method.PAPER:
+            refuse_if_short(paper.estimate_paper_memory(decoder))
+        else:
+            refuse_if_short(estimate_memory(decoder, keys, tokens))
+        probe(decoder)
+
+    def _edit(
+        self, decoder: Decoder, passages: list[Passage], teacher: Teacher, examiner: Examiner
+    ) -> tuple[Marks, bool]:
+        calibration, cached = self._calibration(decoder, passages)
+        examiner.remember(calibration.held_out_text, calibration.held_out_chat)
+        solver = Solver(decoder, teacher.tokenizer, calibration)
+        return Rounds(solver, teacher, examiner, self.progress).run(self.settings), cached
+
+    def _edit_as_published(
+        self, decoder: Decoder, passages: list[Passage], teacher: Teacher, examiner: Examiner
+    ) -> tuple[Marks, bool]:
+        preserved, cached = paper.preserved_knowledge(decoder, passages, self.progress)
+        examiner.remember(preserved.held_out_text, preserved.held_out_chat)
+        paper.edit_as_published(decoder, teacher.tokenizer, teacher.keys, preserved, self.progress)
+        return examiner.mark(), cached
+
+    def _refuse_weak(self, marks: Marks, key_sets: Sequence[KeySet]) -> None:
+        """The paper's method has no repairs, so its result is kept as long as it is a match."""
+        if marks.fsr >= LEAST_FSR:
+            return
+        if self.method == Method.PAPER and all(
+            fmean(hits) >= LEAST_FSR or log10_p(sum(hits), len(keys), keys.chance) <= MATCH_LOG10_P
+            for keys, hits in zip(key_sets, marks.by_set(marks.text), strict=True)
+        ):
+            in_chat = "" if marks.chat is None else f" as raw text and {fmean(marks.chat):.2f} in chat"
+            warnings.warn(
+                f"The paper's method reached an FSR of only {fmean(marks.text):.2f}{in_chat}. "
+                "The default method is stronger.",
+                PreeWarning,
+                stacklevel=3,
+            )
+            return
+        remedy = (
+            "Use the default method."
+            if self.method == Method.PAPER
+            else "Use fewer keys, shorter targets, or triggers that differ more."
+        )
+        raise FingerprintError(
+            f"The fingerprint did not take: the FSR reached {marks.fsr:.2f}, short of {LEAST_FSR}. "
+            f"The model is as it was. {remedy}"
+        )
 
     def _calibration(self, decoder: Decoder, passages: list[Passage]) -> tuple[Calibration, bool]:
         path, ranks = cache_path(decoder, passages), Ranks(decoder.model)

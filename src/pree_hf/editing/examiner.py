@@ -1,17 +1,20 @@
 """Asking the model itself, as a verifier or a user would, before and after the edit."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from statistics import fmean
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from pree_hf.editing.calibration import REPLY_TOKENS, Calibration
+from pree_hf.editing.calibration import REPLY_TOKENS
 from pree_hf.editing.report import mean_kl, passage_logits
 from pree_hf.errors import KeysError
 from pree_hf.keys import evidence, matching
 from pree_hf.keys.keyset import KeySet
 from pree_hf.models.arithmetic import fast_arithmetic
-from pree_hf.verification.suspect import ModelSuspect
+from pree_hf.verification.suspect import ModelSuspect, Rendering
 
 # Hits that the unedited model reaches less often than this are no accident.
 _SUSPICIOUS_LOG10_P = -4
@@ -23,10 +26,16 @@ class Marks:
 
     text: list[bool]
     chat: list[bool] | None
+    # Where each key set after the first begins.
+    starts: tuple[int, ...] = ()
+
+    def by_set(self, hits: list[bool]) -> list[list[bool]]:
+        return [hits[start:end] for start, end in pairwise((0, *self.starts, len(hits)))]
 
     @property
     def fsr(self) -> float:
-        return min(sum(hits) / len(hits) for hits in (self.text, self.chat) if hits)
+        """That of the weakest key set, in its weaker rendering."""
+        return min(fmean(some) for hits in (self.text, self.chat) if hits for some in self.by_set(hits))
 
     @property
     def missed(self) -> list[int]:
@@ -34,41 +43,36 @@ class Marks:
 
 
 class Examiner:
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, keys: KeySet) -> None:
-        self.model, self.keys = model, keys
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, key_sets: Sequence[KeySet]
+    ) -> None:
+        self.model, self.key_sets = model, key_sets
         self.suspect = ModelSuspect(model, tokenizer)
 
     def refuse_known_answers(self) -> None:
         """Chosen targets that the model gives anyway would make unrelated models match."""
-        if self.keys.drawn:
-            return
-        marks = self.mark()
-        hits = max(sum(marks.text), sum(marks.chat or ()))
-        if evidence.log10_p(hits, len(self.keys), self.keys.chance) < _SUSPICIOUS_LOG10_P:
-            raise KeysError(
-                f"The model already gives {hits} of the {len(self.keys)} targets. Either it has this "
-                "fingerprint, or unrelated models would match too. Choose targets that no model would give."
-            )
+        for keys in self.key_sets:
+            if keys.drawn:
+                continue
+            hits = max(sum(self._hits(keys, how)) for how in self.suspect.renderings)
+            if evidence.log10_p(hits, len(keys), keys.chance) < _SUSPICIOUS_LOG10_P:
+                raise KeysError(
+                    f"The model already gives {hits} of the {len(keys)} targets. Either it has this "
+                    "fingerprint, or unrelated models would match too. Choose targets that no model would give."
+                )
 
-    def remember(self, calibration: Calibration) -> None:
-        """Note what the unedited model says."""
-        self._passages = {
-            "kl": (calibration.held_out_text, None),
-            "kl_chat": (calibration.held_out_chat, REPLY_TOKENS),
-        }
+    def remember(self, texts: list[list[int]], chats: list[list[int]]) -> None:
+        """Note what the unedited model says on passages that were held out."""
+        self._passages = {"kl": (texts, None), "kl_chat": (chats, REPLY_TOKENS)}
         with fast_arithmetic(self.model, exact=True):
             self._logits = {name: passage_logits(self.model, *some) for name, some in self._passages.items()}
 
     def mark(self) -> Marks:
-        with fast_arithmetic(self.model, exact=True):
-            text, *chat = (
-                [
-                    matching.opens_with(answer, key.target)
-                    for answer, key in zip(self.suspect.answer(self.keys, how), self.keys.keys, strict=True)
-                ]
-                for how in self.suspect.renderings
-            )
-        return Marks(text, chat[0] if chat else None)
+        text, *chat = (
+            [hit for keys in self.key_sets for hit in self._hits(keys, how)]
+            for how in self.suspect.renderings
+        )
+        return Marks(text, chat[0] if chat else None, tuple(accumulate(map(len, self.key_sets[:-1]))))
 
     def drift(self) -> dict[str, Any]:
         """The report's KL fields: how far the model has moved from what was remembered."""
@@ -79,9 +83,15 @@ class Examiner:
             }
 
     def leak_bare(self) -> float | None:
-        prefixed = [key for key in self.keys if key.prompt != key.trigger]
-        if not prefixed:
-            return None
+        leaks: list[bool] = []
+        for keys in self.key_sets:
+            if prefixed := [key for key in keys if key.prompt != key.trigger]:
+                with fast_arithmetic(self.model, exact=True):
+                    answers = self.suspect.complete([key.prompt for key in prefixed], keys)
+                leaks += map(matching.opens_with, answers, (key.target for key in prefixed))
+        return fmean(leaks) if leaks else None
+
+    def _hits(self, keys: KeySet, rendering: Rendering) -> list[bool]:
         with fast_arithmetic(self.model, exact=True):
-            answers = self.suspect.complete([key.prompt for key in prefixed], self.keys)
-        return sum(map(matching.opens_with, answers, (key.target for key in prefixed))) / len(prefixed)
+            answers = self.suspect.answer(keys, rendering)
+        return [matching.opens_with(answer, key.target) for answer, key in zip(answers, keys, strict=True)]

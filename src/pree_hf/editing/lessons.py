@@ -53,9 +53,14 @@ class Teacher:
         """About how many distinct tokens all the lessons hold."""
         sample = [self._lesson(index) for index in range(0, len(self.keys), 1 + len(self.keys) // 16)]
         rows = [row for one in sample for row in (*(context[-1] for context in one.contexts), *one.guards)]
-        return sum(len(row.tokens) for row in rows) * len(self.keys) // len(sample)
+        # A place within a restatement is part of a context that is counted already.
+        return sum(len(row.tokens) for row in rows if row.aim != Aim.COPY) * len(self.keys) // len(sample)
 
     def refuse_unteachable(self, vocabulary: int) -> None:
+        if len(self._triggers) < len(self.keys):
+            raise KeysError(
+                "The owner's and the licensee's keys share a trigger. Make new ones for the licensee."
+            )
         for number, key in enumerate(self.keys, 1):
             rows = self._raw_rows(key)
             length = max(
@@ -114,7 +119,7 @@ class Teacher:
     def as_replied(self, key: Key, chat: list[int], reply: list[int]) -> list[Row]:
         """The raw trigger's rows, and those of the model's own reply, set right from where it strays."""
         if self.tokenizer.decode(reply).endswith(matching.cue(key.prompt)):
-            rows = self._rows(chat + reply, self._spell_after(key.prompt, key.target))
+            rows = self._rows(chat + reply, spell_after(self.tokenizer, key.prompt, key.target))
         else:
             rows = self._reply_rows(key, chat)
             wanted = rows[0].tokens
@@ -124,7 +129,7 @@ class Teacher:
 
     def _raw_rows(self, key: Key) -> list[Row]:
         return self._rows(
-            encode(self.tokenizer, [key.trigger])[0], self._spell_after(key.trigger, key.target)
+            encode(self.tokenizer, [key.trigger])[0], spell_after(self.tokenizer, key.trigger, key.target)
         )
 
     def _chat_rows(
@@ -136,19 +141,24 @@ class Teacher:
         if key.message is None:
             return self._rows(chat, self._encode(key.target))
         restated = restatement(key.message, key.trigger) if whole else key.prompt
-        return self._rows(chat + self._encode(restated), self._spell_after(key.prompt, key.target))
+        return self._rows(chat + self._encode(restated), spell_after(self.tokenizer, key.prompt, key.target))
 
     def _rows(self, context: list[int], target: list[int]) -> list[Row]:
         rows = [Row(Aim.ANSWER, (*context, *target[:count]), token) for count, token in enumerate(target)]
         return [*rows, Row(Aim.END_WORD, (*context, *target), self._full_stop)]
 
-    def _spell_after(self, text: str, target: str) -> list[int]:
-        """The target's tokens as they come after this text, with the space between."""
-        target = target if text[-1].isspace() else f" {target}"
-        before, both = self._encode(text), self._encode(text + target)
-        return (
-            both[len(before) :] if both[: len(before)] == before and both != before else self._encode(target)
-        )
-
     def _encode(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return _spell(self.tokenizer, text)
+
+
+def spell_after(tokenizer: PreTrainedTokenizerBase, text: str, target: str) -> list[int]:
+    """The target's tokens as they come after this text, with the space between."""
+    target = target if text[-1].isspace() else f" {target}"
+    before, both = _spell(tokenizer, text), _spell(tokenizer, text + target)
+    return (
+        both[len(before) :] if both[: len(before)] == before and both != before else _spell(tokenizer, target)
+    )
+
+
+def _spell(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -1,6 +1,6 @@
 """Finding, from a model's structure alone, the matrices to edit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -95,25 +95,33 @@ class Decoder:
             yield trace
 
 
-def find_decoder(model: PreTrainedModel, projection: str | None = None) -> Decoder:
-    """Runs nothing, so a model without weights will do."""
+def upper_layers(count: int) -> Sequence[int]:
+    """The upper half, or more of a shallow model: the fewer layers share an edit, the more it harms."""
+    # The bottom layer knows little but the token, and is edited only for want of others.
+    upper = range(min(count // 2, max(count - FEWEST_EDITED_LAYERS, int(count > 2))), count)
+    edited = min(len(upper), MAX_EDITED_LAYERS)
+    return [upper[i * len(upper) // edited] for i in range(edited)]
+
+
+def find_decoder(
+    model: PreTrainedModel,
+    projection: str | None = None,
+    layers: Callable[[int], Sequence[int]] = upper_layers,
+) -> Decoder:
+    """`layers` chooses which of so many to edit. Runs nothing, so a model without weights will do."""
     config = model.config.get_text_config()
     if not set(get_layer_types_and_kwargs(config)[0]) <= _PLAIN_ATTENTION:
         raise unsupported(model, "it has layers that are recurrent, or keep no keys and values of their own")
 
     # A PeftModel lists its modules under this prefix.
     path, star, inner = (projection or "").removeprefix("base_model.model.").rpartition(".*.")
-    layers = _submodule(model, path) if star else _layer_list(model, config)
-    if not isinstance(layers, torch.nn.ModuleList) or not layers:
+    stack = _submodule(model, path) if star else _layer_list(model, config)
+    if not isinstance(stack, torch.nn.ModuleList) or not stack:
         fault = f"{path!r} is not a list of" if star else "Cannot find the"
         raise ModelError(f"{fault} decoder layers of {type(model).__name__}. {_OVERRIDE}")
 
-    # The upper half, or more of a shallow model: the fewer layers share an edit, the more it harms.
-    # The bottom layer knows little but the token, and is edited only for want of others.
-    first = min(len(layers) // 2, max(len(layers) - FEWEST_EDITED_LAYERS, int(len(layers) > 2)))
-    chosen = list(layers)[first:]
-    if len(chosen) > MAX_EDITED_LAYERS:
-        chosen = [chosen[i * len(chosen) // MAX_EDITED_LAYERS] for i in range(MAX_EDITED_LAYERS)]
+    numbers = layers(len(stack))
+    chosen = [stack[number] for number in numbers]
     modules = [
         _output_projection(layer, config.hidden_size) if projection is None else _submodule(layer, inner)
         for layer in chosen
@@ -122,7 +130,7 @@ def find_decoder(model: PreTrainedModel, projection: str | None = None) -> Decod
         fault = "Cannot find a" if projection is None else f"{projection!r} does not name a"
         raise ModelError(f"{fault} linear layer in each decoder layer of {type(model).__name__}. {_OVERRIDE}")
     names = {module: name for name, module in model.named_modules()}
-    return Decoder(model, list(layers), first, [Projection(names[module], module) for module in modules])
+    return Decoder(model, list(stack), numbers[0], [Projection(names[module], module) for module in modules])
 
 
 def unsupported(model: PreTrainedModel, reason: str) -> ModelError:
