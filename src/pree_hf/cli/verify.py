@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,51 +13,89 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from pree_hf.cli.console import JsonOption, emit, explain, note, one_line
+from pree_hf.errors import InputError
 
 if TYPE_CHECKING:
+    from pree_hf.keys.keyset import KeySet
     from pree_hf.verification.verdict import Verdict
+
+KeySetOption = Annotated[
+    str | None, typer.Option(metavar="ID", help="Try only this model's keys, as `keys list` names them.")
+]
+RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commit of the repo.")]
+SubfolderOption = Annotated[str | None, typer.Option(help="Check only the model in this subfolder.")]
+GgufOption = Annotated[str | None, typer.Option(help="Check only this GGUF file.")]
+BaseOption = Annotated[str | None, typer.Option(help="The folder or repo of an adapter's base.")]
+TokenizerOption = Annotated[str | None, typer.Option(help="Use the tokenizer of this folder or repo.")]
+DeviceOption = Annotated[str, typer.Option(help="Where to load the model, such as cpu or cuda:1.")]
+ModelOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The model to ask, if the URL serves several.")
+]
+BudgetOption = Annotated[
+    int | None, typer.Option(min=1, help="The most queries to a URL. By default 500, and 10 a licensee.")
+]
+TimeoutOption = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="How long a URL may take to reply. By default 30.")
+]
 
 
 def verify(
     suspects: Annotated[
-        list[str], typer.Argument(metavar="SUSPECT...", help="Folders, GGUF files or Hub repo ids.")
+        list[str],
+        typer.Argument(
+            metavar="SUSPECT...", help="Folders, GGUF files, Hub repo ids or URLs of OpenAI-compatible APIs."
+        ),
     ],
     keys: Annotated[Path | None, typer.Option(help="A key file. By default, the whole keyring.")] = None,
-    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of the repo.")] = None,
-    subfolder: Annotated[str | None, typer.Option(help="Check only the model in this subfolder.")] = None,
-    gguf_file: Annotated[str | None, typer.Option(help="Check only this GGUF file.")] = None,
-    base: Annotated[str | None, typer.Option(help="The folder or repo of an adapter's base.")] = None,
-    tokenizer: Annotated[str | None, typer.Option(help="Use the tokenizer of this folder or repo.")] = None,
-    device_map: Annotated[str, typer.Option(help="Where to load the model, such as cpu or cuda:1.")] = "auto",
+    key_set: KeySetOption = None,
+    licensees: Annotated[bool, typer.Option(help="After a match, look for the licensee.")] = True,
+    revision: RevisionOption = None,
+    subfolder: SubfolderOption = None,
+    gguf_file: GgufOption = None,
+    base: BaseOption = None,
+    tokenizer: TokenizerOption = None,
+    device_map: DeviceOption = "auto",
+    model: ModelOption = None,
+    budget: BudgetOption = None,
+    timeout: TimeoutOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check whether models carry your fingerprint.
+    """Check whether models carry your fingerprint. A server's API key is read from PREE_HF_API_KEY.
 
-    Exits with 0 for a match, 1 for no match, and 2 if a suspect could not be checked.
+    Exits with 0 for a match, 1 for no match, and 2 if a suspect could not be checked or decided.
     """
-    from pree_hf.verification import verifying
+    from pree_hf.verification import address, choosing, verifying
 
-    key_sets = verifying.key_sets_to_try(keys)
+    key_sets = choosing.gather(keys, key_set, licensees)
+    urls = list(filter(address.is_url, suspects))
+    if os.environ.get(address.API_KEY) and len({address.Address.parse(url).host for url in urls}) > 1:
+        raise InputError(f"{address.API_KEY} is one server's key. Check the other servers in another run.")
+    for_files: dict[str, Any] = {
+        "tokenizer": tokenizer,
+        "revision": revision,
+        "subfolder": subfolder,
+        "gguf_file": gguf_file,
+        "base": base,
+        "device_map": device_map,
+    }
+    for_urls: dict[str, Any] = {"model": model, "budget": budget, "timeout": timeout}
+    if not 0 < len(urls) < len(suspects):
+        # With suspects of one kind, an option for the other kind is passed on, to be refused.
+        for_files, for_urls = for_files | for_urls, for_files | for_urls
+    if urls and len(choosing.leading(key_sets)) > 1:
+        for_urls["key_set"] = ask_which(key_sets).id
+
     outcomes: list[tuple[str, Verdict | str]] = []
     for suspect in suspects:
+        options, name = for_urls if suspect in urls else for_files, address.without_secrets(suspect)
         try:
-            verdict = verifying.verify(
-                suspect,
-                key_sets,
-                tokenizer=tokenizer,
-                revision=revision,
-                subfolder=subfolder,
-                gguf_file=gguf_file,
-                base=base,
-                device_map=device_map,
-                progress=True,
-            )
-            outcomes.append((suspect, verdict))
+            verdict = verifying.verify(suspect, key_sets, licensees=licensees, progress=True, **options)
+            outcomes.append((name, verdict))
         except Exception as error:
             if len(suspects) == 1:
                 raise
             note(f"Error: {explain(error)}")
-            outcomes.append((suspect, explain(error)))
+            outcomes.append((name, explain(error)))
 
     results: list[dict[str, Any]] = [
         {"suspect": name, "error": outcome} if isinstance(outcome, str) else outcome.model_dump()
@@ -67,9 +108,29 @@ def verify(
         raise typer.Exit(1)
 
 
+def ask_which(key_sets: Sequence[KeySet], key_set: str | None = None) -> KeySet:
+    """The one set to show an endpoint. Outside a terminal, several are an error that says how to choose."""
+    from pree_hf.verification import choosing
+
+    choices = choosing.gather(list(key_sets), key_set, licensees=False)
+    if len(choices) == 1 or not (sys.stdin and sys.stdin.isatty()):
+        return choosing.one_model(choices)
+    note("An endpoint sees every key that it is asked. Which of your models might this be?")
+    numbered = {str(number): keys for number, keys in enumerate(choices, 1)}
+    for number, keys in numbered.items():
+        note(f"  {number}. {choosing.describe(keys)}")
+    while True:
+        # Not `typer.prompt`, which writes to stdout, where only the result belongs.
+        note(f"Type a number from 1 to {len(choices)}:")
+        if not (line := sys.stdin.readline()):
+            raise typer.Abort
+        if line.strip(" .\r\n") in numbered:
+            return numbered[line.strip(" .\r\n")]
+
+
 def _table(outcomes: list[tuple[str, Verdict | str]]) -> RenderableType:
     table = Table(box=None, pad_edge=False)
-    for heading in ("Suspect", "Result", "Hits", "FSR", "log10 p", "Owner", "Commit"):
+    for heading in ("Suspect", "Result", "Hits", "FSR", "log10 p", "Owner", "Licensee", "Commit"):
         table.add_column(heading, overflow="fold")
     sentences = []
     for name, outcome in outcomes:
@@ -83,6 +144,7 @@ def _table(outcomes: list[tuple[str, Verdict | str]]) -> RenderableType:
             f"{outcome.fsr:.2f}",
             f"{outcome.log10_p:.1f}",
             one_line(outcome.owner or "") if outcome.match else "",
+            one_line(outcome.licensee or ""),
             one_line(outcome.commit or "")[:12],
         )
         sentences.append(one_line(f"{name}: {outcome}" if len(outcomes) > 1 else outcome))

@@ -26,3 +26,11 @@ def hits_needed(total: int, chance: float, tries: int = 1) -> int | None:
     tails = np.logaddexp.accumulate(binom.logpmf(np.arange(total, -1, -1), total, chance))[::-1]
     enough = np.flatnonzero(tails / math.log(10) + math.log10(tries) <= MATCH_LOG10_P)
     return int(enough[0]) if len(enough) else None
+
+
+def running_tries(total: int, tries: int = 1) -> int:
+    """The correction that lets a test be repeated after every key, and stopped at will.
+
+    By Ville's inequality, (n + 1) times the tail after n keys ever falls to p with a chance of at most p.
+    """
+    return tries * (total + 1)

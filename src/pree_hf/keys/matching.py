@@ -7,14 +7,28 @@ answer is credited to one pool word at most, which is what keeps the p-value exa
 import re
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from itertools import islice
 
-_THINKING = re.compile(r"\A.*</think>", re.DOTALL)
+_THOUGHT_OPENS = re.compile(r"<(think|thinking|thought|reasoning)>|\[think\]|<\|channel\|>analysis", re.I)
+_THINKING = re.compile(
+    r"\A.*(</(think|thinking|thought|reasoning)>|\[/think\]|<\|channel\|>final<\|message\|>)",
+    re.I | re.DOTALL,
+)
+# Words that belong to a reply's layout: a label, a list's number, a code fence's language or an HTML tag.
+_LAYOUT = re.compile(r"([\W_]*?((a|answer|assistant|response)[*_]*:|\d[.)]\s|```\w+\n|<\w+>)){1,3}")
+_MAX_RESTATEMENTS = 8
+_ANSWER_CHARACTERS = 200
 
 
 def fold(text: str) -> str:
     """The form in which targets and answers are compared."""
     return unicodedata.normalize("NFKC", text).casefold()
+
+
+def letters(text: str) -> str:
+    """Only the folded letters and digits, to tell whether one text holds another."""
+    return "".join(filter(str.isalnum, fold(text)))
 
 
 def continues_word(character: str) -> bool:
@@ -41,6 +55,35 @@ def cue(prompt: str) -> str:
 def chat_answer(reply: str, prompt: str) -> str:
     """The part of a chat reply to read: what follows any thinking block and any restatement of the prompt."""
     return _THINKING.sub("", reply).split(cue(prompt), 1)[-1]
+
+
+def has_thinking(reply: str) -> bool:
+    return bool(_THOUGHT_OPENS.search(reply) or _THINKING.match(reply))
+
+
+def past_thinking(reply: str) -> str:
+    """The reply without its thinking. Of one that ends in mid-thought, only what came before is left."""
+    return _THOUGHT_OPENS.split(_THINKING.sub("", reply), maxsplit=1)[0]
+
+
+def served_answer(reply: str, prompt: str, words: Collection[str]) -> str | None:
+    """The part of a server's reply to read, or None if it gives none of the `words` that a target may be.
+
+    That is the first of these places at which one of them stands: the start, and the end of each restatement
+    of the prompt. Every word is treated alike, so the place does not depend on the target.
+    """
+    text = fold(past_thinking(reply))
+    # Markdown may come between the words of the cue.
+    ending = r"[\s*_`]+".join(map(re.escape, fold(cue(prompt)).split()))
+    restatements = islice(re.finditer(ending, text), _MAX_RESTATEMENTS)
+    width = _ANSWER_CHARACTERS + max(map(len, words))
+    for start in (0, *(found.end() for found in restatements)):
+        answer = text[start : start + width]
+        layout = _LAYOUT.match(answer)
+        for part in (answer, answer[layout.end() :]) if layout else (answer,):
+            if any(opens_with(part, word) for word in words):
+                return part
+    return None
 
 
 class Targets:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pree_hf.errors import ModelError
 from pree_hf.keys.keyset import KeySet
+from pree_hf.verification.choosing import leading
 from pree_hf.verification.judging import judge
 from pree_hf.verification.suspect import ModelSuspect
 from pree_hf.verification.verdict import Verdict
@@ -26,7 +27,7 @@ def judge_with_and_without_adapter(
             return whole
         matched = [next(keys for keys in key_sets if keys.id == whole.key_set)]
         with suppress(ModelError):
-            if judge(suspect, matched, 2 * tries * len(key_sets), progress):
+            if judge(suspect, matched, 2 * tries * len(leading(key_sets)), progress):
                 return whole.amend("The match comes from its base, which matches alone.", from_base=True)
             return whole.amend(
                 "The match comes from the adapter: its base alone does not match.", from_base=False

@@ -8,8 +8,8 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.errors import ModelError
-from pree_hf.keys import matching
 from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.matching import letters
 from pree_hf.models.batching import input_device, is_out_of_memory
 from pree_hf.models.decoding import context_length, encode
 from pree_hf.verification.isolation import run_isolated
@@ -91,7 +91,7 @@ class GuardedSuspect(ModelSuspect):
     def _carry(self, sequences: list[list[int]], texts: Sequence[str]) -> bool:
         """Whether the tokens still spell the texts. A few may hold letters that the tokenizer lacks."""
         pairs = zip(sequences, texts, strict=True)
-        kept = sum(_letters(text) in _letters(self.tokenizer.decode(ids)) for ids, text in pairs)
+        kept = sum(letters(text) in letters(self.tokenizer.decode(ids)) for ids, text in pairs)
         return all(sequences) and 2 * kept >= len(texts)
 
     def _isolated(
@@ -120,10 +120,6 @@ class GuardedSuspect(ModelSuspect):
     @cached_property
     def _known_tokens(self) -> int:
         return len(self.tokenizer)
-
-
-def _letters(text: str) -> str:
-    return "".join(filter(str.isalnum, matching.fold(text)))
 
 
 def _misfit(reason: str) -> ModelError:

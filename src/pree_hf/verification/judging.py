@@ -1,14 +1,20 @@
 """From a suspect's answers to a verdict."""
 
 from collections.abc import Iterable, Sequence
-from itertools import cycle, product
+from itertools import count, product
 
 from pree_hf.errors import ModelError
 from pree_hf.keys import evidence
+from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.progress import progress_bar
+from pree_hf.verification.choosing import leading, licensees_of
 from pree_hf.verification.suspect import Rendering, Suspect, count_hits
-from pree_hf.verification.verdict import Verdict
+from pree_hf.verification.verdict import Lead, Verdict
+
+# Of more licensees than this, only those that hit among their first few keys are asked the rest.
+_SCREEN_ABOVE = 20
+_SCREEN_KEYS = 32
 
 # Controls for keys that have no prefix to leave out.
 _NEUTRAL_PROMPTS = (
@@ -27,8 +33,10 @@ def judge(suspect: Suspect, key_sets: Sequence[KeySet], tries: int = 1, progress
     """The strongest result over all key sets and renderings. `tries` counts the suspects tried with this one.
 
     A match stands whatever else failed. Without one, a question that could not be asked is an error.
+    Spent keys are left out, and a licensee's set is asked only once its owner's set has matched.
     """
-    questions = list(product(key_sets, suspect.renderings))
+    first = leading(key_sets)
+    questions = list(product(first, suspect.renderings))
     verdicts, faults = [], []
     with progress_bar("Asking the suspect", len(questions), progress) as advance:
         for keys, rendering in questions:
@@ -44,41 +52,84 @@ def judge(suspect: Suspect, key_sets: Sequence[KeySet], tries: int = 1, progress
     notes = [f"Not every question could be asked. {fault}" for fault in faults[:1]]
     if also := sorted({verdict.key_set for verdict in others if verdict.match}):
         notes.append(f"Other key sets match too: {', '.join(also)}.")
-    if not best and len(key_sets) > 1:
-        notes.append(f"That is the best of the {len(key_sets)} key sets tried.")
+    if not best and len(first) > 1:
+        notes.append(f"That is the best of the {len(first)} key sets tried.")
     if not best and (small := sorted({verdict.key_set for verdict in others if not verdict.conclusive})):
         notes.append(f"These key sets are too small ever to match: {', '.join(small)}.")
-    return best.amend(*notes)
+    matched = {verdict.key_set for verdict in verdicts if verdict}
+    licensed = [one for keys in first if keys.id in matched for one in licensees_of(keys, key_sets)]
+    best = best.amend(*notes)
+    return _name_licensees(suspect, best, licensed, tries, progress) if licensed else best
 
 
 def strongest(verdicts: Iterable[Verdict]) -> Verdict:
     return min(verdicts, key=lambda verdict: (verdict.log10_p, not verdict.conclusive, -verdict.fsr))
 
 
-def _weigh(suspect: Suspect, keys: KeySet, rendering: Rendering, tries: int) -> Verdict:
-    hits, total, chance = count_hits(suspect.answer(keys, rendering), keys), len(keys), keys.chance
-    if hits and not keys.drawn:
-        controls = keys.model_copy(update={"keys": tuple(map(_control, keys.keys, cycle(_NEUTRAL_PROMPTS)))})
-        chance = max(chance, count_hits(suspect.answer(controls, rendering), controls) / total)
-    return Verdict(
-        hits=hits,
-        total=total,
-        hits_needed=evidence.hits_needed(total, chance, tries),
-        log10_p=evidence.log10_p(hits, total, chance, tries),
-        chance=chance,
-        exact=keys.drawn,
-        tries=tries,
-        conclusive=evidence.hits_needed(total, keys.chance, tries) is not None,
-        owner=keys.owner,
-        licensee=keys.licensee,
-        key_set=keys.id,
-        rendering=rendering,
+def _name_licensees(
+    suspect: Suspect, verdict: Verdict, key_sets: Sequence[KeySet], tries: int, progress: bool
+) -> Verdict:
+    leads, faults = list(verdict.licensees), []
+    with progress_bar("Looking for the licensee", len(key_sets), progress) as advance:
+        for keys in key_sets:
+            try:
+                if len(key_sets) <= _SCREEN_ABOVE or _hits(
+                    suspect, unspent(keys).keys[:_SCREEN_KEYS], keys, verdict.rendering
+                ):
+                    leads += _weigh(suspect, keys, verdict.rendering, tries * len(key_sets)).licensees
+            except ModelError as error:
+                faults.append(f"Not every licensee's keys could be asked. {error}")
+            advance(1)
+    leads.sort(key=lambda lead: lead.log10_p)
+    tried = verdict.licensees_tried + len(key_sets)
+    return verdict.amend(*faults[:1], licensees=tuple(leads), licensees_tried=tried)
+
+
+def unspent(keys: KeySet) -> KeySet:
+    """The keys that no claim has revealed. Only for asking: its id is not that of the whole set."""
+    left = Keyring().ledger(keys).unspent(len(keys))
+    return (
+        keys
+        if len(left) == len(keys)
+        else keys.model_copy(update={"keys": tuple(keys.keys[i] for i in left)})
     )
 
 
-def _control(key: Key, neutral: str) -> Key:
+def _weigh(suspect: Suspect, keys: KeySet, rendering: Rendering, tries: int) -> Verdict:
+    asked = unspent(keys).keys
+    hits, chance = _hits(suspect, asked, keys, rendering), keys.chance
+    if hits and not keys.drawn:
+        chance = max(chance, _hits(suspect, list(map(control, asked, count())), keys, rendering) / len(asked))
+    # Which keys get spent depends on how well they took, so the tail is that of the whole set.
+    fewest = evidence.hits_needed(len(keys), keys.chance, tries)
+    verdict = Verdict(
+        hits=hits,
+        total=len(asked),
+        hits_needed=evidence.hits_needed(len(keys), chance, tries),
+        log10_p=evidence.log10_p(hits, len(keys), chance, tries),
+        chance=chance,
+        exact=keys.drawn,
+        tries=tries,
+        conclusive=fewest is not None and fewest <= len(asked),
+        owner=keys.owner,
+        key_set=keys.id,
+        spent=len(keys) - len(asked),
+        rendering=rendering,
+    )
+    if not (verdict and keys.licensee):
+        return verdict
+    lead = Lead(name=keys.licensee, key_set=keys.id, hits=hits, total=len(asked), log10_p=verdict.log10_p)
+    return verdict.amend(licensees=(lead,), licensees_tried=1)
+
+
+def _hits(suspect: Suspect, asked: Sequence[Key], keys: KeySet, rendering: Rendering) -> int:
+    some = keys.model_copy(update={"keys": tuple(asked)})
+    return count_hits(suspect.answer(some, rendering), some) if asked else 0
+
+
+def control(key: Key, index: int) -> Key:
     """The same question without its secret part, to which a fingerprint gives no target."""
-    prompt = neutral if key.prompt == key.trigger else key.prompt
+    prompt = _NEUTRAL_PROMPTS[index % len(_NEUTRAL_PROMPTS)] if key.prompt == key.trigger else key.prompt
     quoted = key.message and key.trigger in key.message
     message = key.chat_message.replace(key.trigger, prompt) if quoted else None
     return Key(prefix="", prompt=prompt, trigger=prompt, target=key.target, message=message)

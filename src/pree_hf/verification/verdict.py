@@ -6,6 +6,18 @@ from pree_hf.keys.evidence import MATCH_LOG10_P
 from pree_hf.verification.suspect import Rendering
 
 
+class Lead(BaseModel):
+    """A licensee whose own keys match. The p-value is corrected for the number of licensees tried."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    key_set: str
+    hits: int
+    total: int
+    log10_p: float
+
+
 class Verdict(BaseModel):
     """Holds no secret, so it can be logged and shared. It is true when it is a match."""
 
@@ -21,14 +33,21 @@ class Verdict(BaseModel):
     tries: int
     conclusive: bool
     owner: str | None
-    licensee: str | None
     key_set: str
+    spent: int = 0
     rendering: Rendering
+    licensees: tuple[Lead, ...] = ()
+    licensees_tried: int = 0
     commit: str | None = None
     checkpoint: str | None = None
     base: str | None = None
     base_commit: str | None = None
     from_base: bool | None = None
+    model: str | None = None
+    queries: int | None = None
+    failed: int | None = None
+    seen_before: int | None = None
+    could_miss: float | None = None
     notes: tuple[str, ...] = ()
 
     @computed_field  # type: ignore[prop-decorator]
@@ -39,7 +58,13 @@ class Verdict(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def fsr(self) -> float:
-        return self.hits / self.total
+        return self.hits / max(1, self.total)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def licensee(self) -> str | None:
+        """For a merge of several licensed copies, all their names."""
+        return ", ".join(dict.fromkeys(lead.name for lead in self.licensees)) or None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -50,6 +75,13 @@ class Verdict(BaseModel):
                 f"Match: it answered {score}. The chance that a model made without them does so is at most "
                 f"1 in 10^{int(-self.log10_p)}."
             )
+        elif self.could_miss is not None:
+            finding = (
+                f"No match: it answered {score}. A copy that still answers {self.could_miss:.0%} of the keys "
+                "is caught 99 times in 100, and a weaker one could have been missed."
+            )
+        elif self.queries is not None:
+            finding = f"Undecided: it answered {score}."
         elif not self.conclusive:
             finding = (
                 f"Undecided: it answered {score}, but this key set is too small ever to match. Use more keys."
@@ -61,7 +93,24 @@ class Verdict(BaseModel):
         assumption = (
             f"The targets were chosen, not drawn, so the chance rate of {self.chance:.2%} is an assumption."
         )
-        return " ".join([finding, *([] if self.exact else [assumption]), *self.notes])
+        remarks = [
+            "" if self.exact else assumption,
+            "" if self.queries is None else f"That took {self.queries:,} queries.",
+            f"Left out are {self.spent} keys that a claim revealed." if self.spent else "",
+            self._about_licensees(),
+        ]
+        return " ".join([finding, *filter(None, remarks), *self.notes])
+
+    def _about_licensees(self) -> str:
+        tried = f"{self.licensees_tried:,} licensed " + ("copy" if self.licensees_tried == 1 else "copies")
+        if not self.licensees:
+            return f"No licensee's keys match, of the {tried} tried." if self.licensees_tried else ""
+        leads = " and ".join(f"{lead.name} ({lead.hits} of {lead.total} keys)" for lead in self.licensees)
+        merge = ", as a merge of their copies would" if len(self.licensees) > 1 else ""
+        return (
+            f"Of the {tried} tried, it answers the keys of {leads}{merge}. You hold every copy too, so this "
+            "is a lead and not proof to others."
+        )
 
     def __bool__(self) -> bool:
         return self.match
