@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from pree_hf.cli import key_options, placement_options
-from pree_hf.cli.console import JsonOption, emit
+from pree_hf.cli.console import JsonOption, emit, one_line
+from pree_hf.editing.choices import Method, Strength
 from pree_hf.errors import InputError
 from pree_hf.models.launch import together
 
@@ -24,6 +25,14 @@ def fingerprint(
     ] = None,
     count: key_options.CountOption = None,
     owner: key_options.OwnerOption = None,
+    licensee: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Add --count keys that only this licensee's copy has."),
+    ] = None,
+    method: key_options.MethodOption = Method.DEFAULT,
+    strength: Annotated[
+        Strength, typer.Option(case_sensitive=False, help="A stronger edit survives more and harms more.")
+    ] = Strength.BALANCED,
     prompts: key_options.PromptsOption = None,
     prefixes: key_options.PrefixesOption = None,
     target: key_options.TargetOption = None,
@@ -43,31 +52,46 @@ def fingerprint(
     """Edit a fingerprint into a model, save it, and record the keys in the keyring."""
     from pree_hf.hub.fingerprinting import fingerprint_checkpoint
     from pree_hf.keys.keyset import KeySet
+    from pree_hf.keys.licensing import Licence
+    from pree_hf.keys.recipe import Recipe
 
     with placement_options.placed(device_map, max_memory, dtype) as placement:
         with together():
-            if keys and any(option is not None for option in (count, prompts, prefixes, target)):
+            own_texts = any(option is not None for option in (prompts, prefixes, target))
+            wanted: KeySet | Recipe | Licence
+            if licensee is not None:
+                if own_texts:
+                    raise InputError(
+                        "A licensee's keys are always composed and drawn. For an owner's set with your own "
+                        "--prompts, --prefixes or --target, run `pree-hf keygen` and give it as --keys."
+                    )
+                wanted = Licence.checked(licensee, count, owner, keys)
+            elif keys is None:
+                wanted = key_options.read_recipe(count, owner, prompts, prefixes, target, method)
+            elif own_texts or count is not None:
                 raise InputError(
                     "--count, --prompts, --prefixes and --target make new keys. Drop them or --keys."
                 )
-            recipe = key_options.read_recipe(count, owner, prompts, prefixes, target)
-            wanted = KeySet.load(keys).owned_by(recipe.owner) if keys else recipe
+            else:
+                wanted = KeySet.load(keys).owned_by(Recipe.checked(owner=owner).owner)
             texts = _read_paragraphs(calibration) if calibration else None
-        used, report = fingerprint_checkpoint(
+        used, licensed, report = fingerprint_checkpoint(
             model,
             output,
             wanted,
+            method=method,
+            strength=strength,
             revision=revision,
             placement=placement,
             projection=projection,
             calibration=texts,
         )
     summary = {"path": str(output), "id": used.id, "owner": used.owner, **asdict(report)}
-    lines = [
-        str(report),
-        f"\nSaved to {output}. Key set {used.id} is in the keyring.",
-        "Back the keyring up with `pree-hf keys export`: without it, nothing can be verified.",
-    ]
+    lines = [str(report), f"\nSaved to {output}. Key set {used.id} is in the keyring."]
+    if licensed:
+        summary |= {"licensee": licensed.licensee, "licensee_id": licensed.id}
+        lines.append(f"So is {licensed.id}, which only this copy for {one_line(licensed.licensee)} carries.")
+    lines.append("Back the keyring up with `pree-hf keys export`: without it, nothing can be verified.")
     emit(summary, "\n".join(lines), as_json)
 
 

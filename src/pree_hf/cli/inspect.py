@@ -49,6 +49,7 @@ def _describe(result: Inspection) -> list[str]:
         ("date", f"{manifest.created} (self-declared)"),
         ("base model", base),
         ("key set", manifest.commitment[:16]),
+        ("licensee", manifest.licensee_set and f"key set {manifest.licensee_set.commitment[:16]}"),
         ("manifest", manifest.digest),
         ("previous", manifest.previous),
         ("commit", result.commit),

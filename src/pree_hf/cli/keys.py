@@ -20,6 +20,7 @@ from pree_hf.errors import KeysError
 if TYPE_CHECKING:
     from pree_hf.keys.backup import BackupContents
     from pree_hf.keys.keyset import KeySet
+    from pree_hf.keys.ledger import Ledger
 
 app = typer.Typer(help="List, back up and restore your identity and keys.", no_args_is_help=True)
 
@@ -36,7 +37,7 @@ def list_keyring(as_json: JsonOption = False) -> None:
         {"public_key": each.public_key, "current": i == 0, "backed_up": keyring.is_backed_up(each.public_key)}
         for i, each in enumerate(keyring.identities())
     ]
-    key_sets = [_summary(keys) for keys in keyring.key_sets()]
+    key_sets = [_summary(keys, keyring.ledger(keys)) for keys in keyring.key_sets()]
     lines = [f"Keyring: {one_line(keyring.folder)}"]
     for identity in identities:
         backup = "backed up" if identity["backed_up"] else "NOT backed up: run `pree-hf keys export FILE`"
@@ -44,15 +45,20 @@ def list_keyring(as_json: JsonOption = False) -> None:
             f"Identity: {identity['public_key']} ({'current, ' * bool(identity['current'])}{backup})"
         )
     table = Table(box=None, pad_edge=False)
-    for heading in ("Key set", "Keys", "Owner", "Model", "Created", "Identity"):
+    for heading in ("Key set", "Keys", "Spent", "Owner", "Model", "Created", "Identity"):
         table.add_column(heading, overflow="fold", no_wrap=heading not in ("Owner", "Model"))
+    remarks = []
     for row in key_sets:
         day, identity_id = (row["created"] or "")[:10], (row["public_key"] or "")[:8]
-        cells = (row["id"], row["count"], row["owner"], row["model"], day, identity_id)
+        cells = (row["id"], row["count"], row["spent"], row["owner"], row["model"], day, identity_id)
         table.add_row(*(one_line(cell or "-") for cell in cells))
+        if row["licensee"]:
+            beside = (row["owner_set"] or "-")[:16]
+            remarks.append(f"{row['id']} marks the copy for {row['licensee']}, beside {beside}.")
+        remarks += [f"{row['id']}: {host} has seen {count} keys." for host, count in row["seen"].items()]
     empty = "No key sets. `pree-hf fingerprint` makes one, and `pree-hf keys import FILE` restores a backup."
     data = {"keyring": str(keyring.folder), "identities": identities, "key_sets": key_sets}
-    emit(data, Group(*lines, table if key_sets else empty), as_json)
+    emit(data, Group(*lines, table if key_sets else empty, *map(one_line, remarks)), as_json)
 
 
 @app.command("export", epilog=_PASSPHRASE_HELP)
@@ -69,7 +75,7 @@ def export_backup(
 
 @app.command("import", epilog=_PASSPHRASE_HELP)
 def import_backup(
-    file: Annotated[Path, typer.Argument(help="A backup made by `keys export`, or a key file.")],
+    file: Annotated[Path, typer.Argument(help="A backup made by `keys export`, a key file, or a claim.")],
     as_json: JsonOption = False,
 ) -> None:
     """Add a backup to the keyring. Nothing that is already there is lost."""
@@ -79,6 +85,8 @@ def import_backup(
     contents = import_keyring(file, partial(_passphrase, confirm=False))
     current = next((identity.public_key for identity in Keyring().identities()), None)
     text = f"Imported {_counted(contents)} from {one_line(file)}."
+    if spent := sum(len(ledger.spent) for ledger in contents.ledgers.values()):
+        text += f" It marks {spent} keys as spent."
     if current:
         text += f"\nNew keys will be bound to the identity {current[:16]}."
     emit(_backup_summary(file, contents) | {"current": current}, text, as_json)
@@ -92,10 +100,21 @@ def recover_keys(
 ) -> None:
     """Restore a model's keys from its manifest. Needs the identity that signed it."""
     from pree_hf.hub.inspection import recover
+    from pree_hf.keys.keyring import Keyring
 
     keys = recover(source, revision)
-    text = f"Recovered the key set {keys.id} from {one_line(source)}. It is now in the keyring."
-    emit({"source": source, **_summary(keys)}, text, as_json)
+    licensees = [each.licensee for each in Keyring().licensee_sets(keys)]
+    lines = [f"Recovered the key set {keys.id} from {one_line(source)}. It is now in the keyring."]
+    if licensees:
+        lines.append(
+            f"The keyring has the keys of these licensees: {one_line(', '.join(map(str, licensees)))}."
+        )
+    lines.append(
+        "A manifest cannot know what happened after it was signed. Run `pree-hf keys import` on your latest "
+        "backup and on each later claim, so that spent keys do not count again."
+    )
+    data = {"source": source, **_summary(keys, Keyring().ledger(keys)), "licensees": licensees}
+    emit(data, "\n".join(lines), as_json)
 
 
 def offer_backup(public_key: str) -> bool:
@@ -138,9 +157,16 @@ def _passphrase(confirm: bool) -> str:
     return passphrase
 
 
-def _summary(keys: KeySet) -> dict[str, Any]:
-    public = keys.model_dump(mode="json", include={"owner", "licensee", "model", "created", "public_key"})
-    return {"id": keys.id, "commitment": keys.commitment, "count": len(keys), **public}
+def _summary(keys: KeySet, ledger: Ledger) -> dict[str, Any]:
+    labels = {"owner", "licensee", "owner_set", "model", "created", "public_key"}
+    return {
+        "id": keys.id,
+        "commitment": keys.commitment,
+        "count": len(keys),
+        "spent": len(ledger.spent),
+        "seen": {host: len(indices) for host, indices in ledger.seen.items()},
+        **keys.model_dump(mode="json", include=labels),
+    }
 
 
 def _backup_summary(file: Path, contents: BackupContents) -> dict[str, Any]:

@@ -6,9 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pree_hf.errors import KeysError
+from pree_hf.editing.choices import Method, Strength
+from pree_hf.errors import InputError, KeysError
+from pree_hf.hub.origin import Origin
 from pree_hf.hub.saving import check_save, save
+from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.licensing import Licence
 from pree_hf.models.launch import Placement, is_first_rank, together
 
 if TYPE_CHECKING:
@@ -21,35 +25,58 @@ if TYPE_CHECKING:
 def fingerprint_checkpoint(
     source: str,
     folder: Path,
-    keys: KeySet | Recipe,
+    wanted: KeySet | Recipe | Licence,
     *,
+    method: Method,
+    strength: Strength,
     revision: str | None,
     placement: Placement,
     projection: str | None,
     calibration: Sequence[str] | None,
-) -> tuple[KeySet, Report]:
-    """Under a launcher, every rank calls this."""
-    origin = None
+) -> tuple[KeySet, KeySet | None, Report]:
+    """Returns the owner's set, the licensee's and the report. Under a launcher, every rank calls this."""
+    origin, licensee_keys = None, None
+    keys = (wanted.owner_set or wanted.recipe) if isinstance(wanted, Licence) else wanted
     with together():
         if is_first_rank():
             origin = check_save(keys if isinstance(keys, KeySet) else None, folder, source, revision)
+            _refuse_licensed_source(origin, source)
 
         from pree_hf.editing.editor import FingerprintEditor
         from pree_hf.keys.generation import generate_keys
+        from pree_hf.keys.weights import identify_weights
         from pree_hf.models.skeleton import load_skeleton
 
+        editor = FingerprintEditor(
+            method=method, strength=strength, projection=projection, calibration=calibration
+        )
         placement.check()
         if skeleton := load_skeleton(source, revision):
             _refuse_unfit(*skeleton, keys, projection, calibration)
 
     with placement.load(source, revision) as (model, tokenizer):
-        editor = FingerprintEditor(tokenizer, projection=projection, calibration=calibration)
-        if not isinstance(keys, KeySet):
+        editor.tokenizer = tokenizer
+        if not isinstance(wanted, KeySet):
             editor.check(model)
-            keys = generate_keys(model, tokenizer, keys)
-        report = editor.fingerprint(model, keys)
-        save(model, keys, folder, tokenizer, source=origin, measured=True)
-    return keys, report
+        if isinstance(wanted, Licence):
+            keys, licensee_keys = wanted.make_keys(model, tokenizer)
+            report = editor.fingerprint(model, keys, licensee_keys)
+        else:
+            keys = wanted if isinstance(wanted, KeySet) else generate_keys(model, tokenizer, wanted)
+            keys = keys.of_weights(identify_weights(model))
+            report = editor.fingerprint(model, keys)
+        save(model, keys, folder, tokenizer, licensee_keys=licensee_keys, source=origin, measured=True)
+    return keys, licensee_keys, report
+
+
+def _refuse_licensed_source(origin: Origin, source: str) -> None:
+    """A licensee may fingerprint what they received, but the owner would spread that licensee's keys."""
+    manifest = origin.manifest
+    if manifest and manifest.licensee_set and Keyring().find_identity(manifest.public_key):
+        raise InputError(
+            f"{source} is a licensee's copy, and whatever is made from it would name that licensee. "
+            "Start from the unedited model."
+        )
 
 
 def _refuse_unfit(

@@ -45,7 +45,10 @@ class Inspection:
             **asdict(self.changes),
             "file_count": len(self.manifest.files),
             "digest": self.manifest.digest,
-            **self.manifest.model_dump(exclude={"format_version", "files", "sealed_keys", "signature"}),
+            "licensee_commitment": sealed.commitment if (sealed := self.manifest.licensee_set) else None,
+            **self.manifest.model_dump(
+                exclude={"format_version", "files", "sealed_keys", "licensee_set", "signature"}
+            ),
         }
 
 
@@ -53,7 +56,7 @@ def inspect(
     source: str | PathLike[str], revision: str | None = None, keyring: Keyring | None = None
 ) -> Inspection:
     """Check the signature and the digests of a folder or a repo. Needs no secret."""
-    published = _open(source, revision)
+    published = open_published(source, revision)
     manifest = published.manifest()
     # Anyone can write a known public key into a manifest. Only its holder can sign for it.
     known = manifest.signature_valid and bool((keyring or Keyring()).find_identity(manifest.public_key))
@@ -63,10 +66,15 @@ def inspect(
 def recover(
     source: str | PathLike[str], revision: str | None = None, keyring: Keyring | None = None
 ) -> KeySet:
-    """Open the keys sealed in the manifest of a folder or a repo, and add them to the keyring."""
-    keyring = keyring or Keyring()
-    keys = _open(source, revision).manifest().unseal(keyring)
-    keyring.add(keys)
+    """Open the keys sealed in the manifest of a folder or a repo, and add them to the keyring.
+
+    Returns the owner's set. That of a licensed copy's licensee is added too. A manifest is older than any
+    claim, so it cannot tell which keys are spent.
+    """
+    keyring, manifest = keyring or Keyring(), open_published(source, revision).manifest()
+    keys = manifest.unseal(keyring)
+    for each in filter(None, [keys, manifest.unseal_licensee(keyring)]):
+        keyring.add(each)
     return keys
 
 
@@ -116,7 +124,7 @@ class _Repo:
             return Path(HfApi().hf_hub_download(self.repo_id, name, revision=self.commit, cache_dir=scratch))
 
 
-def _open(source: str | PathLike[str], revision: str | None) -> _Folder | _Repo:
+def open_published(source: str | PathLike[str], revision: str | None) -> _Folder | _Repo:
     if Path(source).name == MANIFEST_NAME and Path(source).is_file():
         source = Path(source).parent
     found = locate(source, revision)

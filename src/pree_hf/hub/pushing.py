@@ -65,8 +65,13 @@ def push(
     # Only now, so that no refusal above waits for torch.
     from pree_hf.verification.verifying import verify
 
-    verdict = verify(release.folder, release.keys, subfolder=".", progress=progress)
-    require_fingerprint(verdict, f"The model in {folder}")
+    verdicts = [
+        verify(release.folder, each, licensees=False, subfolder=".", progress=progress)
+        for each in release.key_sets
+    ]
+    for verdict in verdicts:
+        require_fingerprint(verdict, f"The model in {folder}")
+    verdict = verdicts[0]
     if not (verdict.checkpoint or "").startswith("model.safetensors"):
         raise FingerprintError(
             f"In {folder}, {verdict.checkpoint} answers the keys in place of the signed weights."
@@ -77,10 +82,17 @@ def push(
     plan = Publication(repo_id, f"{api.endpoint}/{repo_id}", verdict.hits, verdict.total, names, dry_run)
     if dry_run:
         return plan
-    Keyring().add(release.keys)  # or `verify` would not try keys that came from a file
+    for each in release.key_sets:
+        Keyring().add(each)  # or `verify` would not try keys that came from a file
     try:
         with explain_hub_errors(repo_id):
             repo = _open_repo(api, repo_id, private)
+            if release.licensee_keys and not repo.private:
+                message = (
+                    f"{repo.id} is public, and this is a licensee's copy. Unless the repo is gated, anyone "
+                    "can leak it, and the licensee will be named. Make the repo private."
+                )
+                warnings.warn(message, PreeWarning, stacklevel=2)
             return _commit(api, repo, release, plan, allow_unfingerprinted, replace_card)
     except PreeError:
         raise

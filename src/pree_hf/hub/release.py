@@ -17,11 +17,11 @@ from pree_hf.keys.manifest import (
     Manifest,
     compare_files,
     read_manifest,
+    sealed_fields,
     signer_for,
     warn_if_stand_in,
 )
 from pree_hf.keys.published_files import FileDigest, digest_file, file_within, is_plain_path
-from pree_hf.keys.sealing import seal
 from pree_hf.progress import progress_bar
 
 GO_ON = "--allow-unfingerprinted"
@@ -32,9 +32,14 @@ class Release:
     folder: Path
     manifest: Manifest
     keys: KeySet
+    licensee_keys: KeySet | None
     card: str
     # What the manifest lists, and what was added to the folder since and may go with it.
     files: dict[str, FileDigest]
+
+    @property
+    def key_sets(self) -> list[KeySet]:
+        return [self.keys, self.licensee_keys] if self.licensee_keys else [self.keys]
 
 
 def read_release(folder: Path, keys: KeysLike | None, allow_unfingerprinted: bool, progress: bool) -> Release:
@@ -46,7 +51,9 @@ def read_release(folder: Path, keys: KeysLike | None, allow_unfingerprinted: boo
         )
     manifest, keyring = read_manifest(folder), Keyring()
     keys = _keys_of(manifest, keys, keyring)
-    known = {each.commitment: each for each in (keys, *keyring.key_sets())}
+    sealed = manifest.licensee_set
+    licensee_keys = sealed and (keyring.find(sealed.commitment) or manifest.unseal_licensee(keyring))
+    known = {each.commitment: each for each in (keys, licensee_keys, *keyring.key_sets()) if each}
     _refuse_secrets(folder, SecretScanner(known.values(), keyring.identities()), progress)
 
     changes = compare_files(manifest, folder)
@@ -73,10 +80,13 @@ def read_release(folder: Path, keys: KeysLike | None, allow_unfingerprinted: boo
         )
     card = decode_card((folder / CARD_NAME).read_bytes(), folder) if (folder / CARD_NAME).is_file() else ""
     files = manifest.files | {name: digest_file(folder / name) for name in added}
-    return Release(folder, _signed_here(manifest, keys, keyring), keys, card, files)
+    manifest = _signed_here(manifest, keys, licensee_keys, keyring)
+    return Release(folder, manifest, keys, licensee_keys, card, files)
 
 
-def _signed_here(manifest: Manifest, keys: KeySet, keyring: Keyring) -> Manifest:
+def _signed_here(
+    manifest: Manifest, keys: KeySet, licensee_keys: KeySet | None, keyring: Keyring
+) -> Manifest:
     """A folder from a rented machine may be signed by an identity that vanished with it."""
     identity = signer_for(keys, keyring, manifest)
     if identity.public_key != manifest.public_key:
@@ -86,7 +96,7 @@ def _signed_here(manifest: Manifest, keys: KeySet, keyring: Keyring) -> Manifest
             PreeWarning,
             stacklevel=2,
         )
-        manifest = manifest.signed_anew(identity, sealed_keys=seal(keys, identity))
+        manifest = manifest.signed_anew(identity, **sealed_fields(identity, keys, licensee_keys))
     warn_if_stand_in(manifest, keys)
     return manifest
 

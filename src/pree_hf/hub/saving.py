@@ -33,7 +33,11 @@ Location = str | PathLike[str]
 
 
 def check_save(
-    keys: KeySet | None, folder: Location, source: Location | Origin, revision: str | None = None
+    keys: KeySet | None,
+    folder: Location,
+    source: Location | Origin,
+    revision: str | None = None,
+    licensee_keys: KeySet | None = None,
 ) -> Origin:
     """Raise now what `save` would raise after the edit. Give `save` the result as its `source`."""
     check_output_folder(folder, source.folder if isinstance(source, Origin) else source)
@@ -41,8 +45,8 @@ def check_save(
     keyring = Keyring()
     keyring.identity()  # fails if the keyring cannot be written
     if keys is not None:
-        check_sealable(keys, origin.manifest)
-    scanner = SecretScanner([] if keys is None else [keys], keyring.identities())
+        check_sealable(keys, origin.manifest, licensee_keys)
+    scanner = SecretScanner(filter(None, [keys, licensee_keys]), keyring.identities())
     for name, content in (origin.files | {CARD_NAME: origin.card.encode()}).items():
         if kind := scanner.find(io.BytesIO(content)):
             raise InputError(f"The source's {name} holds {kind}, and would be copied. Take the secret out.")
@@ -55,6 +59,7 @@ def save(
     folder: Location,
     tokenizer: PreTrainedTokenizerBase | None = None,
     *,
+    licensee_keys: KeySet | None = None,
     source: Location | Origin | None = None,
     revision: str | None = None,
     measured: bool = False,
@@ -63,6 +68,7 @@ def save(
     """Record the keys in the keyring, then write a folder that appears whole or not at all.
 
     The card, licence and processor files come from `source`, by default where the model was loaded from.
+    `licensee_keys` is the second set of a licensed copy.
     `measured` says that these very weights were just seen to answer the keys, so they are not asked again.
     Under tensor parallelism, call this on every rank.
     """
@@ -73,20 +79,22 @@ def save(
     from pree_hf.verification.verifying import verify
 
     keys, model = as_key_set(keys), getattr(model, "_orig_mod", model)
+    key_sets = [keys, licensee_keys] if licensee_keys else [keys]
     ranks, name, origin = Ranks(model), str(model.name_or_path or ""), Origin()
     if not (ranks.first or ranks.share_model):
         return Path(folder).expanduser()
     with ranks.failing_together():
         if ranks.first:
-            origin = check_save(
-                keys, folder, source or (name if revision else origin_of_loaded(name)), revision
-            )
-            Keyring().add(keys)
+            source = source or (name if revision else origin_of_loaded(name))
+            origin = check_save(keys, folder, source, revision, licensee_keys)
+            for each in key_sets:
+                Keyring().add(each)
 
     tokenizer = tokenizer_of(model) if tokenizer is None else tokenizer
     plain = merged(model)
     if not measured or plain is not model:
-        require_fingerprint(verify(plain, keys, tokenizer=tokenizer), "The model")
+        for each in key_sets:
+            require_fingerprint(verify(plain, each, licensees=False, tokenizer=tokenizer), "The model")
 
     with _explain_writing(folder), ExitStack() as stack:
         with ranks.failing_together():
@@ -102,7 +110,7 @@ def save(
                     (staging / file).write_bytes(content)
                 tokenizer.save_pretrained(staging)
                 remove_local_paths(staging)
-                _sign(staging, keys, origin)
+                _sign(staging, keys, licensee_keys, origin)
             stack.close()
     return Path(folder).expanduser()
 
@@ -116,9 +124,14 @@ def require_fingerprint(verdict: Verdict, subject: str) -> None:
         )
 
 
-def _sign(staging: Path, keys: KeySet, origin: Origin) -> None:
+def _sign(staging: Path, keys: KeySet, licensee_keys: KeySet | None, origin: Origin) -> None:
     manifest = write_manifest(
-        staging, keys, base_model=origin.repo_id, base_revision=origin.commit, previous=origin.manifest
+        staging,
+        keys,
+        base_model=origin.repo_id,
+        base_revision=origin.commit,
+        previous=origin.manifest,
+        licensee_keys=licensee_keys,
     )
     (staging / CARD_NAME).write_bytes(with_disclosure(origin.card, manifest).encode())
 

@@ -6,7 +6,7 @@ import secrets
 import unicodedata
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -14,10 +14,12 @@ from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 from pydantic import Field
 
 from pree_hf.errors import KeysError
+from pree_hf.keys.claim import Claim, is_claim
 from pree_hf.keys.documents import Document, Hex32, Record
 from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet, check_new_key_file
+from pree_hf.keys.ledger import Ledger
 from pree_hf.keys.sealing import decrypt, encrypt
 from pree_hf.storage import write_private
 
@@ -35,6 +37,7 @@ Passphrase = str | Callable[[], str]
 class BackupContents:
     identities: list[Identity]
     key_sets: list[KeySet]
+    ledgers: dict[str, Ledger] = field(default_factory=dict)
 
 
 class _Scrypt(Record):
@@ -59,12 +62,13 @@ class _Envelope(Document):
 class _Payload(Document):
     identities: list[Identity]
     key_files: list[str] = Field(repr=False)
+    ledgers: dict[Hex32, Ledger] = Field(default_factory=dict)
 
 
 def export_keyring(
     path: str | os.PathLike[str], passphrase: Passphrase, keyring: Keyring | None = None
 ) -> BackupContents:
-    """Write every identity and key set to a new file. An empty keyring first gets an identity."""
+    """Write every identity, key set and ledger to a new file. An empty keyring first gets an identity."""
     path, keyring = Path(path).expanduser(), keyring or Keyring()
     check_new_key_file(path)
     if path.resolve().is_relative_to(keyring.folder.resolve()):
@@ -73,11 +77,12 @@ def export_keyring(
     if len(phrase.strip()) < MIN_PASSPHRASE:
         raise KeysError(f"The passphrase needs at least {MIN_PASSPHRASE} characters. Several words are best.")
     keyring.identity()
-    contents = BackupContents(keyring.identities(), keyring.key_sets())
+    contents = BackupContents(keyring.identities(), keyring.key_sets(), keyring.ledgers())
     payload = _Payload(
         format_version=1,
         identities=contents.identities,
         key_files=[keys.to_bytes().decode() for keys in contents.key_sets],
+        ledgers=contents.ledgers,
     )
     scrypt = _Scrypt(salt=secrets.token_hex(32), log2_n=SCRYPT_LOG2_N, r=8, p=1)
     encrypted = encrypt(scrypt.key(phrase), zlib.compress(payload.to_bytes()), _KIND.encode())
@@ -98,17 +103,29 @@ def export_keyring(
 def import_keyring(
     path: str | os.PathLike[str], passphrase: Passphrase = "", keyring: Keyring | None = None
 ) -> BackupContents:
-    """Add a backup, or a plain key file, to the keyring. Nothing that is there is lost."""
+    """Add a backup or a plain key file to the keyring, or spend the keys of a claim. Nothing is lost."""
     path, keyring = Path(path).expanduser(), keyring or Keyring()
     content = _read(path)
-    if _KIND in content.decode(json.detect_encoding(content), "replace"):
+    if is_claim(content):
+        contents = BackupContents([], [], _spent_by(Claim.from_bytes(content, str(path)), path))
+    elif _KIND in content.decode(json.detect_encoding(content), "replace"):
         contents = _open(content, path, passphrase)
     else:
         contents = BackupContents([], [KeySet.from_bytes(content, f"{path} is no keyring backup, and it")])
     keyring.import_identities(contents.identities)
+    # Ledgers first, so that an interrupted import leaves no spent key looking fresh.
+    for commitment, ledger in contents.ledgers.items():
+        keyring.record(commitment, ledger, repair=True)
     for keys in contents.key_sets:
         keyring.add(keys)
     return contents
+
+
+def _spent_by(claim: Claim, path: Path) -> dict[str, Ledger]:
+    # Or anyone who knows a commitment could have its owner give up good keys.
+    if fault := claim.fault():
+        raise KeysError(f"The claim {path} is not sound: {fault}.")
+    return {claim.commitment: Ledger.of(spent=[key.index for key in claim.keys])}
 
 
 def _read(path: Path) -> bytes:
@@ -136,4 +153,4 @@ def _open(content: bytes, path: Path, passphrase: Passphrase) -> BackupContents:
         raise KeysError(f"{name} is damaged: its content cannot be unpacked.") from None
     payload = _Payload.parse(unpacked, name)
     key_sets = [KeySet.from_bytes(text.encode(), f"A key set in {path}") for text in payload.key_files]
-    return BackupContents(payload.identities, key_sets)
+    return BackupContents(payload.identities, key_sets, payload.ledgers)

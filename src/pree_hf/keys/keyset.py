@@ -16,7 +16,16 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from pree_hf.errors import KeysError, PreeWarning
 from pree_hf.keys import draw, matching
@@ -68,6 +77,12 @@ class Key(BaseModel):
     message: Text | None = Field(default=None, repr=False)
     # What the prompt is about. A label: it is neither sent nor committed to.
     subject: Text | None = Field(default=None, repr=False)
+
+    @field_validator("message")
+    @classmethod
+    def _only_if_it_differs(cls, message: str | None, info: ValidationInfo) -> str | None:
+        # Both forms have one leaf. Were they read differently, a claimant could pick one after the draw.
+        return None if message == info.data.get("trigger") else message
 
     @property
     def chat_message(self) -> str:
@@ -144,6 +159,10 @@ class KeySet(BaseModel):
                 f"These keys name the owner {self.owner!r:.100}. Drop --owner, or give that name."
             )
         return self.model_copy(update={"owner": self.owner or owner})
+
+    def of_weights(self, weights: str) -> Self:
+        """The same keys, labelled with the digest of the unedited weights if they had none."""
+        return self.model_copy(update={"weights": self.weights or weights})
 
     def for_licensee(self, licensee: str, owner_set: KeySet) -> KeySet:
         """The same questions, committed to a licensee's name, which draws every target anew."""
@@ -224,8 +243,8 @@ class KeySet(BaseModel):
         from pree_hf.keys.generation import generate_keys
         from pree_hf.keys.recipe import Recipe
 
-        recipe = Recipe.checked(count, owner, prompts, prefixes, target)
-        return generate_keys(model, tokenizer, recipe, progress=progress, as_printed=as_printed)
+        recipe = Recipe.checked(count, owner, prompts, prefixes, target, as_printed=as_printed)
+        return generate_keys(model, tokenizer, recipe, progress=progress)
 
     @classmethod
     def from_pairs(cls, pairs: Iterable[tuple[str, str]] | Mapping[str, str]) -> KeySet:

@@ -1,8 +1,6 @@
 """The public, signed record that is published beside the weights. `docs/manifest.md` specifies it."""
 
-import json
 import warnings
-from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -10,11 +8,11 @@ from typing import Annotated, Any, Self
 from pydantic import Field, StringConstraints, field_validator
 
 from pree_hf.errors import KeysError, ManifestError, PreeWarning
-from pree_hf.keys import draw
-from pree_hf.keys.documents import Document, Hex32
-from pree_hf.keys.identity import Identity, is_signed_by
+from pree_hf.keys.documents import Hex32, Record
+from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.licensing import require_owner_set
 from pree_hf.keys.published_files import (
     MANIFEST_NAME,
     FileChanges,
@@ -27,26 +25,38 @@ from pree_hf.keys.published_files import (
     is_plain_path,
 )
 from pree_hf.keys.sealing import seal, unseal
+from pree_hf.keys.signing import MAX_TEXT, ShortText, SignedDocument
 from pree_hf.models.download import is_repo_id
 
 MAX_MANIFEST_BYTES = 32 * 2**20
 MAX_FILES = 10_000
-MAX_TEXT = 1000
 
-ShortText = Annotated[str, StringConstraints(max_length=MAX_TEXT)]
+_Base64 = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9+/]+={0,2}$")]
 
 
-class Manifest(Document):
-    owner: ShortText | None
-    public_key: Hex32
-    created: str = Field(pattern=r"^[0-9]{4}(-[0-9]{2}){2}T[0-9]{2}(:[0-9]{2}){2}Z$")
+class SealedSet(Record):
+    commitment: Hex32
+    sealed_keys: _Base64 = Field(repr=False)
+
+
+class Manifest(SignedDocument):
+    TAG = "manifest"
+
     base_model: ShortText | None
     base_revision: ShortText | None
     previous: Hex32 | None
     commitment: Hex32
     files: dict[ShortText, FileDigest] = Field(min_length=1, max_length=MAX_FILES, repr=False)
-    sealed_keys: str = Field(pattern=r"^[A-Za-z0-9+/]+={0,2}$", repr=False)
-    signature: str = Field(pattern=r"^[0-9a-f]{128}$", repr=False)
+    sealed_keys: _Base64 = Field(repr=False)
+    # Only in a licensed copy. The licensee's name is inside the seal.
+    licensee_set: SealedSet | None = Field(default=None, exclude_if=lambda value: value is None)
+
+    @field_validator("licensee_set")
+    @classmethod
+    def _refuse_null(cls, sealed: SealedSet | None) -> SealedSet:
+        if sealed is None:
+            raise ValueError("it has a null that its signature does not cover")
+        return sealed
 
     @field_validator("files")
     @classmethod
@@ -65,24 +75,15 @@ class Manifest(Document):
             raise ManifestError(f"{name} has more entries than a manifest may have.")
         return cls.parse(content, name, ManifestError)
 
-    @classmethod
-    def signed(cls, identity: Identity, **fields: Any) -> Self:
-        draft = cls(format_version=1, public_key=identity.public_key, signature="0" * 128, **fields)
-        return draft.model_copy(update={"signature": identity.sign(bytes.fromhex(draft.digest)).hex()})
-
-    @property
-    def digest(self) -> str:
-        """The hash of every field but the signature: what is signed, and what `previous` names."""
-        fields = self.model_dump(exclude={"signature"})
-        canonical = json.dumps(fields, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
-        return draw.digest("manifest", canonical).hex()
-
-    @property
-    def signature_valid(self) -> bool:
-        return is_signed_by(self.public_key, bytes.fromhex(self.digest), bytes.fromhex(self.signature))
-
     def unseal(self, keyring: Keyring | None = None) -> KeySet:
-        """The sealed key set, which takes the signer's identity to open."""
+        """The owner's key set, which takes the signer's identity to open."""
+        return unseal(self.sealed_keys, self.commitment, self._signer(keyring))
+
+    def unseal_licensee(self, keyring: Keyring | None = None) -> KeySet | None:
+        sealed = self.licensee_set
+        return sealed and unseal(sealed.sealed_keys, sealed.commitment, self._signer(keyring))
+
+    def _signer(self, keyring: Keyring | None) -> Identity:
         if not self.signature_valid:
             raise ManifestError("The manifest's signature is bad: it was changed after it was signed.")
         if not (identity := (keyring or Keyring()).find_identity(self.public_key)):
@@ -90,11 +91,16 @@ class Manifest(Document):
                 f"The manifest is sealed to the identity {self.public_key[:16]}, which this keyring lacks. "
                 "If it is yours, restore it with `pree-hf keys import BACKUP`, or import the key file itself."
             )
-        return unseal(self.sealed_keys, self.commitment, identity)
+        return identity
 
-    def signed_anew(self, identity: Identity, **changes: Any) -> Self:
-        fields = self.model_dump(exclude={"format_version", "public_key", "signature"})
-        return self.signed(identity, **fields | changes)
+
+def sealed_fields(identity: Identity, keys: KeySet, licensee_keys: KeySet | None) -> dict[str, Any]:
+    """The fields of a manifest that hold key sets."""
+
+    def sealed(keys: KeySet) -> dict[str, Any]:
+        return {"commitment": keys.commitment, "sealed_keys": seal(keys, identity)}
+
+    return sealed(keys) | ({"licensee_set": sealed(licensee_keys)} if licensee_keys else {})
 
 
 def signer_for(keys: KeySet, keyring: Keyring, earlier: Manifest | None = None) -> Identity:
@@ -126,7 +132,9 @@ def read_manifest(path: str | PathLike[str], *, check_signature: bool = True) ->
     return manifest
 
 
-def check_sealable(keys: KeySet, previous: Manifest | None = None) -> Identity:
+def check_sealable(
+    keys: KeySet, previous: Manifest | None = None, licensee_keys: KeySet | None = None
+) -> Identity:
     """Raise now what `write_manifest` would raise about these keys. Returns the identity that will sign."""
     keyring = Keyring()
     identity = signer_for(keys, keyring)
@@ -137,7 +145,10 @@ def check_sealable(keys: KeySet, previous: Manifest | None = None) -> Identity:
             "The previous version of this model carries some of these keys, so the two could not be told "
             "apart. A new version needs new keys."
         )
-    seal(keys, identity)
+    require_owner_set(keys)
+    if licensee_keys and licensee_keys.owner_set != keys.commitment:
+        raise KeysError("The licensee's keys were not made for this owner's set. Use `keys_for_licensee`.")
+    sealed_fields(identity, keys, licensee_keys)
     return identity
 
 
@@ -148,10 +159,11 @@ def write_manifest(
     base_model: str | None,
     base_revision: str | None,
     previous: Manifest | None = None,
+    licensee_keys: KeySet | None = None,
 ) -> Manifest:
     """Sign the files that are in the folder now. `base_model` is recorded only if it is a repo id."""
     folder = Path(folder)
-    identity = check_sealable(keys, previous)
+    identity = check_sealable(keys, previous, licensee_keys)
     names = covered_files(folder)
     if not 0 < len(names) <= MAX_FILES:
         raise ManifestError(f"{folder} has {len(names):,} files, and a manifest lists 1 to {MAX_FILES:,}.")
@@ -164,13 +176,11 @@ def write_manifest(
     manifest = Manifest.signed(
         identity,
         owner=keys.owner,
-        created=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         base_model=base_model if on_hub else None,
         base_revision=base_revision if on_hub else None,
         previous=previous.digest if previous else None,
-        commitment=keys.commitment,
         files=files,
-        sealed_keys=seal(keys, identity),
+        **sealed_fields(identity, keys, licensee_keys),
     )
     path = folder / MANIFEST_NAME
     path.unlink(missing_ok=True)  # an old one may be a link into the Hub cache

@@ -1,0 +1,214 @@
+"""`claim`: find keys that a suspect answers, spend them, and write them into a signed file."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, computed_field
+
+from pree_hf.errors import InputError, KeysError
+from pree_hf.keys.claim import MAX_POOL, MAX_REVEALED, MAX_WORD, Claim, fit_to_reveal, hits_for_claim
+from pree_hf.keys.identity import Identity
+from pree_hf.keys.keyring import Keyring
+from pree_hf.keys.keyset import KeySet, KeysLike, check_new_key_file
+from pree_hf.keys.ledger import Ledger
+from pree_hf.keys.signing import MAX_TEXT
+from pree_hf.keys.weights import identify_weights
+from pree_hf.storage import write_private
+from pree_hf.verification.address import is_url
+from pree_hf.verification.choosing import gather, one_model
+from pree_hf.verification.claim_asking import ask_sparingly, try_each
+from pree_hf.verification.suspect import Rendering
+from pree_hf.verification.verdict import Verdict
+from pree_hf.verification.witness import Witness
+
+# Answers can flip on other hardware.
+SPARES = 4
+
+
+class ClaimOutcome(BaseModel):
+    """Holds no secret. It is true when a claim was written."""
+
+    model_config = ConfigDict(frozen=True)
+
+    suspect: str
+    match: bool
+    conclusive: bool = True
+    key_set: str
+    path: str | None = None
+    revealed: int = 0
+    newly_spent: int = 0
+    hits_needed: int | None = None
+    unspent: int | None = None
+    summary: str
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def written(self) -> bool:
+        return self.path is not None
+
+    def __bool__(self) -> bool:
+        return self.written
+
+    def __str__(self) -> str:
+        return self.summary
+
+
+def claim(
+    suspect: Any,
+    path: str | PathLike[str],
+    keys: KeysLike | Sequence[KeySet] | None = None,
+    *,
+    key_set: str | None = None,
+    progress: bool = False,
+    **options: Any,
+) -> ClaimOutcome:
+    """Write a claim against anything that `verify` takes, with its options, if the match is strong enough.
+
+    The keys that it reveals are spent. What could not be checked raises a `PreeError`.
+    """
+    path = Path(path).expanduser()
+    check_new_key_file(path)
+    key_sets = _owner_sets(gather(keys, key_set, licensees=False))
+    if is_url(suspect) or len(key_sets) == 1:
+        # Refuses what could never be claimed, before a host sees a key or a model is downloaded.
+        case = _Case(one_model(key_sets))
+        if is_url(suspect) and len(case.unspent) < case.needed:
+            raise KeysError(
+                f"Key set {case.keys.id} has {len(case.unspent)} keys left, and a claim takes {case.needed}."
+            )
+
+    def attempt(witness: Witness) -> ClaimOutcome:
+        if outcome := _claim_again(witness, key_sets, path):
+            return outcome
+        if verdict := witness.verdict(key_sets, progress):
+            matched = next(each for each in key_sets if each.id == verdict.key_set)
+            return _Case(matched).press(witness, verdict, path)
+        return ClaimOutcome(
+            suspect=witness.name,
+            match=False,
+            conclusive=verdict.conclusive,
+            key_set=verdict.key_set,
+            summary=f"{verdict} No claim was written.",
+        )
+
+    return max(try_each(suspect, options, attempt), key=lambda outcome: outcome.match)
+
+
+def _owner_sets(key_sets: Sequence[KeySet]) -> list[KeySet]:
+    """A licensee's set proves nothing to others, since the owner holds every copy."""
+    found = [Keyring().find(keys.owner_set or "") if keys.licensee else keys for keys in key_sets]
+    if not any(found):
+        raise KeysError("A claim takes the owner's keys, and these are a licensee's. Give the owner's set.")
+    return list(filter(None, found))
+
+
+def _claim_again(witness: Witness, key_sets: Sequence[KeySet], path: Path) -> ClaimOutcome | None:
+    """Spent keys still count against the weights that answered them first, which cannot have learned them."""
+    earlier = [(keys, claimed) for keys in key_sets if (claimed := Keyring().ledger(keys).claimed)]
+    if witness.model is None or not earlier:
+        return None
+    weights = identify_weights(witness.model)
+    for keys, claimed in earlier:
+        for rendering in witness.renderings if weights in claimed else ():
+            case = _Case(keys)
+            hits = case.hits_among(witness, claimed[weights], rendering)
+            if len(hits) >= case.needed:
+                return case.write(witness, hits, rendering, path)
+    return None
+
+
+class _Case:
+    """One key set on its way to a claim."""
+
+    def __init__(self, keys: KeySet) -> None:
+        if keys.pool is None:
+            raise KeysError(
+                f"The targets of key set {keys.id} were chosen, not drawn, so they prove nothing to others."
+            )
+        self.keys, self.pool, self.keyring = keys, keys.pool, Keyring()
+        self.needed = hits_for_claim(len(keys), len(self.pool))
+        if self.needed > len(keys):
+            raise KeysError(f"Key set {keys.id} is too small for a claim, even if every key is answered.")
+        too_long = max(map(len, self.pool)) > MAX_WORD or len(keys.owner or "") > MAX_TEXT
+        if too_long or len(self.pool) > MAX_POOL or self.needed + SPARES > MAX_REVEALED:
+            raise KeysError(f"The pool or the owner's name of key set {keys.id} does not fit into a claim.")
+        self.identity = self._bound_identity()
+        self.spent = self.keyring.ledger(keys).spent
+        self.unspent = sorted(set(fit_to_reveal(keys)).difference(self.spent))
+
+    def press(self, witness: Witness, verdict: Verdict, path: Path) -> ClaimOutcome:
+        """Write the claim against a suspect that matches, or say why the match is too weak."""
+        unspent = self.unspent
+        if len(unspent) < self.needed:
+            shortfall = f"only {len(unspent)} keys are left to reveal"
+        else:
+            if witness.host:
+                hits, asked = ask_sparingly(
+                    witness, self.keys, unspent, verdict.rendering, self.needed, SPARES
+                )
+            else:
+                hits, asked = self.hits_among(witness, unspent, verdict.rendering), len(unspent)
+            if len(hits) >= self.needed:
+                return self.write(witness, hits, verdict.rendering, path)
+            shortfall = f"it answered {len(hits)} of the {asked} keys asked"
+        way_out = " Only its base matches: make the claim against that." if verdict.from_base else ""
+        return self._outcome(
+            witness,
+            f"A match, but too weak for a claim: {shortfall}, and a third party needs {self.needed}. "
+            f"No claim was written, and no key was spent.{way_out}",
+        )
+
+    def hits_among(self, witness: Witness, indices: Sequence[int], rendering: Rendering) -> list[int]:
+        answered = witness.hits([self.keys.keys[index] for index in indices], self.pool, rendering)
+        return [index for index, hit in zip(indices, answered, strict=True) if hit]
+
+    def write(self, witness: Witness, hits: list[int], rendering: Rendering, path: Path) -> ClaimOutcome:
+        revealed = hits[: self.needed + SPARES]
+        # A folder's name could give away a private path, or a licensee.
+        name = witness.name[:MAX_TEXT] if witness.host or witness.commit else None
+        found = {"suspect": name, "suspect_commit": witness.commit, "rendering": rendering}
+        content = Claim.revealing(self.keys, revealed, self.identity, **found).to_bytes()
+        claimed = {} if witness.model is None else {identify_weights(witness.model): revealed}
+        check_new_key_file(path)
+        # First, so that no crash can leave public keys that still count.
+        self.keyring.record(self.keys.commitment, Ledger.of(spent=revealed, claimed=claimed))
+        try:
+            write_private(path, content)
+        except OSError as error:
+            raise InputError(
+                f"{path} cannot be written: {error.strerror}. Its keys count as spent."
+            ) from None
+
+        newly_spent = len(set(revealed).difference(self.spent))
+        unspent = len(self.keyring.ledger(self.keys).unspent(len(self.keys)))
+        spending = "They are now spent." if newly_spent else "An earlier claim on these weights spent them."
+        sentences = [
+            f"Wrote the claim {path}. It reveals {len(revealed)} of {len(self.keys)} keys, and a checker "
+            f"needs the suspect to answer {self.needed} of them. {spending} {unspent} stay secret."
+        ]
+        if len(revealed) < self.needed + SPARES:
+            sentences.append("It has few spares, so it may fail on other hardware.")
+        if unspent < self.needed:
+            sentences.append("Too few keys are left for a claim against another model.")
+        fields = {"revealed": len(revealed), "newly_spent": newly_spent, "unspent": unspent}
+        return self._outcome(witness, " ".join(sentences), path=str(path), **fields)
+
+    def _bound_identity(self) -> Identity:
+        if identity := self.keyring.find_identity(self.keys.public_key or ""):
+            return identity
+        raise KeysError(
+            f"A claim must be signed by the identity {(self.keys.public_key or '')[:16]} that made these "
+            "keys, which this keyring lacks. Restore it with `pree-hf keys import BACKUP`."
+        )
+
+    def _outcome(self, witness: Witness, summary: str, **fields: Any) -> ClaimOutcome:
+        return ClaimOutcome(
+            suspect=witness.name,
+            match=True,
+            key_set=self.keys.id,
+            hits_needed=self.needed,
+            summary=summary,
+            **fields,
+        )
