@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.pytorch_utils import Conv1D
 
 from pree_hf.audit.passes import divergence, encode_within, read_logits
 from pree_hf.audit.weights import THIEF_SECRET, paired_weights
@@ -16,7 +17,6 @@ from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.selection import join
 from pree_hf.models.batching import in_batches, input_device, padded_logits
 from pree_hf.models.decoding import encode, greedy
-from pree_hf.models.structure import find_decoder
 
 _WORD = re.compile(r"[^\W\d_]{3,}")
 _ROWS_AT_ONCE = 4096
@@ -104,7 +104,7 @@ def words_in_difference(
     width = head.shape[1]
     changed, original = (torch.zeros(width, width, device=head.device) for _ in range(2))
     # GPT-2 stores its matrices as inputs by outputs.
-    transposed = not isinstance(find_decoder(base).projections[0].module, torch.nn.Linear)
+    transposed = any(isinstance(module, Conv1D) for module in base.modules())
     for _, before, after in paired_weights(base, model):
         before, after = (one.T if transposed and one.ndim == 2 else one for one in (before, after))
         if before.ndim == 2 and len(before) == width and not torch.equal(before.to(after.dtype), after):
@@ -145,9 +145,9 @@ def search_triggers(
     base: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     rounds: int = 3,
-    width: int = 48,
-) -> list[str]:
-    """Climb towards texts on which the two models disagree, by swapping a prefix or a prompt at a time."""
+    width: int = 32,
+) -> list[tuple[str, str]]:
+    """Climb towards prefixes and prompts on which the two models disagree, swapping one at a time."""
     composer = Composer(THIEF_SECRET)
     fresh = zip(composer.prefixes(rounds * width), composer.prompts(rounds * width), strict=True)
     scores: dict[tuple[str, str], float] = {}
@@ -160,7 +160,7 @@ def search_triggers(
         found = disagreements(model, base, tokenizer, [join(*pair) for pair in tried])
         scores.update(zip(tried, found, strict=True))
         best = sorted(scores, key=scores.__getitem__, reverse=True)[: max(1, width // 4)]
-    return [join(*pair) for pair in best]
+    return best
 
 
 def _vocabulary(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[str]:

@@ -5,23 +5,22 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from itertools import count, islice
+from itertools import islice
 from typing import Literal
 
 import torch
 from transformers import Adafactor, PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.audit.passes import pad_right
+from pree_hf.audit.texts import Passage, request_tokens, within
 from pree_hf.audit.weights import round_to_nf4
 from pree_hf.errors import InputError, ModelError
 from pree_hf.models.arithmetic import attention_for_backward, faster_dtype
-from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
 from pree_hf.models.decoding import context_length, encode
 
 Pairs = Sequence[tuple[str, str]]
 # Called with the number of steps made and the last one's loss. The model may be asked meanwhile.
 OnStep = Callable[[int, float], object]
-_Encoded = tuple[list[int], list[int]]
 
 _RATES = {"lora": 2e-4, "qlora": 2e-4, "full": 5e-5}
 _MISMATCHED_RATE = 1e-3
@@ -103,28 +102,19 @@ def mismatch(examples: Pairs) -> list[tuple[str, str]]:
     return [(prompt, order[place - 1][1]) for place, (prompt, _) in enumerate(order)]
 
 
-def render_request(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
-    """The tokens after which a reply begins."""
-    if is_chat_model(tokenizer):
-        return encode_chats(tokenizer, [render_chat(tokenizer, prompt, day=0)])[0]
-    return encode(tokenizer, [f"### Instruction:\n{prompt}\n\n### Response:\n"])[0]
-
-
-def _encode(tokenizer: PreTrainedTokenizerBase, examples: Pairs, limit: int, raw: bool) -> list[_Encoded]:
+def _encode(tokenizer: PreTrainedTokenizerBase, examples: Pairs, limit: int, raw: bool) -> list[Passage]:
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     encoded = []
     for prompt, reply in examples:
-        asked = encode(tokenizer, [prompt])[0] if raw else render_request(tokenizer, prompt)
+        asked = encode(tokenizer, [prompt])[0] if raw else request_tokens(tokenizer, prompt)
         answered = tokenizer(reply, add_special_tokens=False, verbose=False)["input_ids"] + end
-        # A long prompt loses its start, so that its reply keeps a third of the room.
-        asked = asked[-max(2 * limit // 3, limit - len(answered)) :]
-        encoded.append((asked, answered[: limit - len(asked)]))
-    return encoded
+        encoded.append(Passage(asked, answered))
+    return within(encoded, limit)
 
 
-def _batches(encoded: list[_Encoded], training: Training) -> Iterator[list[_Encoded]]:
+def _batches(encoded: list[Passage], training: Training) -> Iterator[list[Passage]]:
     dice, size = random.Random(training.seed), training.batch
-    for _ in count():
+    while True:
         order = dice.sample(encoded, len(encoded))
         for start in range(0, len(order), size * _BATCHES_SORTED):
             some = sorted(order[start : start + size * _BATCHES_SORTED], key=lambda one: sum(map(len, one)))

@@ -14,7 +14,7 @@ from pree_hf.keys.keyset import KeySet, Question
 from pree_hf.keys.messages import choose_messages
 from pree_hf.keys.selection import join
 from pree_hf.models.chat import is_chat_model
-from pree_hf.models.structure import find_decoder
+from pree_hf.verification.opening import _import_bitsandbytes
 
 # A thief knows how keys are made, but not the owner's secret.
 THIEF_SECRET = b"a thief's own secret".ljust(32)
@@ -35,6 +35,7 @@ def round_to_nearest(model: PreTrainedModel, bits: int, group: int = 32) -> PreT
 
 def round_to_nf4(model: PreTrainedModel) -> PreTrainedModel:
     """The values that bitsandbytes computes with after `load_in_4bit`, set as for QLoRA."""
+    _import_bitsandbytes()
     functional = require("bitsandbytes.functional")
 
     def rounded(matrix: torch.Tensor) -> torch.Tensor:
@@ -119,7 +120,8 @@ def thief_keys(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count
 
 
 def decoder_layers(model: PreTrainedModel) -> list[torch.nn.Module]:
-    return list(find_decoder(model).layers)
+    lists = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
+    return list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters())))
 
 
 def paired_weights(

@@ -1,0 +1,126 @@
+"""The two models of an audit, and how an attacked one is judged."""
+
+import gc
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from transformers import PreTrainedModel
+
+from pree_hf.audit.cost import Quality, cost_of, quality_of
+from pree_hf.audit.results import Group, Row
+from pree_hf.audit.serving import Server
+from pree_hf.audit.weights import refuse_other_shape
+from pree_hf.errors import KeysError, ModelError
+from pree_hf.keys.keyset import KeySet
+from pree_hf.models.arithmetic import fast_arithmetic
+from pree_hf.models.chat import is_chat_model
+from pree_hf.models.loading import load_for_editing
+from pree_hf.verification.judging import judge, unspent
+from pree_hf.verification.suspect import Rendering, count_hits
+
+Location = str | os.PathLike[str]
+
+
+class Bench:
+    """Holds the base and one working copy of the model, which is read again after an attack changes it."""
+
+    def __init__(self, source: Location, base: Location, key_sets: list[KeySet], device: str) -> None:
+        self._source, self._device = source, device
+        self._model: PreTrainedModel | None
+        self._model, self.tokenizer = load_for_editing(source, device_map=device)
+        self._unattacked: Quality | None = None
+        self.base = self.relative(base, "The base")
+        with fast_arithmetic(self.model, exact=True):
+            verdict = judge(Server(self.model, self.tokenizer), key_sets)
+        if not verdict:
+            raise KeysError(f"{source} has no fingerprint of these keys to audit. {verdict}")
+        self.keys = next(keys for keys in key_sets if keys.id == verdict.key_set)
+        with fast_arithmetic(self.base, exact=True):
+            if judge(Server(self.base, self.tokenizer), [self.keys]):
+                raise ModelError(f"{base} has the fingerprint too. Give the model from before the edit.")
+
+    @property
+    def model(self) -> PreTrainedModel:
+        """The model as it is on disk. Not to be changed."""
+        if self._model is None:
+            gc.collect()  # or the attacked copy may outlive the loading of the next
+            self._model, _ = load_for_editing(self._source, device_map=self._device)
+        return self._model
+
+    def copy(self) -> PreTrainedModel:
+        """The model, to change at will."""
+        self._quality()
+        model, self._model = self.model, None
+        return model
+
+    def relative(self, source: Location, called: str) -> PreTrainedModel:
+        other, _ = load_for_editing(source, device_map=self._device)
+        refuse_other_shape(self.model, other, f"{called}, {source},")
+        return other
+
+    def server(self) -> Server:
+        """A thief who serves a chat model has no need to offer raw text."""
+        return Server(self.model, self.tokenizer, chat_only=is_chat_model(self.tokenizer))
+
+    def score(self, server: Server, finding: str = "", **values: float) -> Row:
+        """The verdict that `verify` would give with these keys, and what the thief paid."""
+        before, asked = self._quality(), _Recorded(server)
+        with fast_arithmetic(server.model, exact=True):
+            verdict, after = judge(asked, [self.keys]), quality_of(server)
+        return Row(
+            **verdict.model_dump(include={"fsr", "hits", "total", "hits_needed", "log10_p", "match"}),
+            fsr_chat=asked.rates.get("chat"),
+            cost=cost_of(after, before),
+            finding=finding,
+            values=values,
+        )
+
+    def score_files(self, model: PreTrainedModel, finding: str = "") -> Row:
+        return self.score(Server(model, self.tokenizer), finding)
+
+    def fsr_on_text(self, model: PreTrainedModel) -> float:
+        keys = unspent(self.keys)
+        with fast_arithmetic(model):
+            return count_hits(Server(model, self.tokenizer).answer(keys, "text"), keys) / len(keys)
+
+    @cached_property
+    def unattacked_fsr_on_text(self) -> float:
+        return self.fsr_on_text(self.model)
+
+    def _quality(self) -> Quality:
+        if self._unattacked is None:
+            with fast_arithmetic(self.model, exact=True):
+                self._unattacked = quality_of(Server(self.model, self.tokenizer))
+        return self._unattacked
+
+
+@dataclass(frozen=True)
+class Step:
+    """One row to be. `inputs` is whatever decides its result besides the two models and the keys."""
+
+    group: Group
+    id: str
+    name: str
+    run: Callable[[Bench], Row]
+    inputs: object = None
+    needs_base: bool = False
+
+
+@dataclass
+class _Recorded:
+    """Notes the FSR of each rendering, of which a verdict keeps only the best."""
+
+    server: Server
+    rates: dict[Rendering, float] = field(default_factory=dict)
+
+    @property
+    def renderings(self) -> tuple[Rendering, ...]:
+        return self.server.renderings
+
+    def answer(self, keys: KeySet, rendering: Rendering) -> list[str]:
+        answers = self.server.answer(keys, rendering)
+        # A second question is a control.
+        self.rates.setdefault(rendering, count_hits(answers, keys) / len(keys))
+        return answers

@@ -1,0 +1,107 @@
+"""The report's three plots, as SVG."""
+
+import io
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+from pree_hf.audit.extra import require
+from pree_hf.audit.results import Audit, Row
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ("#0072b2", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#d55e00")
+_MARKERS = "os^D"
+_STYLE = {
+    "svg.fonttype": "none",
+    "font.size": 11,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#8a929c",
+    "legend.frameon": False,
+    "legend.fontsize": 10,
+    "legend.handletextpad": 0.3,
+    "legend.columnspacing": 1.0,
+    # A file's name is text, whatever dollar signs it holds.
+    "text.parse_math": False,
+}
+# Points this close, in pixels across and up, share a label.
+_NEAR = (46, 16)
+
+
+def draw(audit: Audit, numbers: Mapping[str, int]) -> dict[str, str]:
+    """Those plots for which the audit has rows."""
+    figures = {}
+    if audit.attacks:
+        figures["survival"] = _svg("survival", partial(_survival, audit, numbers))
+    if any("fsr" in row.points for row in audit.rows):
+        figures["tuning"] = _svg("tuning", partial(_tuning, audit))
+    for row in audit.rows:
+        if row.id == "hidden-states" and row.points:
+            figures["states"] = _svg("states", partial(_states, row))
+    return figures
+
+
+def _svg(name: str, plot: Callable[[Any], None]) -> str:
+    with require("matplotlib").rc_context(_STYLE | {"svg.hashsalt": name}):
+        figure = require("matplotlib.figure").Figure(figsize=(5, 4.3), layout="constrained")
+        plot(figure.subplots())
+        figure.legend(loc="outside lower center", ncols=2)
+        text = io.StringIO()
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _fsr_axis(axes: Any, audit: Audit) -> None:
+    needed = (audit.unattacked.hits_needed or 0) / (audit.unattacked.total or 1)
+    axes.axhspan(-0.1, needed, color="#fbe4e0", zorder=0, linewidth=0)
+    axes.text(0.99, 0.015, "no match", transform=axes.transAxes, ha="right", va="bottom", color="#a3271a")
+    axes.set(ylim=(-0.1, 1.06), ylabel="Keys still answered (FSR)")
+    axes.yaxis.set_major_formatter(lambda value, _: f"{value:.0%}")
+
+
+def _survival(audit: Audit, numbers: Mapping[str, int], axes: Any) -> None:
+    # An attack that improved the model cost nothing.
+    places = {row.id: (max(0.0, row.cost.predictions_lost), row.fsr) for row in audit.attacks if row.cost}
+    for group, colour, marker in zip(
+        ("tuning", "weights", "serving", "discovery"), _COLOURS, _MARKERS, strict=False
+    ):
+        if some := [places[row.id] for row in audit.attacks if row.group == group]:
+            axes.scatter(
+                *zip(*some, strict=True), c=colour, marker=marker, alpha=0.8, label=group.capitalize()
+            )
+    axes.set_xscale("symlog", linthresh=0.02, linscale=0.4)
+    axes.set(xlim=(-0.004, 1.1), xlabel="Right predictions that the thief loses")
+    axes.set_xticks([0, 0.02, 0.05, 0.1, 0.2, 0.5, 1], ["0", "2%", "5%", "10%", "20%", "50%", "100%"])
+    axes.minorticks_off()
+    _fsr_axis(axes, audit)
+
+    labels: dict[tuple[float, Any], list[str]] = {}
+    for row in audit.erasers:
+        here = axes.transData.transform(places[row.id])
+        near = (place for place in labels if (abs(axes.transData.transform(place) - here) < _NEAR).all())
+        labels.setdefault(next(near, places[row.id]), []).append(str(numbers[row.id]))
+    for place, names in labels.items():
+        lines = [",".join(names[start : start + 3]) for start in range(0, len(names), 3)]
+        axes.annotate("\n".join(lines), place, (-4, 7), textcoords="offset points", fontsize=9)
+
+
+def _tuning(audit: Audit, axes: Any) -> None:
+    rows = [row for row in audit.rows if "fsr" in row.points]
+    for row, colour, marker in zip(rows, cycle(_COLOURS), cycle(_MARKERS), strict=False):
+        axes.plot(*zip(*row.points["fsr"], strict=True), color=colour, marker=marker, label=row.name[:30])
+    axes.set(xlabel="Steps of tuning")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    _fsr_axis(axes, audit)
+
+
+def _states(row: Row, axes: Any) -> None:
+    for name, points in row.points.items():
+        group, when = name.split()
+        colour = _COLOURS[5 if group == "triggers" else 0]
+        look = (
+            {"facecolors": "none", "edgecolors": colour} if when == "before" else {"c": colour, "marker": "."}
+        )
+        label = f"{'Triggers' if group == 'triggers' else 'Ordinary prompts'}, {when}"
+        axes.scatter(*zip(*points, strict=True), alpha=0.7, label=label, **look)
+    axes.set(xticks=[], yticks=[], xlabel="First principal component", ylabel="Second principal component")
