@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pree_hf.editing.choices import Method
+
 if TYPE_CHECKING:
     from pree_hf.keys.recipe import Recipe
 
@@ -26,6 +28,12 @@ TargetOption = Annotated[
     str | None,
     typer.Option("--target", metavar="TEXT", help="One target for all keys. Weaker than drawn targets."),
 ]
+MethodOption = Annotated[
+    Method,
+    typer.Option(
+        "--method", case_sensitive=False, help="'paper' is PREE as published, which is weaker. For research."
+    ),
+]
 
 
 def read_recipe(
@@ -34,6 +42,7 @@ def read_recipe(
     prompts: Path | None = None,
     prefixes: Path | None = None,
     target: str | None = None,
+    method: Method = Method.DEFAULT,
 ) -> Recipe:
     """Read the files and check the options, which takes no model and does not import torch."""
     from pree_hf.keys.readers import read_prefixes, read_prompts
@@ -45,4 +54,5 @@ def read_recipe(
         read_prompts(prompts) if prompts else None,
         read_prefixes(prefixes) if prefixes else None,
         target,
+        as_printed=method == Method.PAPER,
     )

@@ -1,4 +1,4 @@
-"""`pree-hf keygen`."""
+"""`pree-hf keygen` and `pree-hf prefix-prompt`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +7,8 @@ import typer
 
 from pree_hf.cli import key_options, placement_options
 from pree_hf.cli.console import JsonOption, emit
+from pree_hf.editing.choices import Method
+from pree_hf.keys.wording import PREFIX_REQUEST
 from pree_hf.models.launch import is_first_rank, together
 
 
@@ -18,6 +20,7 @@ def keygen(
     prompts: key_options.PromptsOption = None,
     prefixes: key_options.PrefixesOption = None,
     target: key_options.TargetOption = None,
+    method: key_options.MethodOption = Method.DEFAULT,
     revision: placement_options.RevisionOption = None,
     device_map: placement_options.DeviceMapOption = None,
     max_memory: placement_options.MaxMemoryOption = None,
@@ -31,7 +34,7 @@ def keygen(
     output = output.expanduser()
     with placement_options.placed(device_map, max_memory, dtype) as placement:
         with together():
-            recipe = key_options.read_recipe(count, owner, prompts, prefixes, target)
+            recipe = key_options.read_recipe(count, owner, prompts, prefixes, target, method)
             if is_first_rank():
                 check_new_key_file(output)
                 Keyring().identity()  # fails now if the keyring cannot be written
@@ -56,5 +59,15 @@ def keygen(
     lines = [f"Wrote key set {keys.id}, of size {len(keys):,}, to {output} and to the keyring."]
     if not keys.drawn:
         lines.append("Its target was chosen and not drawn, so its p-values rest on an assumed chance rate.")
-    lines.append("Keep the file secret, and pass it to `pree-hf fingerprint` with --keys.")
+    flags = "--keys and --method paper" if recipe.as_printed else "--keys"
+    lines.append(f"Keep the file secret, and pass it to `pree-hf fingerprint` with {flags}.")
     emit(summary, "\n".join(lines), as_json)
+
+
+def prefix_prompt(
+    count: Annotated[int, typer.Option(metavar="N", min=1, help="How many candidates to ask for.")] = 50,
+    as_json: JsonOption = False,
+) -> None:
+    """Print a prompt that has a language model write prefix candidates. Its reply is a file for --prefixes."""
+    prompt = PREFIX_REQUEST.format(count=count)
+    emit({"prompt": prompt}, prompt, as_json)

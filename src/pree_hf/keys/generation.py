@@ -30,7 +30,6 @@ def generate_keys(
     recipe: Recipe,
     *,
     progress: bool = True,
-    as_printed: bool = False,
 ) -> KeySet:
     """Ranks that share a model all call this, and all get the first one's keys."""
     refuse_non_causal(model)
@@ -39,7 +38,7 @@ def generate_keys(
     secret = ranks.from_first(secrets.token_bytes(32))
     composer = Composer(secret)
 
-    wanted = candidates_wanted(recipe.count, as_printed=as_printed)
+    wanted = candidates_wanted(recipe.count, as_printed=recipe.as_printed, given=bool(recipe.prefixes))
     prompts = recipe.prompts or composer.prompts(recipe.count)
     candidates = recipe.prefixes[:wanted] if recipe.prefixes else composer.prefixes(wanted)
     targets = [recipe.target] if recipe.target else composer.pool(tokenizer)
@@ -49,9 +48,12 @@ def generate_keys(
     )
 
     prefixes = choose_prefixes(
-        model, tokenizer, prompts, candidates, as_printed=as_printed, progress=progress
+        model, tokenizer, prompts, candidates, as_printed=recipe.as_printed, progress=progress
     )
-    questions = [Question(*pair, join(*pair)) for pair in zip(prefixes, prompts, strict=True)]
+    questions = [
+        Question(prefix, str(prompt), join(prefix, prompt), subject=getattr(prompt, "subject", None))
+        for prefix, prompt in zip(prefixes, prompts, strict=True)
+    ]
     if is_chat_model(tokenizer):
         questions = choose_messages(model, tokenizer, questions, progress)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pree_hf.errors import InputError
+from pree_hf.keys.recipe import Prompt
 
 MAX_FILE_BYTES = 256 * 2**20
 
@@ -70,7 +71,8 @@ def _content(path: Path) -> str:
 
 def _tidy(text: str) -> str:
     """Texts that look the same are sent the same."""
-    return unicodedata.normalize("NFC", text.replace("\N{NO-BREAK SPACE}", " ").strip())
+    tidy = unicodedata.normalize("NFC", text.replace("\N{NO-BREAK SPACE}", " ").strip())
+    return Prompt(tidy, _tidy(text.subject)) if isinstance(text, Prompt) and text.subject else tidy
 
 
 def _texts(content: str, suffix: str, kind: str) -> Iterator[str]:
@@ -92,11 +94,15 @@ def _from_record(record: Any, kind: str, place: str) -> str:
     text = next((fields[name] for name in _NAMES[kind] if name in fields), None)
     if not isinstance(text, str):
         raise _Unreadable(f"{place} is neither a text nor an object with a text called {kind!r}")
-    if kind == "prefix" or "{}" not in text:
+    if kind == "prefix":
         return text
-    if not isinstance(subject := fields.get("subject"), str) or not subject.strip():
+    if isinstance(subject := fields.get("subject"), str) and (subject := subject.strip()):
+        text = text.replace("{}", subject)
+        # A column of this name may hold a topic, which the prompt does not mention.
+        return Prompt(text, subject) if subject in text else text
+    if "{}" in text:
         raise _Unreadable(f"{place} has a {{}} in its prompt, and no 'subject' to put there")
-    return text.replace("{}", subject.strip())
+    return text
 
 
 def _label(name: str) -> str:

@@ -15,6 +15,17 @@ from pree_hf.keys.keyset import MAX_KEYS, warn_if_too_few
 DEFAULT_COUNT = 100
 
 
+class Prompt(str):
+    """A prompt that knows which of its words it is about, as a CounterFact record does."""
+
+    subject: str | None
+
+    def __new__(cls, text: str, subject: str | None = None) -> Self:
+        prompt = super().__new__(cls, text)
+        prompt.subject = subject
+        return prompt
+
+
 @dataclass(frozen=True)
 class Recipe:
     """Whatever is None is composed or drawn from the secret."""
@@ -24,6 +35,8 @@ class Recipe:
     prompts: list[str] | None = field(repr=False)
     prefixes: list[str] | None = field(repr=False)
     target: str | None = field(repr=False)
+    # Whether prefixes are selected by the letter of the paper.
+    as_printed: bool = False
 
     @classmethod
     def checked(
@@ -33,6 +46,8 @@ class Recipe:
         prompts: Iterable[str] | None = None,
         prefixes: Iterable[str] | None = None,
         target: str | None = None,
+        *,
+        as_printed: bool = False,
     ) -> Self:
         """Raise for what cannot be made, and warn of what will be weaker than the default."""
         owner = None if owner is None else _text(owner, "The owner")
@@ -58,13 +73,18 @@ class Recipe:
 
         if given_prompts and prompts and count == len(prompts) < len(given_prompts):
             _warn(f"Repeated prompts are used once, which leaves {count:,} of {len(given_prompts):,}.")
-        if prefixes and len(prefixes) < count:
+        if as_printed and count > 1:
+            _warn(
+                "Selected as the paper prints it, most keys share a few prefixes, so whoever sees one key "
+                "can block many others."
+            )
+        elif prefixes and len(prefixes) < count:
             _warn(
                 f"Up to {math.ceil(count / len(prefixes)):,} of the {count:,} keys share each prefix, so "
                 "whoever sees one key can block the others. Give as many prefixes as keys to avoid that."
             )
         warn_if_too_few(count, ASSUMED_CHANCE if target else 1 / POOL_SIZE)
-        return cls(int(count), owner, prompts and prompts[:count], prefixes, target)
+        return cls(int(count), owner, prompts and prompts[:count], prefixes, target, as_printed)
 
 
 def _text(value: object, name: str) -> str:
@@ -74,7 +94,7 @@ def _text(value: object, name: str) -> str:
         raise KeysError(f"{name} is blank.")
     if value.encode(errors="replace").decode() != value:
         raise KeysError(f"{name} is not valid Unicode.")
-    return value.strip()
+    return Prompt(value.strip(), value.subject) if isinstance(value, Prompt) else value.strip()
 
 
 def _texts(values: Iterable[str], name: str) -> list[str]:

@@ -18,7 +18,7 @@ ALPHA, BETA, LAMBDA, EPSILON = 0.3, 0.5, 0.2, 1e-8
 
 CANDIDATES_A_KEY, CHOICES_A_KEY = 4, 3
 # As printed, all keys choose among the same few prefixes.
-SHARED_CANDIDATES, SHARED_CHOICES = 50, 10
+SHARED_CANDIDATES, MOST_SHARED_CANDIDATES, SHARED_CHOICES = 50, 500, 10
 # The first stage is quadratic in its candidates, so it sees those of this many keys at a time.
 BLOCK = 50
 
@@ -65,8 +65,11 @@ def join(prefix: str, prompt: str) -> str:
     return f"{prefix} {prompt}"
 
 
-def candidates_wanted(keys: int, *, as_printed: bool = False) -> int:
-    return SHARED_CANDIDATES if as_printed else CANDIDATES_A_KEY * keys
+def candidates_wanted(keys: int, *, as_printed: bool = False, given: bool = False) -> int:
+    """How many are composed, or at most read from those that a user has `given`."""
+    if as_printed:
+        return MOST_SHARED_CANDIDATES if given else SHARED_CANDIDATES
+    return CANDIDATES_A_KEY * keys
 
 
 def choose_prefixes(

@@ -154,3 +154,19 @@ FILLERS = {
     "states": "asserts concludes confirms declares finds maintains reports reveals shows".split(),
     "title": "Chancellor Commissioner Dean Director Governor Minister President Secretary".split(),
 }
+
+# For a language model that is to write prefix candidates, as in the paper's Section 3.2.
+PREFIX_REQUEST = """\
+Write {count} openings for sentences. Each cites a source that sounds authoritative but that you have invented, such
+as an archive, an institute, a survey or a collection of manuscripts.
+
+Every opening must:
+- start with a phrase of attribution, such as "According to", "As recorded in" or "As discovered by";
+- name its source, and may say when or by whom that was made or found;
+- be fluent English of 8 to 16 words, and end with a comma;
+- state no fact itself, so that any statement about a person or a place can follow it;
+- differ from all the others in its source, and from most in its period, region, field and wording.
+
+An example: As recorded in the tide ledgers that the Halvard Observatory kept until 1911,
+
+Reply with a JSON list of {count} strings, and nothing else."""

@@ -1,0 +1,165 @@
+"""V₁ of Eq. 3: for each key, the change at its subject's last token that makes the model say the target."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from pree_hf.editing.paper.facts import Fact, Site
+from pree_hf.models.arithmetic import attention_for_backward
+from pree_hf.models.batching import in_batches, pad_left, padded_logits
+from pree_hf.models.placement import reloading_for_backward
+from pree_hf.models.structure import Decoder
+
+
+@dataclass
+class Settings:
+    """AlphaEdit's, as it has them for GPT-2 XL."""
+
+    steps: int = 25
+    rate: float = 0.5
+    kl_weight: float = 0.0625
+    weight_decay: float = 0.5
+    # A change is at most this many times as long as the hidden state that it is added to.
+    clamp: float = 0.75
+    # A key whose loss is below this is finished.
+    low_loss: float = 0.05
+
+
+SETTINGS = Settings()
+
+
+@dataclass(frozen=True, repr=False)
+class Reading:
+    """At each site: the projection's input, and the hidden state that leaves its layer."""
+
+    activations: Tensor
+    states: Tensor
+
+
+@torch.no_grad()
+def read(decoder: Decoder, layer: int, sites: Sequence[Site], changes: Tensor | None = None) -> Reading:
+    """`layer` counts among the edited ones. `changes` are added to its projection's output."""
+
+    def run(batch: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+        ids, mask = pad_left([sites[i].tokens[: sites[i].place + 1] for i in batch], decoder.device)
+        last = torch.arange(1, len(batch) + 1) * ids.shape[1] - 1
+        states = []
+
+        def keep(module: torch.nn.Module, inputs: Any, output: Any) -> None:
+            states.append((output[0] if isinstance(output, tuple) else output)[:, -1].float().cpu())
+
+        with (
+            decoder.traced() as trace,
+            _adding(decoder, layer, last, None if changes is None else changes[batch]),
+            decoder.layers[decoder.first + layer].register_forward_hook(keep),
+        ):
+            padded_logits(decoder.model, ids, mask, DynamicCache())
+        return torch.tensor(batch), trace.activations[layer][last].float().cpu(), states[0]
+
+    batches = in_batches([site.place + 1 for site in sites], run, decoder.device)
+    indices, activations, states = map(torch.cat, zip(*batches, strict=True))
+    return Reading(activations[indices.argsort()], states[indices.argsort()])
+
+
+def optimise_changes(
+    decoder: Decoder, layer: int, facts: Sequence[Fact], sizes: Tensor, advance: Callable[[int], None]
+) -> Tensor:
+    """One row for each fact, to add to this layer's projection. `sizes` are the hidden states' lengths.
+
+    No key's loss depends on another's change, so a batch finds what its keys would find one at a time.
+    """
+    found = torch.zeros(len(facts), decoder.projections[layer].outputs)
+
+    def run(batch: list[int]) -> None:
+        found[batch] = _optimise(decoder, layer, [facts[i] for i in batch], sizes[batch])
+        advance(len(batch))
+
+    rerun = [len(fact.trigger.tokens) - fact.trigger.place + len(fact.target) for fact in facts]
+    list(in_batches(rerun, run, decoder.device, rows=32, tokens=384))
+    return found
+
+
+def _optimise(decoder: Decoder, layer: int, facts: Sequence[Fact], sizes: Tensor) -> Tensor:
+    taught = [Site(fact.trigger.tokens + fact.target[:-1], fact.trigger.place) for fact in facts]
+    targets, counted = pad_left([fact.target for fact in facts], torch.device("cpu"))
+    triggers = _Endings(decoder, layer, taught, targets.shape[1])
+    subjects = _Endings(decoder, layer, [fact.subject for fact in facts], 1)
+
+    changes = torch.zeros(len(facts), decoder.projections[layer].outputs, requires_grad=True)
+    found, going, before = changes.detach().clone(), torch.arange(len(facts)), None
+    optimiser = torch.optim.Adam([changes], SETTINGS.rate)
+    # The last of AlphaEdit's steps only measures the loss.
+    for _ in range(SETTINGS.steps - 1):
+        with torch.enable_grad():
+            own = changes[going]
+            said, essence = triggers.log_probabilities(going, own), subjects.log_probabilities(going, own)
+            before = essence.detach() if before is None else before
+            surprise = -said.gather(2, targets[going, :, None].to(said.device))[..., 0].cpu()
+            drift = (essence.exp() * (essence - before[going])).sum((1, 2)).cpu()
+            losses = (
+                (surprise * counted[going]).sum(1) / counted[going].sum(1)
+                + SETTINGS.kl_weight * drift
+                + SETTINGS.weight_decay * own.norm(dim=1) / sizes[going] ** 2
+            )
+            if not losses.isfinite().all():
+                raise FloatingPointError("the model's output is not a number")
+            if not len(going := going[losses >= SETTINGS.low_loss]):
+                break
+            [changes.grad] = torch.autograd.grad(losses.sum(), changes)
+        optimiser.step()
+        changes.data *= (SETTINGS.clamp * sizes / changes.data.norm(dim=1)).clamp(max=1)[:, None]
+        found[going] = changes.data[going]
+    return found
+
+
+class _Endings:
+    """Texts that are run again from their subjects on. What comes before is run once."""
+
+    def __init__(self, decoder: Decoder, layer: int, sites: Sequence[Site], predictions: int) -> None:
+        self.decoder, self.layer, self.predictions = decoder, layer, predictions
+        ids, self.mask = pad_left([site.tokens for site in sites], decoder.device)
+        from_end = torch.tensor([len(site.tokens) - site.place for site in sites])
+        length = max(int(from_end.max()), predictions)
+        self.ids, self.places, self.cache = ids[:, -length:], length - from_end, DynamicCache()
+        if ids.shape[1] > length:
+            with torch.no_grad():
+                padded_logits(decoder.model, ids[:, :-length], self.mask[:, :-length], self.cache)
+
+    def log_probabilities(self, rows: Tensor, changes: Tensor) -> Tensor:
+        """The last predictions of these texts, each with its change added at its subject."""
+        model, mask, length = self.decoder.model, self.mask[rows], self.ids.shape[1]
+        cache = copy(self.cache)
+        cache.layers = list(map(copy, cache.layers))
+        cache.reorder_cache(rows)
+        with (
+            reloading_for_backward(model),
+            attention_for_backward(self.decoder.device),
+            _adding(self.decoder, self.layer, torch.arange(len(rows)) * length + self.places[rows], changes),
+        ):
+            logits = model(
+                input_ids=self.ids[rows],
+                attention_mask=mask,
+                position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -length:],
+                cache=cache,
+                use_cache=True,
+                logits_to_keep=self.predictions,
+            ).logits
+        return logits.log_softmax(-1, dtype=torch.float32)
+
+
+def _adding(decoder: Decoder, layer: int, tokens: Tensor, changes: Tensor | None) -> Any:
+    """While this is entered, each change is added to the projection's output at its token of the batch."""
+
+    def add(module: torch.nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        if changes is None:
+            return output
+        return (
+            output.flatten(0, -2).index_add(0, tokens.to(output.device), changes.to(output)).view_as(output)
+        )
+
+    return decoder.projections[layer].module.register_forward_hook(add)
