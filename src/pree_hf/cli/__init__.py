@@ -3,10 +3,12 @@
 import typer
 
 from pree_hf.cli import keys
+from pree_hf.cli.audit import audit
+from pree_hf.cli.claim import check_claim, claim
 from pree_hf.cli.console import run
 from pree_hf.cli.fingerprint import fingerprint
 from pree_hf.cli.inspect import inspect
-from pree_hf.cli.keygen import keygen
+from pree_hf.cli.keygen import keygen, prefix_prompt
 from pree_hf.cli.push import push
 from pree_hf.cli.verify import verify
 
@@ -23,6 +25,10 @@ app.command()(fingerprint)
 app.command()(push)
 app.command()(verify)
 app.command()(inspect)
+app.command()(audit)
+app.command()(claim)
+app.command()(check_claim)
+app.command()(prefix_prompt)
 app.add_typer(keys.app, name="keys")
 
 
