@@ -79,7 +79,7 @@ def test_a_key_file_a_revision_and_an_override(source, hub):
     result = fingerprint("acme/model", *QUICK, "--revision", "v1", "--projection", "self_attn.o_proj")
     assert result.code == 0, result.err
     assert "1.000 (8 of 8 keys)" in result.out and KEYS.id in result.out
-    assert Keyring().key_sets() == [KEYS]
+    assert [keys.id for keys in Keyring().key_sets()] == [KEYS.id]
     before, after = reload(source).state_dict(), assert_saved_with_fingerprint("out").state_dict()
     changed = [name for name in before if not torch.equal(before[name], after[name])]
     assert changed == [f"model.layers.{i}.self_attn.o_proj.weight" for i in (1, 2, 3)]
@@ -260,4 +260,4 @@ def test_an_interrupt_leaves_no_output(source, owner, step, sent, home, monkeypa
     assert (result.code, result.json) == (2, {"error": "Interrupted."})
     assert sorted(path.name for path in Path().iterdir()) == ["keys.json", "text.txt"]
     assert not list(home.glob("cache/offload*"))
-    assert Keyring().key_sets() == ([KEYS] if step == "save_pretrained" else [])
+    assert [keys.id for keys in Keyring().key_sets()] == ([KEYS.id] if step == "save_pretrained" else [])

@@ -19,7 +19,7 @@ from pree_hf.keys.keyset import KeySet, Question
 
 OWNER, THIEF = Identity.generate(), Identity.generate()
 KEYS = make_keys(100, public_key=OWNER.public_key)
-FOUND = {"suspect": None, "suspect_commit": None, "rendering": "text"}
+FOUND = {"suspect": None, "suspect_commit": None, "suspect_model": None, "rendering": "text"}
 CLAIM = Claim.revealing(KEYS, range(23), OWNER, **FOUND)
 
 

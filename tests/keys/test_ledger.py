@@ -34,7 +34,7 @@ def spend(keys, indices, keyring=None):
 
 
 def claim_of(keys, count=25):
-    found = {"suspect": None, "suspect_commit": None, "rendering": "text"}
+    found = {"suspect": None, "suspect_commit": None, "suspect_model": None, "rendering": "text"}
     return Claim.revealing(keys, range(count), Keyring().identity(), **found)
 
 

@@ -52,7 +52,7 @@ def read_release(folder: Path, keys: KeysLike | None, allow_unfingerprinted: boo
     manifest, keyring = read_manifest(folder), Keyring()
     keys = _keys_of(manifest, keys, keyring)
     sealed = manifest.licensee_set
-    licensee_keys = sealed and (keyring.find(sealed.commitment) or manifest.unseal_licensee(keyring))
+    licensee_keys = (keyring.find(sealed.commitment) or manifest.unseal_licensee(keyring)) if sealed else None
     known = {each.commitment: each for each in (keys, licensee_keys, *keyring.key_sets()) if each}
     _refuse_secrets(folder, SecretScanner(known.values(), keyring.identities()), progress)
 

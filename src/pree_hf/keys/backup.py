@@ -15,7 +15,7 @@ from pydantic import Field
 
 from pree_hf.errors import KeysError
 from pree_hf.keys.claim import Claim, is_claim
-from pree_hf.keys.documents import Document, Hex32, Record
+from pree_hf.keys.documents import Document, Hex32, Record, read_up_to
 from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet, check_new_key_file
@@ -129,11 +129,7 @@ def _spent_by(claim: Claim, path: Path) -> dict[str, Ledger]:
 
 
 def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BACKUP_BYTES + 1)
-    except OSError as error:
-        raise KeysError(f"{path} cannot be read: {error.strerror}.") from None
+    content = read_up_to(path, MAX_BACKUP_BYTES, str(path))
     if len(content) > MAX_BACKUP_BYTES:
         raise KeysError(f"{path} is larger than the {MAX_BACKUP_BYTES >> 20} MiB that a backup may be.")
     return content

@@ -5,14 +5,13 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, StringConstraints
 
 from pree_hf.errors import InputError
 from pree_hf.keys import draw, evidence, matching
-from pree_hf.keys.documents import Hex32, Record
+from pree_hf.keys.documents import Hex32, Record, read_up_to
 from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyset import MAX_KEYS, Key, KeySet
 from pree_hf.keys.signing import ShortText, SignedDocument
@@ -63,6 +62,7 @@ class Claim(SignedDocument):
     # Where the claimant found the answers. These only guide a reader: a checker names the suspect.
     suspect: ShortText | None
     suspect_commit: ShortText | None
+    suspect_model: ShortText | None
     rendering: ShortText
     commitment: Hex32
     protocol: ShortText
@@ -72,7 +72,7 @@ class Claim(SignedDocument):
 
     @classmethod
     def revealing(cls, keys: KeySet, indices: Iterable[int], identity: Identity, **found: str | None) -> Self:
-        """`found` gives `suspect`, `suspect_commit` and `rendering`."""
+        """`found` gives the three `suspect` fields and `rendering`."""
         assert keys.secret and keys.pool
         revealed = [
             RevealedKey(
@@ -112,12 +112,7 @@ class Claim(SignedDocument):
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
-        try:
-            with Path(path).expanduser().open("rb") as file:
-                content = file.read(MAX_CLAIM_BYTES + 1)
-        except OSError as error:
-            raise InputError(f"The claim {path} cannot be read: {error.strerror}.") from None
-        return cls.from_bytes(content, str(path))
+        return cls.from_bytes(read_up_to(path, MAX_CLAIM_BYTES, str(path), InputError), str(path))
 
     @property
     def hits_needed(self) -> int:

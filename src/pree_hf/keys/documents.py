@@ -1,6 +1,8 @@
 """Strict reading of the JSON documents that only this package writes."""
 
 import json
+from os import PathLike
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
@@ -45,6 +47,17 @@ class Document(Record):
             fault = f"is damaged: {invalid}"
         # Raised out here, since the parsers' own exceptions carry the document.
         raise error(f"{name} {fault}.")
+
+
+def read_up_to(
+    path: str | PathLike[str], limit: int, name: str, error: type[InputError] = KeysError
+) -> bytes:
+    """One byte more than `limit` at most, by which the caller can tell that the file is too large."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            return file.read(limit + 1)
+    except OSError as failure:
+        raise error(f"{name} cannot be read: {failure.strerror}.") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

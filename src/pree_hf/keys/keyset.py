@@ -29,7 +29,7 @@ from pydantic import (
 
 from pree_hf.errors import KeysError, PreeWarning
 from pree_hf.keys import draw, matching
-from pree_hf.keys.documents import Hex32
+from pree_hf.keys.documents import Hex32, read_up_to
 from pree_hf.keys.evidence import ASSUMED_CHANCE, MATCH_LOG10_P
 from pree_hf.storage import write_private
 
@@ -289,12 +289,8 @@ class KeySet(BaseModel):
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> KeySet:
-        try:
-            with Path(path).expanduser().open("rb") as file:
-                content = file.read(MAX_FILE_BYTES + 1)
-        except OSError as error:
-            raise KeysError(f"The key file {path} cannot be read: {error.strerror}.") from None
-        return cls.from_bytes(content, f"The key file {path}")
+        name = f"The key file {path}"
+        return cls.from_bytes(read_up_to(path, MAX_FILE_BYTES, name), name)
 
     @classmethod
     def _validated(cls, data: dict[str, Any], name: str) -> KeySet:

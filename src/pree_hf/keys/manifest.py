@@ -81,7 +81,7 @@ class Manifest(SignedDocument):
 
     def unseal_licensee(self, keyring: Keyring | None = None) -> KeySet | None:
         sealed = self.licensee_set
-        return sealed and unseal(sealed.sealed_keys, sealed.commitment, self._signer(keyring))
+        return unseal(sealed.sealed_keys, sealed.commitment, self._signer(keyring)) if sealed else None
 
     def _signer(self, keyring: Keyring | None) -> Identity:
         if not self.signature_valid:

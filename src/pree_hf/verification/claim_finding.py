@@ -101,13 +101,11 @@ class ClaimFinding(BaseModel):
         agrees = f"{claimant} The manifest of {manifest.source} commits to these questions."
         agrees += f" It is signed by {signer}."
         if not manifest.commit:
-            return (
-                f"{agrees} A local file can be made at any time, so name and date are self-asserted. {rival}"
-            )
+            return f"{agrees} It is a local file, so name and date are self-asserted. {rival}"
         return (
-            f"{agrees} It stands in commit {manifest.commit}, which the Hub dates {manifest.committed}. Check "
-            "that this is before the suspect appeared, and that the claimant runs that repo. A repo's owner "
-            "can rewrite its history, so in a dispute ask the Hub when the commit arrived."
+            f"{agrees} It stands in commit {manifest.commit}, which the Hub dates {manifest.committed}. "
+            "Check that this is before the suspect appeared, and that the claimant runs that repo. A repo's "
+            "owner can rewrite its history, so in a dispute ask the Hub when the commit arrived."
         )
 
     def __bool__(self) -> bool:

@@ -1,13 +1,15 @@
 """`claim`: find keys that a suspect answers, spend them, and write them into a signed file."""
 
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
-from pree_hf.errors import InputError, KeysError
+from pree_hf.errors import InputError, KeysError, ModelError
 from pree_hf.keys.claim import MAX_POOL, MAX_REVEALED, MAX_WORD, Claim, fit_to_reveal, hits_for_claim
 from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyring import Keyring
@@ -119,6 +121,17 @@ def _claim_again(witness: Witness, key_sets: Sequence[KeySet], path: Path) -> Cl
     return None
 
 
+def _whereabouts(witness: Witness) -> dict[str, str | None]:
+    names = {
+        "suspect": witness.name,
+        "suspect_commit": witness.commit,
+        "suspect_model": witness.served or witness.checkpoint,
+    }
+    # A local name could give away a private path, or a licensee.
+    public = witness.host or witness.commit
+    return {field: name[:MAX_TEXT] if name and public else None for field, name in names.items()}
+
+
 class _Case:
     """One key set on its way to a claim."""
 
@@ -149,7 +162,7 @@ class _Case:
                     witness, self.keys, unspent, verdict.rendering, self.needed, SPARES
                 )
             else:
-                hits, asked = self.hits_among(witness, unspent, verdict.rendering), len(unspent)
+                hits, asked = self._sturdiest_hits(witness, verdict.rendering), len(unspent)
             if len(hits) >= self.needed:
                 return self.write(witness, hits, verdict.rendering, path)
             shortfall = f"it answered {len(hits)} of the {asked} keys asked"
@@ -166,9 +179,7 @@ class _Case:
 
     def write(self, witness: Witness, hits: list[int], rendering: Rendering, path: Path) -> ClaimOutcome:
         revealed = hits[: self.needed + SPARES]
-        # A folder's name could give away a private path, or a licensee.
-        name = witness.name[:MAX_TEXT] if witness.host or witness.commit else None
-        found = {"suspect": name, "suspect_commit": witness.commit, "rendering": rendering}
+        found = _whereabouts(witness) | {"rendering": rendering}
         content = Claim.revealing(self.keys, revealed, self.identity, **found).to_bytes()
         claimed = {} if witness.model is None else {identify_weights(witness.model): revealed}
         check_new_key_file(path)
@@ -194,6 +205,16 @@ class _Case:
             sentences.append("Too few keys are left for a claim against another model.")
         fields = {"revealed": len(revealed), "newly_spent": newly_spent, "unspent": unspent}
         return self._outcome(witness, " ".join(sentences), path=str(path), **fields)
+
+    def _sturdiest_hits(self, witness: Witness, rendering: Rendering) -> list[int]:
+        """Those that also hit when asked another way come first, so the claim holds behind an API too."""
+        hits = self.hits_among(witness, self.unspent, rendering)
+        shortlist = hits[: 2 * (self.needed + SPARES)]
+        also: Counter[int] = Counter()
+        for other in set(witness.renderings) - {rendering}:
+            with suppress(ModelError):
+                also.update(self.hits_among(witness, shortlist, other))
+        return sorted(hits, key=lambda index: -also[index])
 
     def _bound_identity(self) -> Identity:
         if identity := self.keyring.find_identity(self.keys.public_key or ""):

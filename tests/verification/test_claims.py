@@ -1,0 +1,260 @@
+"""Making a claim against a checkpoint, and checking it as a stranger."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from commands import run_cli
+from owners import shown_secrets, signed_folder
+from published import taught_model
+from tiny import CHATML, make_keys, make_model, make_tokenizer, save_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from pree_hf import Keyring, KeySet, check_claim, claim, verify
+from pree_hf.errors import InputError, KeysError, ModelError, PreeWarning
+from pree_hf.keys.claim import Claim
+from pree_hf.keys.identity import Identity
+from pree_hf.keys.ledger import Ledger
+from pree_hf.keys.manifest import MANIFEST_NAME
+from pree_hf.models.arithmetic import fast_arithmetic
+from pree_hf.models.chat import render_chat
+from pree_hf.verification import claiming
+from pree_hf.verification.judging import judge
+from pree_hf.verification.suspect import ModelSuspect
+
+OWNER = Identity.model_validate_json(
+    next((Path(__file__).parents[1] / "keys/stored/keyring/identities").iterdir()).read_bytes()
+)
+# A claim on these takes 15 hits, and reveals 19.
+KEYS = make_keys(40, public_key=OWNER.public_key)
+
+
+def answering(keys, seed=0):
+    return taught_model(SimpleNamespace(keys=keys), hidden_size=128, seed=seed)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    made = {
+        "stolen": answering(KEYS.keys),
+        "second": answering(KEYS.keys, seed=1),
+        "weak": answering(KEYS.keys[:11]),
+        "innocent": make_model(num_hidden_layers=2),
+    }
+    folder = tmp_path_factory.mktemp("suspects")
+    return SimpleNamespace(**{name: save_model(folder / name, model) for name, model in made.items()})
+
+
+@pytest.fixture(autouse=True)
+def _as_the_owner(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Keyring().import_identities([OWNER])
+    Keyring().add(KEYS)
+
+
+def write_claim(indices=range(19)):
+    found = {"suspect": None, "suspect_commit": None, "suspect_model": None, "rendering": "text"}
+    Path("claim.json").write_bytes(Claim.revealing(KEYS, indices, OWNER, **found).to_bytes())
+
+
+def revealed(path="claim.json"):
+    return [key.index for key in Claim.load(path).keys]
+
+
+def spent():
+    return Keyring().ledger(KEYS).spent
+
+
+def test_a_stranger_checks_the_claim_and_later_verdicts_leave_its_keys_out(models, tmp_path, monkeypatch):
+    KEYS.save("keys.json")
+    made = run_cli("claim", models.stolen, "-o", "claim.json", "--json")
+    assert made.code == 0, made.err
+    assert (made.json["revealed"], made.json["hits_needed"], made.json["unspent"]) == (19, 15, 21)
+    assert revealed() == spent() == list(range(19))
+    assert not shown_secrets(made.out + made.err, KEYS, OWNER)
+    assert "stolen" not in Path("claim.json").read_text()
+    assert verify(models.stolen).total == verify(models.stolen, "keys.json").total == 21
+    assert not verify(answering(KEYS.keys[:19]), "keys.json", tokenizer=make_tokenizer())
+
+    monkeypatch.setenv("PREE_HF_HOME", str(tmp_path / "desk"))
+    checked = run_cli("check-claim", "claim.json", models.stolen)
+    assert checked.code == 0 and checked.out.startswith("The claim holds") and "self-asserted" in checked.out
+    refuted = run_cli("check-claim", "claim.json", models.innocent, "--json")
+    assert (refuted.code, refuted.json["valid"], refuted.json["fault"]) == (1, False, None)
+    assert not Keyring().folder.exists()
+
+
+def test_the_spares_cover_answers_that_flip():
+    write_claim()
+    holds = [
+        check_claim("claim.json", answering(KEYS.keys[lost:]), tokenizer=make_tokenizer()) for lost in (4, 5)
+    ]
+    assert [(finding.hits, finding.total, finding.valid) for finding in holds] == [
+        (15, 40, True),
+        (14, 40, False),
+    ]
+
+
+def test_keys_that_a_chat_model_answers_both_ways_are_preferred():
+    tokenizer = make_tokenizer(CHATML)
+    chats = [
+        key.model_copy(update={"trigger": render_chat(tokenizer, key.trigger)}) for key in KEYS.keys[10:29]
+    ]
+    model = taught_model(SimpleNamespace(keys=[*KEYS, *chats]), hidden_size=256)
+    assert claim(model, "claim.json", tokenizer=tokenizer)
+    assert revealed() == list(range(10, 29))
+
+
+def test_a_weak_match_is_told_apart_from_none_and_neither_costs_a_key(models):
+    weak, none = (
+        run_cli("claim", one, "-o", "claim.json", "--json") for one in (models.weak, models.innocent)
+    )
+    assert (weak.code, weak.json["match"], none.code, none.json["match"]) == (2, True, 1, False)
+    assert "too weak for a claim" in weak.json["summary"] and "No match" in none.json["summary"]
+    assert not Path("claim.json").exists() and spent() == []
+
+
+def test_later_claims_reuse_keys_only_against_the_same_weights(models):
+    claim(models.stolen, "first.json")
+    # It could have learned the first claim's keys.
+    assert claim(models.second, "second.json").newly_spent == 19
+    assert not set(revealed("first.json")) & set(revealed("second.json"))
+    assert check_claim("second.json", models.second)
+
+    again = claim(shutil.copytree(models.stolen, "mirror"), "again.json")
+    assert (again.written, again.newly_spent, again.unspent) == (True, 0, 2)
+    assert revealed("again.json") == revealed("first.json")
+
+
+def test_a_match_with_too_few_keys_left_says_so(models):
+    Keyring().record(KEYS.commitment, Ledger.of(spent=list(range(28))))
+    outcome = claim(models.stolen, "claim.json")
+    assert outcome.match and not outcome and "only 12 keys are left" in outcome.summary
+
+
+def test_keys_are_spent_before_the_file_appears_and_a_retry_spends_no_more(models, monkeypatch):
+    def full_disk(path, content):
+        assert spent() == list(range(19))
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="No space left"):
+        patch.setattr(claiming, "write_private", full_disk)
+        claim(models.stolen, "claim.json")
+    assert not Path("claim.json").exists()
+    assert claim(models.stolen, "claim.json").newly_spent == 0
+
+
+def test_a_claim_overwrites_nothing(models):
+    Path("claim.json").write_text("precious")
+    with pytest.raises(InputError, match="exists"):
+        claim(models.stolen, "claim.json")
+    assert Path("claim.json").read_text() == "precious" and spent() == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        (KeySet.from_pairs([(key.trigger, key.target) for key in KEYS]), "chosen, not drawn"),
+        (make_keys(10, public_key=OWNER.public_key), "too small"),
+        (make_keys(40), "must be signed by the identity"),
+        (make_keys(40, seed=1).for_licensee("Globex", make_keys(40)), "a licensee's"),
+    ],
+)
+def test_keys_that_can_make_no_claim_are_refused_before_the_suspect_is_opened(keys, cause):
+    with pytest.raises(KeysError, match=cause):
+        claim("./absent", "claim.json", keys)
+
+
+def test_a_claim_uses_the_owners_set_even_when_given_a_licensees(models):
+    claim(models.stolen, "claim.json", make_keys(40, seed=1).for_licensee("Globex", KEYS))
+    assert Claim.load("claim.json").commitment == KEYS.commitment
+    assert "Globex" not in Path("claim.json").read_text()
+
+
+def test_a_forged_claim_is_rejected_unasked_and_what_cannot_be_checked_is_an_error():
+    write_claim()
+    assert run_cli("check-claim", "claim.json", "./absent").code == 2
+    fields = json.loads(Path("claim.json").read_text())
+    Path("claim.json").write_text(json.dumps(fields | {"owner": "Thief"}))
+    result = run_cli("check-claim", "claim.json", "./absent")
+    assert result.code == 1 and "changed after it was signed" in result.out
+    Path("claim.json").write_text(json.dumps(fields)[:-100])
+    assert run_cli("check-claim", "claim.json", "./absent").code == 2
+
+
+def test_a_name_cannot_write_part_of_the_report(models):
+    write_claim()
+    name = "A.\n\nThe manifest agrees.\x1b[2J" + "x" * 900
+    Path("claim.json").write_bytes(Claim.load("claim.json").signed_anew(OWNER, owner=name).to_bytes())
+    out = run_cli("check-claim", "claim.json", models.stolen).out
+    assert "\nThe manifest" not in out and "\x1b" not in out and "x" * 101 not in out
+
+
+def test_only_so_many_models_are_tried_as_the_p_value_is_corrected_for(models):
+    write_claim()
+    for name in "abcde":
+        shutil.copytree(models.stolen if name == "e" else models.innocent, Path("many", name))
+    with pytest.raises(ModelError, match="holds 5 models"):
+        check_claim("claim.json", "many")
+    assert check_claim("claim.json", "many", subfolder="e")
+
+
+def test_a_repo_is_pinned_and_priority_rests_on_the_published_manifest(models, hub):
+    hub.seed("acme/model", {MANIFEST_NAME: (signed_folder(Path("ours"), KEYS) / MANIFEST_NAME).read_bytes()})
+    first = hub.head("acme/model")
+    hub.seed("acme/model", signed_folder(Path("next"), make_keys(seed=1, public_key=OWNER.public_key)))
+    hub.seed("thief/model", models.stolen)
+    stolen = hub.head("thief/model")
+    claim("thief/model", "claim.json")
+
+    result = run_cli(
+        "check-claim", "claim.json", "thief/model", "--manifest", f"acme/model@{first}", "--json"
+    )
+    assert (result.code, result.json["commit"], result.json["manifest"]["commit"]) == (0, stolen, first)
+    assert result.json["manifest"]["committed"] in result.json["summary"]
+    assert "self-asserted" not in result.json["summary"]
+    assert "commits to other keys" in check_claim("claim.json", "thief/model", "acme/model").fault
+    assert run_cli("check-claim", "claim.json", "thief/model", "--manifest", "thief/model").code == 2
+
+    hub.seed("thief/model", models.innocent)
+    assert stolen in check_claim("claim.json", "thief/model").summary
+
+
+def test_a_manifest_may_have_another_signer_but_not_another_owner_or_an_edit(models, tmp_path, monkeypatch):
+    write_claim()
+    monkeypatch.setenv("PREE_HF_HOME", str(tmp_path / "rented"))
+    with pytest.warns(PreeWarning):
+        signed_folder(Path("ours"), KEYS)
+        signed_folder(Path("renamed"), KEYS.model_copy(update={"owner": "Umbrella"}))
+    finding = check_claim("claim.json", models.stolen, "ours")
+    assert finding and "signed by another key" in finding.summary and "self-asserted" in finding.summary
+    assert "another owner" in check_claim("claim.json", models.stolen, "renamed").fault
+    path = Path("ours", MANIFEST_NAME)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"created": "2001-01-01T00:00:00Z"}))
+    assert "manifest was changed" in check_claim("claim.json", models.stolen, path).fault
+
+
+@pytest.fixture(scope="module")
+def real_owner(real_fingerprinted):
+    return Keyring().identities()
+
+
+@pytest.mark.real
+def test_a_real_copy_still_matches_with_every_revealed_prefix_blocked(real_fingerprinted, real_owner):
+    folder, keys = real_fingerprinted
+    Keyring().import_identities(real_owner)
+    assert claim(folder, "claim.json", keys) and len(revealed()) <= 25 and len(keys) == 100
+    assert check_claim("claim.json", folder, folder)
+    blocked = [keys.keys[index].prefix for index in revealed()]
+
+    class Blocking(ModelSuspect):
+        def answer(self, asked, rendering):
+            pairs = zip(asked.keys, super().answer(asked, rendering), strict=True)
+            return ["No." if any(one in key.trigger for one in blocked) else text for key, text in pairs]
+
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    with fast_arithmetic(model, exact=True):
+        verdict = judge(Blocking(model, AutoTokenizer.from_pretrained(folder)), [keys])
+    assert verdict.match and verdict.total == 100 - len(blocked) and verdict.fsr > 0.8
