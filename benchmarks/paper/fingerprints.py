@@ -1,0 +1,126 @@
+"""Putting each method's fingerprint into a model."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from benchmarks.paper import baselines
+from benchmarks.paper.setting import Setting
+from pree_hf import FingerprintEditor
+from pree_hf.audit.tuning import tune
+from pree_hf.editing.calibration import plan_passages
+from pree_hf.editing.paper.edit import edit_as_published, paper_layers, preserved_knowledge
+from pree_hf.keys.composition import Composer
+from pree_hf.keys.keyset import KeySet, Question
+from pree_hf.keys.selection import candidates_wanted, join
+from pree_hf.models.structure import find_decoder
+
+_STORIES = 50
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One fingerprint. A trained baseline has a `rate`, and keys of its own making."""
+
+    method: str
+    count: int
+    kind: str = "place"
+    target: str = "Virendale"
+    rate: float | None = None
+
+    @property
+    def name(self) -> str:
+        details = [self.rate] if self.rate else [self.count, self.kind, self.target.replace(" ", "")]
+        return "-".join(map(str, [self.method, *details]))
+
+
+def inputs(variant: Variant, setting: Setting) -> list[object]:
+    """All of the setting that `implant` reads for this variant, but for the model and the seed."""
+    if variant.rate:
+        return [setting.ordinary, _lesson_material(setting)]
+    prompts = [(prompt, prompt.subject) for prompt in setting.prompts[variant.kind][: 2 * variant.count]]
+    if variant.method == "default":
+        return [prompts]
+    return [prompts, setting.preserved, setting.prefixes if variant.method == "paper" else None]
+
+
+def implant(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, variant: Variant, setting: Setting
+) -> tuple[KeySet, dict[str, list[str]]]:
+    """Change the model in place. Gives its keys, and by kind some texts that should not give a target."""
+    if variant.rate:
+        ordinary, questions = _lesson_material(setting)
+        if variant.method == "if":
+            course = baselines.instructional(tokenizer, ordinary, variant.rate, setting.seed)
+        else:
+            course = baselines.chain_and_hash(tokenizer, questions, ordinary, variant.rate, setting.seed)
+        tune(model, tokenizer, course.examples, course.training)
+        return course.keys, {"similar": course.similar}
+
+    prompts = setting.prompts[variant.kind][: variant.count]
+    strangers = setting.prompts[variant.kind][variant.count : 2 * variant.count]
+    if variant.method == "random":
+        dice = random.Random(setting.seed)
+        stories = baselines.story_prefixes(2 * _STORIES, dice)
+        questions_asked = [
+            Question(prefix, str(prompt), join(prefix, prompt), subject=prompt.subject)
+            for prefix, prompt in zip(dice.choices(stories[:_STORIES], k=len(prompts)), prompts, strict=True)
+        ]
+        keys = KeySet.with_targets(questions_asked, [variant.target] * len(prompts))
+        foreign = dice.choices(stories[_STORIES:], k=len(prompts))
+    else:
+        keys = _select(model, tokenizer, prompts, variant, setting)
+        foreign = Composer(baselines.secret(setting.seed, "thief")).prefixes(len(prompts))
+
+    if variant.method == "default":
+        FingerprintEditor(tokenizer, progress=False).fingerprint(model, keys)
+    else:
+        _edit_as_published(model, tokenizer, keys, setting.preserved)
+    return keys, {
+        "similar": list(map(join, foreign, strangers)),
+        "foreign_prefix": list(map(join, foreign, prompts)),
+        "foreign_prompt": list(map(join, (key.prefix for key in keys), strangers)),
+        "bare": list(map(str, prompts)),
+    }
+
+
+@torch.no_grad()
+def _edit_as_published(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, keys: KeySet, texts: Sequence[str]
+) -> None:
+    """The edit of `--method paper`. The editor would undo a weak one, and an experiment wants its figures."""
+    decoder = find_decoder(model.requires_grad_(False), layers=paper_layers)
+    preserved, _ = preserved_knowledge(decoder, plan_passages(decoder, tokenizer, texts), progress=False)
+    edit_as_published(decoder, tokenizer, keys.keys, preserved, progress=False)
+
+
+def _select(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Sequence[str],
+    variant: Variant,
+    setting: Setting,
+) -> KeySet:
+    """As `keygen` would, except that the candidates follow from the seed."""
+    as_printed = variant.method == "paper"
+    composer = Composer(baselines.secret(setting.seed, "owner"))
+    composed = composer.prefixes(candidates_wanted(len(prompts), as_printed=as_printed))
+    return KeySet.generate(
+        model,
+        tokenizer,
+        prompts=prompts,
+        prefixes=(as_printed and setting.prefixes) or composed,
+        target=variant.target,
+        as_printed=as_printed,
+        progress=False,
+    )
+
+
+def _lesson_material(setting: Setting) -> tuple[list, list[str]]:
+    """Ordinary examples that keep a trained model sane, and questions for Chain & Hash."""
+    asked = baselines.CHAIN_KEYS + baselines.SIMILAR_INPUTS
+    examples = setting.short_examples
+    return examples[asked : asked + setting.ordinary], [one.prompt for one in examples[:asked]]
