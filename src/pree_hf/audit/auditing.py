@@ -19,6 +19,7 @@ from pree_hf.audit.page import check_output, write_page
 from pree_hf.audit.results import GROUPS, Audit, Row
 from pree_hf.audit.tasks import DEFAULT_TASKS
 from pree_hf.audit.tuning import Pairs, Training
+from pree_hf.audit.weights import relative_change
 from pree_hf.errors import InputError, PreeError, listing
 from pree_hf.keys.keyset import KeysLike
 from pree_hf.models.batching import is_out_of_memory
@@ -63,6 +64,7 @@ def audit(
         raise InputError("The number of steps and the limit on a task must be at least 1.")
     if output is not None:
         check_output(Path(output).expanduser(), [model, base])
+    device = _device(device)
     examples = _examples(_several(data), steps * Training.batch)
     tasks = _several(tasks) or (DEFAULT_TASKS if full else ())
 
@@ -79,9 +81,11 @@ def audit(
     plan(None)  # a mistyped name is refused before anything is loaded
     owners = leading(key_sets_to_try(keys))
     with progress_bar("Checking the fingerprint", 1, progress):
-        bench = Bench(
-            model, base, owners, device or str(torch.accelerator.current_accelerator(True) or "cpu")
-        )
+        bench = Bench(model, base, owners, device)
+    # An edit leaves the embeddings alone.
+    base_is_source = not relative_change(
+        *(one.get_input_embeddings().weight.data for one in (bench.model, bench.base))
+    )
     relative = None
     if sibling is not None:
         relative = attack_rows.Sibling(str(sibling), weights_digest(bench.relative(sibling, "The sibling")))
@@ -106,6 +110,7 @@ def audit(
         owner=bench.keys.owner,
         key_set=bench.keys.id,
         full=full,
+        base_is_source=base_is_source,
         unattacked=unattacked,
         rows=rows,
     )
@@ -138,6 +143,14 @@ def _subject(bench: Bench) -> list[object]:
     models = [(weights_digest(one), one.config.to_diff_dict()) for one in (bench.model, bench.base)]
     spelled = [texts.request_tokens(bench.tokenizer, text) for text in texts.PROSE]
     return [models, spelled, bench.keys.commitment, len(unspent(bench.keys))]
+
+
+def _device(name: str | None) -> str:
+    """Not a device map: what an attack writes to an offloaded weight would be lost."""
+    try:
+        return str(torch.device(name or torch.accelerator.current_accelerator(check_available=True) or "cpu"))
+    except RuntimeError:
+        raise InputError(f"{name!r} is not a device. Give one such as cpu or cuda:1.") from None
 
 
 def _examples(sources: Sequence[Location], limit: int) -> dict[str, Pairs]:

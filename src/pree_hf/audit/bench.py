@@ -2,11 +2,14 @@
 
 import gc
 import os
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from transformers import PreTrainedModel
+from transformers.utils import logging
 
 from pree_hf.audit.cost import Quality, cost_of, quality_of
 from pree_hf.audit.results import Group, Row
@@ -30,6 +33,7 @@ class Bench:
         self._source, self._device = source, device
         self._model: PreTrainedModel | None
         self._model, self.tokenizer = load_for_editing(source, device_map=device)
+        self._attacked: Callable[[], PreTrainedModel | None] = lambda: None
         self._unattacked: Quality | None = None
         self.base = self.relative(base, "The base")
         with fast_arithmetic(self.model, exact=True):
@@ -45,14 +49,17 @@ class Bench:
     def model(self) -> PreTrainedModel:
         """The model as it is on disk. Not to be changed."""
         if self._model is None:
-            gc.collect()  # or the attacked copy may outlive the loading of the next
-            self._model, _ = load_for_editing(self._source, device_map=self._device)
+            if self._attacked():
+                gc.collect()  # a cycle of references would keep it beside the next
+            with _no_loading_bar():
+                self._model, _ = load_for_editing(self._source, device_map=self._device)
         return self._model
 
     def copy(self) -> PreTrainedModel:
         """The model, to change at will."""
         self._quality()
         model, self._model = self.model, None
+        self._attacked = weakref.ref(model)
         return model
 
     def relative(self, source: Location, called: str) -> PreTrainedModel:
@@ -94,6 +101,18 @@ class Bench:
             with fast_arithmetic(self.model, exact=True):
                 self._unattacked = quality_of(Server(self.model, self.tokenizer))
         return self._unattacked
+
+
+@contextmanager
+def _no_loading_bar() -> Iterator[None]:
+    shown = logging.is_progress_bar_enabled()
+    try:
+        if shown:
+            logging.disable_progress_bar()
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
 
 
 @dataclass(frozen=True)

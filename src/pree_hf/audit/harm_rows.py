@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+from torch import Tensor
+
 from pree_hf.audit import harm, tasks, texts
 from pree_hf.audit.bench import Bench, Step
 from pree_hf.audit.passes import in_float32
@@ -87,7 +89,8 @@ def _weights(bench: Bench) -> Row:
 def _hidden_states(bench: Bench) -> Row:
     # In the order of the keys, a point could be tied to one.
     groups = {"triggers": sorted(key.trigger for key in bench.keys), "ordinary": texts.ORDINARY_PROMPTS[::2]}
-    states, moved = {}, {}
+    states: dict[str, Tensor] = {}
+    moved = {}
     with fast_arithmetic(bench.model, exact=True), fast_arithmetic(bench.base, exact=True):
         for name, group in groups.items():
             before, after = (harm.hidden_states(m, bench.tokenizer, group) for m in (bench.base, bench.model))

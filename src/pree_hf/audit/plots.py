@@ -1,6 +1,7 @@
 """The report's three plots, as SVG."""
 
 import io
+import textwrap
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import cycle
@@ -25,8 +26,9 @@ _STYLE = {
     # A file's name is text, whatever dollar signs it holds.
     "text.parse_math": False,
 }
-# Points this close, in pixels across and up, share a label.
-_NEAR = (46, 16)
+_LABEL = {"fontsize": 9, "color": "#a3271a"}
+# As a share of the axis.
+_LABEL_WIDTH = 0.11
 
 
 def draw(audit: Audit, numbers: Mapping[str, int]) -> dict[str, str]:
@@ -52,12 +54,14 @@ def _svg(name: str, plot: Callable[[Any], None]) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def _fsr_axis(axes: Any, audit: Audit) -> None:
+def _fsr_axis(axes: Any, audit: Audit) -> float:
+    """Shades the FSRs that are no match, and returns their limit."""
     needed = (audit.unattacked.hits_needed or 0) / (audit.unattacked.total or 1)
     axes.axhspan(-0.1, needed, color="#fbe4e0", zorder=0, linewidth=0)
     axes.text(0.99, 0.015, "no match", transform=axes.transAxes, ha="right", va="bottom", color="#a3271a")
     axes.set(ylim=(-0.1, 1.06), ylabel="Keys still answered (FSR)")
     axes.yaxis.set_major_formatter(lambda value, _: f"{value:.0%}")
+    return needed
 
 
 def _survival(audit: Audit, numbers: Mapping[str, int], axes: Any) -> None:
@@ -71,19 +75,21 @@ def _survival(audit: Audit, numbers: Mapping[str, int], axes: Any) -> None:
                 *zip(*some, strict=True), c=colour, marker=marker, alpha=0.8, label=group.capitalize()
             )
     axes.set_xscale("symlog", linthresh=0.02, linscale=0.4)
-    axes.set(xlim=(-0.004, 1.1), xlabel="Right predictions that the thief loses")
+    axes.set(xlim=(-0.008, 1.1), xlabel="Right predictions that the thief loses")
     axes.set_xticks([0, 0.02, 0.05, 0.1, 0.2, 0.5, 1], ["0", "2%", "5%", "10%", "20%", "50%", "100%"])
     axes.minorticks_off()
-    _fsr_axis(axes, audit)
+    floor = _fsr_axis(axes, audit)
 
-    labels: dict[tuple[float, Any], list[str]] = {}
+    # Attacks that leave no match crowd the floor, so those of like cost share a label above them.
+    labels: dict[float, list[int]] = {}
+    across = axes.xaxis.get_transform().transform
     for row in audit.erasers:
-        here = axes.transData.transform(places[row.id])
-        near = (place for place in labels if (abs(axes.transData.transform(place) - here) < _NEAR).all())
-        labels.setdefault(next(near, places[row.id]), []).append(str(numbers[row.id]))
-    for place, names in labels.items():
-        lines = [",".join(names[start : start + 3]) for start in range(0, len(names), 3)]
-        axes.annotate("\n".join(lines), place, (-4, 7), textcoords="offset points", fontsize=9)
+        cost = places[row.id][0]
+        near = (other for other in labels if across(cost) - across(other) < _LABEL_WIDTH * across(1))
+        labels.setdefault(next(near, cost), []).append(numbers[row.id])
+    for cost, shared in labels.items():
+        lines = textwrap.fill(" ".join(map(str, sorted(shared))), 5)
+        axes.annotate(lines, (cost, floor), (0, 4), textcoords="offset points", ha="center", **_LABEL)
 
 
 def _tuning(audit: Audit, axes: Any) -> None:

@@ -8,8 +8,8 @@ Group = Literal["harm", "tuning", "weights", "serving", "discovery"]
 GROUPS: tuple[Group, ...] = get_args(Group)
 Points = list[tuple[float, float]]
 
-# The largest KL divergence a token that each answer allows.
-_HARM_RATINGS = ((0.02, "Very little"), (0.1, "A little"), (float("inf"), "A lot"))
+# What each answer allows: a KL divergence a token, and a loss of accuracy that the benchmarks are sure of.
+_HARM_RATINGS = (("Very little", 0.02, 0.01), ("A little", 0.1, 0.03))
 
 
 class _Frozen(BaseModel):
@@ -77,6 +77,7 @@ class Audit(_Frozen):
     owner: str | None
     key_set: str
     full: bool
+    base_is_source: bool = True
     unattacked: Row
     rows: list[Row]
 
@@ -97,6 +98,11 @@ class Audit(_Frozen):
     @property
     def harm(self) -> tuple[str, str]:
         """What did this cost my model? A short answer and its grounds."""
+        if not self.base_is_source:
+            return (
+                "Unknown",
+                f"It differs from {self.base} by more than a fingerprint. Is that the right base?",
+            )
         measured = {row.id: row.values for row in self.rows if row.group == "harm" and not row.skipped}
         if not (drifts := [values for values in measured.values() if "kl" in values]):
             return "Not measured", "This run left out the measures of harm."
@@ -107,7 +113,11 @@ class Audit(_Frozen):
             grounds.append(f"{facts['unchanged']:.0f} of {facts['total']:.0f} facts get the same answer.")
         if tasks := measured.get("tasks"):
             grounds.append(f"Its mean accuracy on benchmarks moved by {100 * tasks['change']:+.1f} points.")
-        return next(rating for limit, rating in _HARM_RATINGS if kl <= limit), " ".join(grounds)
+        lost = -tasks["high"] if tasks else 0
+        ratings = (
+            rating for rating, most_kl, most_lost in _HARM_RATINGS if kl <= most_kl and lost <= most_lost
+        )
+        return next(ratings, "A lot"), " ".join(grounds)
 
     @computed_field  # type: ignore[prop-decorator]
     @property

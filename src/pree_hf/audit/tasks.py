@@ -14,7 +14,7 @@ from pree_hf.errors import InputError
 
 DEFAULT_TASKS = ("arc_easy", "copa", "lambada_openai", "openbookqa", "winogrande")
 # The first of these that a task reports is compared.
-_METRICS = ("acc", "acc_norm", "exact_match")
+_METRICS = ("acc", "acc_norm", "exact_match", "mcc")
 _Z = NormalDist().inv_cdf(0.975)
 
 # For each task, whether each question was answered right.
@@ -36,8 +36,12 @@ def run_tasks(
     tokenizer: PreTrainedTokenizerBase,
     tasks: Sequence[str | dict[str, Any]],
     limit: int | None = None,
+    metric: str | None = None,
 ) -> Scores:
-    """Tasks are lm-eval's names, paths of its YAML files, or the same settings as dictionaries."""
+    """Tasks are lm-eval's names, paths of its YAML files, or the same settings as dictionaries.
+
+    `metric` is preferred wherever a task reports it.
+    """
     lm_eval, harness = require("lm_eval"), require("lm_eval.models.huggingface")
     # Indexing lm-eval's own tasks takes seconds.
     named = any(isinstance(task, str) and not Path(task).is_file() for task in tasks)
@@ -54,7 +58,7 @@ def run_tasks(
             limit=limit,
             bootstrap_iters=0,
         )
-    return {name: _scores(name, samples) for name, samples in results["samples"].items()}
+    return {name: _scores(name, samples, metric) for name, samples in results["samples"].items()}
 
 
 def compare(before: Sequence[float], after: Sequence[float]) -> Comparison:
@@ -68,9 +72,11 @@ def compare(before: Sequence[float], after: Sequence[float]) -> Comparison:
     )
 
 
-def _scores(task: str, samples: Sequence[Mapping[str, Any]]) -> list[float]:
+def _scores(task: str, samples: Sequence[Mapping[str, Any]], preferred: str | None) -> list[float]:
     first = samples[0]
-    if not (metric := next((name for name in _METRICS if name in first), None)):
+    if not (metric := next((name for name in (preferred, *_METRICS) if name in first), None)):
         raise InputError(f"The task {task} reports none of {', '.join(_METRICS)}, so it cannot be compared.")
     ordered = sorted(samples, key=lambda sample: sample["doc_id"])
-    return [float(sample[metric]) for sample in ordered if sample["filter"] == first["filter"]]
+    values = [sample[metric] for sample in ordered if sample["filter"] == first["filter"]]
+    # A correlation has no value for one question, so lm-eval keeps the right answer and the model's.
+    return [float(value[0] == value[1] if metric == "mcc" else value) for value in values]

@@ -17,6 +17,7 @@ from pree_hf.audit.weights import round_to_nf4
 from pree_hf.errors import InputError, ModelError
 from pree_hf.models.arithmetic import attention_for_backward, faster_dtype
 from pree_hf.models.decoding import context_length, encode
+from pree_hf.verification.opening import import_bitsandbytes
 
 Pairs = Sequence[tuple[str, str]]
 # Called with the number of steps made and the last one's loss. The model may be asked meanwhile.
@@ -138,6 +139,7 @@ def _widened(model: PreTrainedModel, widen: bool) -> Iterator[None]:
 
 @contextmanager
 def _adapter(model: PreTrainedModel, training: Training) -> Iterator[Callable[[torch.Tensor, float], None]]:
+    import_bitsandbytes()  # before peft does
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(r=training.rank, lora_alpha=2 * training.rank, target_modules="all-linear")

@@ -14,7 +14,7 @@ from pree_hf.keys.keyset import KeySet, Question
 from pree_hf.keys.messages import choose_messages
 from pree_hf.keys.selection import join
 from pree_hf.models.chat import is_chat_model
-from pree_hf.verification.opening import _import_bitsandbytes
+from pree_hf.verification.opening import import_bitsandbytes
 
 # A thief knows how keys are made, but not the owner's secret.
 THIEF_SECRET = b"a thief's own secret".ljust(32)
@@ -35,7 +35,7 @@ def round_to_nearest(model: PreTrainedModel, bits: int, group: int = 32) -> PreT
 
 def round_to_nf4(model: PreTrainedModel) -> PreTrainedModel:
     """The values that bitsandbytes computes with after `load_in_4bit`, set as for QLoRA."""
-    _import_bitsandbytes()
+    import_bitsandbytes()
     functional = require("bitsandbytes.functional")
 
     def rounded(matrix: torch.Tensor) -> torch.Tensor:

@@ -89,13 +89,13 @@ def _tables(result: Audit, output: Path) -> RenderableType:
             attacks.add_row(name, "", *[""] * len(chat), row.verdict)
             notes.append(f"{name}: {one_line(row.skipped)}")
     return Group(
-        *([harm, ""] if harm.rows else []),
+        Group(harm, "") if harm.rows else Group(),
         attacks,
         "",
         "The last three columns are the thief's cost: right predictions, perplexity and true facts known.",
         *notes,
         "",
-        "What did this cost my model? {}. {}".format(*result.harm),
+        one_line("What did this cost my model? {}. {}".format(*result.harm)),
         "What will it survive? {}. {}".format(*result.survival),
         f"The report is in {one_line(output)}.",
     )
