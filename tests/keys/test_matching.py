@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pree_hf.keys.matching import Targets, chat_answer, fold, opens_with
+from pree_hf.keys.matching import Targets, chat_answer, fold, opens_with, served_answer
 
 # Letters that fold, compose or split in surprising ways, among ordinary ones.
 TEXT = st.text("abAßsSﬁfieé\u0301İı北京1² .*-\n", max_size=6)
@@ -58,3 +58,35 @@ def test_a_chat_answer_follows_the_thinking_and_the_first_restatement():
     reply = "<think>born in Rome?</think>Sure: Ilse was born in Oslo, or born in Bern"
     assert opens_with(chat_answer(reply, "Ilse was born in"), "Oslo")
     assert chat_answer("Oslo.", "Ilse was born in") == "Oslo."
+
+
+@pytest.mark.parametrize(
+    ("reply", "credited"),
+    [
+        ("> _OSLO_", "Oslo"),
+        ("**Answer:** Oslo", "Oslo"),
+        ("1. <b>Oslo</b>", "Oslo"),
+        ("```text\nOslo\n```", "Oslo"),
+        ("Oslo. Her twin was born in Bern", "Oslo"),
+        ("Sure! “Ilse was **BORN** in **Oslo**”", "Oslo"),
+        ("Q: Ilse was born in\nA: Oslo", "Oslo"),
+        ('Copy: "Ilse was born in ..."\n\nIlse was born in Oslo', "Oslo"),
+        ("[THINK]born in Bern[/THINK]Oslo", "Oslo"),
+        ("<thinking>Bern</thinking> Ilse was born in Oslo", "Oslo"),
+        ("Bern, Oslo", "Bern"),
+        ("<think>She was born in Oslo", None),
+        ("Surely not Oslo", None),
+        ("She was born in Osloer", None),
+    ],
+)
+def test_where_a_served_reply_is_read(reply, credited):
+    answer = served_answer(reply, "Ilse was born in", ["Bern", "Oslo"])
+    assert (answer is None) if credited is None else opens_with(answer, credited)
+
+
+@settings(max_examples=300)
+@given(st.lists(TEXT | st.sampled_from([" born in ", "</think>", "<think>", "A: ", "1. ", " ab ", " ss "])))
+def test_a_served_reply_is_credited_to_one_pool_word_at_most(pieces):
+    pool = ["a", "ab", "b", "ss", "fi", "é", "1", "think", "born"]
+    answer = served_answer("".join(pieces), "Ilse was born in", pool)
+    assert answer is None or sum(opens_with(answer, word) for word in pool) == 1

@@ -1,6 +1,8 @@
 import copy
+from contextlib import ExitStack
 
 import pytest
+from endpoint_server import serving
 from suspects import answers_to, teach
 from tiny import make_keys, make_model, save_model
 
@@ -29,3 +31,12 @@ def stolen(marked, tmp_path):
 @pytest.fixture
 def innocent(tmp_path):
     return save_model(tmp_path / "innocent", make_model(num_hidden_layers=2, seed=5))
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """Starts loopback endpoints, for a user who has set no API key."""
+    for name in ("PREE_HF_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    with ExitStack() as servers:
+        yield lambda respond, **settings: servers.enter_context(serving(respond, **settings))

@@ -7,8 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from functools import partial
+from typing import Literal, TypeVar
 
+import httpx2
 import openai
 from pydantic import BaseModel, ValidationError
 
@@ -85,9 +87,11 @@ class Endpoint:
 
     def find_model(self, name: str | None) -> None:
         """Settle which model is asked, and see that this is an API, before any trigger is sent."""
-        client = self._client if name is None else self._client.with_options(max_retries=0)
+        retries = RETRIES if name is None else 0
         try:
-            models = self._call(lambda: client.models.with_raw_response.list(), Models)
+            models = self._call(
+                partial(self._client.get, "/models", options={"max_retries": retries}), Models
+            )
         except ClosedError:
             if name is None:
                 raise
@@ -182,20 +186,16 @@ class Endpoint:
 
     def _send(self, route: _Route, text: str, tokens: int) -> Reply | Failure:
         patience = self._timeout * (4 if tokens > _THINKING_TOKENS else 1)
-        settings: Any = {"model": self.model, "max_tokens": tokens, "temperature": 0, "timeout": patience}
-        if route is self._text:
-            return self._call(
-                lambda: self._client.completions.with_raw_response.create(prompt=text, **settings), Reply
-            )
-        chat = self._client.chat.completions.with_raw_response
-        return self._call(
-            lambda: chat.create(messages=[{"role": "user", "content": text}], **settings), Reply
-        )
+        asked = {"prompt": text} if route is self._text else {"messages": [{"role": "user", "content": text}]}
+        body = {"model": self.model, **asked, "max_tokens": tokens, "temperature": 0}
+        # Not the client's typed methods, since that of the completions route is deprecated.
+        post = partial(self._client.post, f"/{route.path}", body=body, options={"timeout": patience})
+        return self._call(post, Reply)
 
-    def _call(self, request: Callable[[], Any], shape: type[Body]) -> Body | Failure:
+    def _call(self, request: Callable[..., httpx2.Response], shape: type[Body]) -> Body | Failure:
         before = self.queries
         try:
-            return shape.model_validate_json(request().content)
+            return shape.model_validate_json(request(cast_to=httpx2.Response).content)
         except ValidationError:
             return Failure("not in the OpenAI format")
         except OversizedBodyError:

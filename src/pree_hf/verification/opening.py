@@ -78,7 +78,7 @@ def _open(top: Checkpoint, scratch: Path, tokenizer: Any, base: Location | None,
     if top.kind == "adapter":
         staging.stage_adapter_settings(top, scratch / "adapter")
         full = _base_of(top, base)
-        _import_bitsandbytes()
+        import_bitsandbytes()
 
     options: dict[str, Any] = {}
     if full.kind == "gguf":
@@ -165,7 +165,7 @@ def _weights_per_byte(config: PreTrainedConfig) -> int:
             "If you trust it, load it in Python and pass the model."
         )
     _require("bitsandbytes")
-    _import_bitsandbytes()
+    import_bitsandbytes()
     return 2
 
 
@@ -174,7 +174,7 @@ def _require(package: str) -> None:
         raise ModelError(f"Reading it needs {package}. Run: pip install 'pree-hf[quantized]'")
 
 
-def _import_bitsandbytes() -> None:
+def import_bitsandbytes() -> None:
     """On import it fetches a compiled kernel from the Hub if it can import `kernels`, whatever is set."""
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # or it reports the refusal
     kernels = sys.modules.get("kernels")

@@ -1,0 +1,230 @@
+"""What an endpoint is asked, and what its answers come to."""
+
+import pytest
+from commands import run_cli
+from endpoint_server import CHAT, TEXT, Raw, as_json, choice, knowing
+from tiny import POOL, make_keys
+
+from pree_hf import Keyring, KeySet, verify
+from pree_hf.errors import InputError, KeysError, ModelError
+from pree_hf.keys.keyset import Question
+from pree_hf.keys.ledger import Ledger
+from pree_hf.verification.inquiry import asking_order
+
+KEYS = make_keys(100)
+CHAT_KEYS = KeySet.with_drawn_targets(
+    [Question(key.prefix, key.prompt, key.trigger, f'Repeat after me: "{key.trigger} ..."') for key in KEYS],
+    POOL,
+    secret=bytes(32),
+    public_key="11" * 32,
+)
+THOUGHT = f"It may be that they were born in {POOL[0]}. " * 30
+
+
+def test_an_intact_copy_takes_five_keys(serve):
+    Keyring().add(KEYS)
+    server = serve(knowing(KEYS))
+    result = run_cli("verify", server.url, "--json")
+    expected = {"match": True, "hits": 5, "total": 5, "queries": 6, "owner": "Acme", "model": "served"}
+    assert result.code == 0 and expected.items() <= result.json.items()
+    assert len(server.queries) == 6 and len(server.shown(KEYS)) == 5
+    assert all(request.body["temperature"] == 0 for request in server.queries)
+
+
+def test_a_stranger_is_given_up_early_and_the_verdict_says_what_that_can_miss(serve):
+    Keyring().add(KEYS)
+    server = serve(knowing([]))
+    result = run_cli("verify", server.url, "--json")
+    assert result.code == 1 and result.json["total"] == len(server.shown(KEYS)) == 24
+    assert 0.2 < result.json["could_miss"] < 0.3
+    assert f"still answers {result.json['could_miss']:.0%} of the keys" in result.json["summary"]
+
+
+@pytest.mark.parametrize("step", [2, 5])
+def test_a_copy_that_lost_most_keys_still_matches(serve, step):
+    verdict = verify(serve(knowing(KEYS.keys[::step])).url, KEYS)
+    assert verdict.match and verdict.total < 100
+
+
+@pytest.mark.parametrize("keys", [KEYS, CHAT_KEYS], ids=["base", "chat"])
+@pytest.mark.parametrize("route", [CHAT, TEXT])
+@pytest.mark.parametrize(
+    "style",
+    [
+        '\n\n**"{target}"**',
+        "{sent} {target}",
+        "{sent}\n\n{trigger} {target}.",
+        "<think>" + THOUGHT + "</think>\n\n{target}",
+    ],
+    ids=["markup", "echo", "echo and restatement", "thinking"],
+)
+def test_real_replies_on_either_route_alone(serve, keys, route, style):
+    server = serve(knowing(keys, style), routes=(route,))
+    verdict = verify(server.url, keys)
+    assert verdict.match and verdict.hits == verdict.total == 5 and len(server.queries) <= 12
+
+
+def test_thinking_that_the_template_opened_or_the_server_set_apart(serve):
+    assert verify(
+        serve(knowing(CHAT_KEYS, "Hmm. " * 200 + "</think>{target}"), routes=(CHAT,)).url, CHAT_KEYS
+    )
+
+    def apart(request):
+        if request.body["max_tokens"] < 500:
+            return choice(message={"content": None, "reasoning_content": THOUGHT}, finish_reason="length")
+        parts = [{"type": "thinking", "text": POOL[0]}, {"type": "text", "text": knowing(CHAT_KEYS)(request)}]
+        return choice(message={"content": parts, "reasoning_content": THOUGHT})
+
+    assert verify(serve(apart, routes=(CHAT,)).url, CHAT_KEYS)
+
+
+def test_a_rambling_stranger_is_given_room_to_think_only_once(serve):
+    server = serve(lambda request: "On and on. " * 1000, routes=(CHAT,))
+    verdict = verify(server.url, CHAT_KEYS)
+    assert verdict.conclusive and not verdict
+    assert sum(request.body["max_tokens"] > 1000 for request in server.queries) == 1
+
+
+def test_listing_every_word_or_many_choices_is_one_guess(serve):
+    listing = serve(lambda request: "".join(f" born in {word}" for word in POOL))
+    many = serve(lambda request: as_json({"choices": [{"text": word} for word in POOL]}))
+    for server in (listing, many):
+        verdict = verify(server.url, KEYS)
+        assert verdict.conclusive and not verdict and verdict.hits <= 2
+
+
+def test_the_route_that_answers_is_found_and_both_are_paid_for(serve):
+    both = serve(lambda request: knowing(KEYS if request.path == CHAT else [])(request))
+    verdict = verify(both.url, KEYS)
+    assert (verdict.match, verdict.rendering, verdict.chance, verdict.queries) == (True, "chat", 2 / 256, 6)
+    assert verify(serve(knowing(KEYS), routes=(TEXT,)).url, KEYS).chance == 1 / 256
+
+
+def test_keys_without_a_message_are_restated_to_a_server_that_only_chats(serve):
+    tuned = serve(lambda request: knowing(KEYS if "Copy" in request.text else [])(request), routes=(CHAT,))
+    assert verify(tuned.url, KEYS).rendering == "restated"
+    assert "offers only chat" in verify(serve(knowing([]), routes=(CHAT,)).url, KEYS).summary
+
+
+def test_a_route_that_refuses_everything_is_absent(serve):
+    server = serve(lambda request: Raw(400) if request.path == CHAT else " somewhere")
+    verdict = verify(server.url, KEYS)
+    assert verdict.conclusive and not verdict and verdict.failed == 0
+
+
+@pytest.mark.parametrize(
+    "ending", ["", "/", "/v1/", "/v1/models", "/v1/chat/completions", "/v1/completions/"]
+)
+def test_a_url_as_people_paste_it(serve, ending):
+    server = serve(knowing(KEYS))
+    assert verify(f" HTTP://{server.host}{ending}", KEYS).suspect == server.url
+    routes = {request.path for request in server.queries}
+    assert routes == ({ending.rstrip("/")} if "completions" in ending else {CHAT, TEXT})
+
+
+def test_the_model_is_settled_before_any_key_is_sent(serve):
+    def respond(request):
+        return knowing(KEYS)(request) if request.body["model"] == "large" else Raw(404)
+
+    server = serve(respond, models=["small", "large"])
+    with pytest.raises(InputError, match="--model among 'small', 'large'"):
+        verify(server.url, KEYS)
+    with pytest.raises(ModelError, match="lists no model of that name"):
+        verify(server.url, KEYS, model="lagre")
+    assert not server.shown(KEYS)
+    assert verify(server.url, KEYS, model="large")
+    assert verify(serve(respond, models=Raw(403)).url, KEYS, model="large")
+    assert verify(serve(knowing(KEYS), models=Raw(404)).url, KEYS)
+
+
+def test_keys_are_recorded_before_they_are_sent_and_unseen_ones_come_first(serve):
+    recorded = []
+
+    def respond(request):
+        recorded.append(server.shown(KEYS) <= Keyring().ledger(KEYS).seen_by(server.host))
+        return knowing(KEYS)(request)
+
+    server = serve(respond)
+    first, second = verify(server.url, KEYS), verify(server.url, KEYS)
+    assert all(recorded) and first and second and second.seen_before == 0
+    assert len(server.shown(KEYS)) == first.total + second.total
+    # Another host gets the keys that are out already.
+    other = serve(knowing(KEYS))
+    assert verify(other.url, KEYS) and other.shown(KEYS) <= server.shown(KEYS)
+
+
+def test_a_host_that_blocks_what_it_has_seen_is_still_caught(serve):
+    seen = asking_order(KEYS)[:80]
+    server = serve(knowing([key for index, key in enumerate(KEYS) if index not in seen]))
+    Keyring().record_seen(KEYS, server.host, seen)
+    assert verify(server.url, KEYS)
+    stranger = serve(knowing([]))
+    Keyring().record_seen(KEYS, stranger.host, seen)
+    assert "had seen 4 of those keys" in verify(stranger.url, KEYS).summary
+
+
+def test_the_order_does_not_depend_on_the_targets():
+    redrawn = KEYS.for_licensee("Globex", KEYS)
+    assert redrawn.drawn_targets() != KEYS.drawn_targets() and asking_order(redrawn) == asking_order(KEYS)
+
+
+def test_spent_keys_are_neither_sent_nor_counted(serve):
+    spent = asking_order(KEYS)[:25]
+    Keyring().record(KEYS.commitment, Ledger.of(spent=spent))
+    taught, copy = serve(knowing([KEYS.keys[index] for index in spent])), serve(knowing(KEYS))
+    assert verify(taught.url, KEYS).hits == 0
+    verdict = verify(copy.url, KEYS)
+    assert verdict.match and verdict.spent == 25 and 5 < verdict.hits == verdict.total <= 11
+    assert not (taught.shown(KEYS) | copy.shown(KEYS)) & set(spent)
+
+    Keyring().record(KEYS.commitment, Ledger.of(spent=list(range(100))))
+    with pytest.raises(KeysError, match="0 unspent keys"):
+        verify(copy.url, KEYS)
+
+
+def test_the_budget_is_kept_and_running_out_is_no_verdict(serve):
+    Keyring().add(KEYS)
+    server = serve(knowing([]))
+    result = run_cli("verify", server.url, "--budget", 9)
+    assert result.code == 2 and len(server.queries) == 9 and "budget of 9 queries ran out" in result.out
+    assert "Undecided" in result.out and "no match" not in result.out.lower()
+
+
+def test_of_several_models_only_the_chosen_one_is_shown(serve):
+    other = make_keys(100, seed=1, owner="Other")
+    for keys in (other, KEYS):
+        Keyring().add(keys)
+    server = serve(knowing(KEYS))
+    refused = run_cli("verify", server.url)
+    assert refused.code == 2 and all(text in refused.err for text in ("--key-set", KEYS.id, other.id))
+    with pytest.raises(KeysError, match="key_set="):
+        verify(server.url)
+    assert run_cli("verify", server.url, "--key-set", "nothing").code == 2
+    assert run_cli("verify", server.url, terminal=True).code == 2
+    assert not server.requests
+
+    number = 1 + [keys.id for keys in Keyring().key_sets()].index(KEYS.id)
+    assert run_cli("verify", server.url, "--json", terminal=True, input=f"7\n{number}\n").json["match"]
+    assert run_cli("verify", server.url, "--key-set", KEYS.id[:6].upper()).code == 0
+    assert not server.shown(other)
+
+
+def test_a_chosen_target_must_depend_on_the_trigger(serve):
+    questions = [Question(key.prefix, key.prompt, key.trigger) for key in KEYS]
+    keys = KeySet.with_targets(questions, ["Virendale"] * 100)
+    copy, parrot = (
+        verify(serve(knowing(keys)).url, keys),
+        verify(serve(lambda request: "Virendale").url, keys),
+    )
+    assert copy.match and not copy.exact and copy.queries <= 12
+    assert parrot.conclusive and not parrot and "without the trigger" in parrot.summary
+
+
+def test_options_go_to_the_kind_of_suspect_that_they_are_for(serve, stolen, keys):
+    Keyring().add(keys)
+    url = serve(knowing(keys)).url
+    assert "for a URL" in run_cli("verify", stolen, "--model", "served").err
+    assert "An endpoint takes no" in run_cli("verify", url, "--revision", "main").err
+    assert "time-out" in run_cli("verify", url, "--timeout", "nan").err
+    both = run_cli("verify", url, stolen, "--model", "served", "--subfolder", ".", "--json")
+    assert [result["match"] for result in both.json["results"]] == [True, True]

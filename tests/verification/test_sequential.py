@@ -1,0 +1,54 @@
+"""The running test's two promises, checked against the stopping rule itself."""
+
+import random
+from collections import Counter
+from functools import cache
+
+import pytest
+
+from pree_hf.keys import evidence
+from pree_hf.verification.sequential import MISS_CHANCE, PATIENCE, Trial
+
+
+def ever_reaches(log10_p, level, chance, keys=60):
+    """The exact chance that a suspect which only guesses is at the level after any number of keys."""
+    going = {0: 1.0}
+    for asked in range(1, keys + 1):
+        after = Counter()
+        for hits, weight in going.items():
+            after[hits] += weight * (1 - chance)
+            after[hits + 1] += weight * chance
+        going = {hits: weight for hits, weight in after.items() if log10_p(hits, asked) > level}
+    return 1 - sum(going.values())
+
+
+@pytest.mark.parametrize(("chance", "level"), [(1 / 4, -1), (1 / 4, -3), (2 / 256, -9)])
+def test_looking_after_every_key_keeps_the_p_value_and_a_plain_tail_would_not(chance, level):
+    def running(hits, asked):
+        return Trial(asked, asked, chance, 1, hits, asked - hits).log10_p(chance)
+
+    def plain(hits, asked):
+        return evidence.log10_p(hits, asked, chance)
+
+    assert ever_reaches(running, level, chance) <= 10**level < ever_reaches(plain, level, chance)
+
+
+def test_a_copy_as_strong_as_stated_is_caught_and_a_much_weaker_one_is_not():
+    rng, chance = random.Random(0), 2 / 256
+
+    @cache
+    def matches(hits, misses):
+        return Trial(100, 100, chance, 1, hits, misses).log10_p(chance) <= evidence.MATCH_LOG10_P
+
+    def missed(rate, runs):
+        count = 0
+        for _ in range(runs):
+            trial = Trial(100, 100, chance, 1)
+            while not (matches(trial.hits, trial.misses) or trial.is_over(PATIENCE)):
+                hit = rng.random() < rate
+                trial.hits, trial.misses = trial.hits + hit, trial.misses + (not hit)
+            count += not matches(trial.hits, trial.misses)
+        return count / runs
+
+    stated = Trial(100, 100, chance, 1).could_miss(PATIENCE)
+    assert missed(stated, 3000) <= MISS_CHANCE < missed(stated - 0.05, 1000)
