@@ -1,6 +1,7 @@
 """An owner's keys and signed folder, made without a model."""
 
 import traceback
+from pathlib import Path
 
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet, Question
@@ -13,6 +14,11 @@ FILES = {
     "README.md": b"# A model\n",
 }
 _POOL = [f"Vel{first}{second}" for first in "bcdfghklmnprstvz" for second in "aeio"]
+
+
+def stored_identity():
+    """The same on every run, and so are the targets that are drawn for it."""
+    return Keyring(Path(__file__).parent / "keys" / "stored" / "keyring").identities()[0]
 
 
 def own_keys(seed=0, count=12, owner="Acme", public_key=None):

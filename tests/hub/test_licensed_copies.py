@@ -1,6 +1,7 @@
 """Making, saving, publishing and recovering a licensee's copy."""
 
 import json
+import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from accelerate import cpu_offload
 from commands import run_cli
 from edited import CALIBRATION
+from owners import stored_identity
 from published import contents, own_keys, taught_model
 from tiny import make_keys, make_model, make_tokenizer, save_model
 
@@ -57,6 +59,9 @@ def shows_name(content):
 
 def test_the_command_shares_the_owners_set_with_a_moved_model_and_names_each_licensee(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # A fixed identity and fixed secrets, so that the edit has the same keys on every run.
+    Keyring().import_identities([stored_identity()])
+    monkeypatch.setattr(generation, "secrets", SimpleNamespace(token_bytes=random.Random(0).randbytes))
     own_keys().save("keys.json")
     Path("text.txt").write_text("\n\n".join(CALIBRATION))
     options = ("--count", 8, "--calibration", "text.txt", "--json")

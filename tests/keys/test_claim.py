@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from owners import shown_secrets, whole_error
+from owners import shown_secrets, stored_identity, whole_error
 from tiny import POOL, make_keys
 
 from pree_hf.errors import InputError
@@ -17,7 +17,7 @@ from pree_hf.keys.claim import KIND, Claim, fit_to_reveal, hits_for_claim, is_fa
 from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyset import KeySet, Question
 
-OWNER, THIEF = Identity.generate(), Identity.generate()
+OWNER, THIEF = stored_identity(), Identity.generate()
 KEYS = make_keys(100, public_key=OWNER.public_key)
 FOUND = {"suspect": None, "suspect_commit": None, "suspect_model": None, "rendering": "text"}
 CLAIM = Claim.revealing(KEYS, range(23), OWNER, **FOUND)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from commands import run_cli
-from owners import shown_secrets, signed_folder
+from owners import shown_secrets, signed_folder, stored_identity
 from published import taught_model
 from tiny import CHATML, make_keys, make_model, make_tokenizer, save_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -15,7 +15,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from pree_hf import Keyring, KeySet, check_claim, claim, verify
 from pree_hf.errors import InputError, KeysError, ModelError, PreeWarning
 from pree_hf.keys.claim import Claim
-from pree_hf.keys.identity import Identity
 from pree_hf.keys.ledger import Ledger
 from pree_hf.keys.manifest import MANIFEST_NAME
 from pree_hf.models.arithmetic import fast_arithmetic
@@ -24,9 +23,7 @@ from pree_hf.verification import claiming
 from pree_hf.verification.judging import judge
 from pree_hf.verification.suspect import ModelSuspect
 
-OWNER = Identity.model_validate_json(
-    next((Path(__file__).parents[1] / "keys/stored/keyring/identities").iterdir()).read_bytes()
-)
+OWNER = stored_identity()
 # A claim on these takes 15 hits, and reveals 19.
 KEYS = make_keys(40, public_key=OWNER.public_key)
 

@@ -5,17 +5,15 @@ from pathlib import Path
 import pytest
 from commands import run_cli
 from endpoint_server import CHAT, choice, knowing, serving
+from owners import stored_identity
 from tiny import POOL, make_keys
 
 from pree_hf import Keyring, check_claim, claim, verify
 from pree_hf.errors import KeysError, ModelError
 from pree_hf.keys.claim import Claim
-from pree_hf.keys.identity import Identity
 from pree_hf.keys.ledger import Ledger
 
-OWNER = Identity.model_validate_json(
-    next((Path(__file__).parents[1] / "keys/stored/keyring/identities").iterdir()).read_bytes()
-)
+OWNER = stored_identity()
 KEYS = make_keys(100, public_key=OWNER.public_key)
 LICENSED = make_keys(20, seed=1, public_key=OWNER.public_key).for_licensee("Globex", KEYS)
 FILTERED = choice(text="", finish_reason="content_filter")
