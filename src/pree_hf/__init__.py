@@ -10,12 +10,16 @@ if TYPE_CHECKING:
     from pree_hf.editing.editor import FingerprintEditor
     from pree_hf.editing.report import Report
     from pree_hf.hub.inspection import inspect, recover
+    from pree_hf.hub.priority import check_claim
     from pree_hf.hub.pushing import push
     from pree_hf.hub.saving import save
     from pree_hf.keys.backup import export_keyring, import_keyring
     from pree_hf.keys.keyring import Keyring
     from pree_hf.keys.keyset import Key, KeySet
+    from pree_hf.keys.licensing import keys_for_licensee
     from pree_hf.keys.readers import read_prefixes, read_prompts
+    from pree_hf.verification.claim_finding import ClaimFinding
+    from pree_hf.verification.claiming import ClaimOutcome, claim
     from pree_hf.verification.verdict import Verdict
     from pree_hf.verification.verifying import verify
 
@@ -34,11 +38,18 @@ _MODULES = {
     "KeySet": "keys.keyset",
     "read_prefixes": "keys.readers",
     "read_prompts": "keys.readers",
+    "claim": "verification.claiming",
+    "ClaimOutcome": "verification.claiming",
+    "check_claim": "hub.priority",
+    "ClaimFinding": "verification.claim_finding",
+    "keys_for_licensee": "keys.licensing",
     "Verdict": "verification.verdict",
     "verify": "verification.verifying",
 }
 
 __all__ = [
+    "ClaimFinding",
+    "ClaimOutcome",
     "FingerprintEditor",
     "Key",
     "KeySet",
@@ -46,9 +57,12 @@ __all__ = [
     "PreeError",
     "Report",
     "Verdict",
+    "check_claim",
+    "claim",
     "export_keyring",
     "import_keyring",
     "inspect",
+    "keys_for_licensee",
     "push",
     "read_prefixes",
     "read_prompts",

@@ -58,7 +58,8 @@ class Examiner:
             if evidence.log10_p(hits, len(keys), keys.chance) < _SUSPICIOUS_LOG10_P:
                 raise KeysError(
                     f"The model already gives {hits} of the {len(keys)} targets. Either it has this "
-                    "fingerprint, or unrelated models would match too. Choose targets that no model would give."
+                    "fingerprint, or unrelated models would match too. Choose targets that no model "
+                    "would give."
                 )
 
     def remember(self, texts: list[list[int]], chats: list[list[int]]) -> None:
