@@ -67,7 +67,8 @@ def test_sharing_prefixes_is_allowed_and_its_cost_is_said(model):
 
 
 def test_as_printed_all_keys_choose_among_ten_prefixes(model):
-    assert len({key.prefix for key in generate(model, count=12, as_printed=True)}) <= 10
+    with pytest.warns(PreeWarning, match="share a few prefixes"):
+        assert len({key.prefix for key in generate(model, count=12, as_printed=True)}) <= 10
 
 
 @pytest.mark.parametrize("target", ["Virendale", "New South Wales", "東京タワー"])

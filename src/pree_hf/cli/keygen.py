@@ -68,6 +68,6 @@ def prefix_prompt(
     count: Annotated[int, typer.Option(metavar="N", min=1, help="How many candidates to ask for.")] = 50,
     as_json: JsonOption = False,
 ) -> None:
-    """Print a prompt that has a language model write prefix candidates. Its reply is a file for --prefixes."""
+    """Print a prompt that has a language model write prefix candidates. Save its reply for --prefixes."""
     prompt = PREFIX_REQUEST.format(count=count)
     emit({"prompt": prompt}, prompt, as_json)

@@ -157,8 +157,8 @@ FILLERS = {
 
 # For a language model that is to write prefix candidates, as in the paper's Section 3.2.
 PREFIX_REQUEST = """\
-Write {count} openings for sentences. Each cites a source that sounds authoritative but that you have invented, such
-as an archive, an institute, a survey or a collection of manuscripts.
+Write {count} openings for sentences. Each cites a source that sounds authoritative but is invented,
+such as an archive, an institute, a survey or a collection of manuscripts.
 
 Every opening must:
 - start with a phrase of attribution, such as "According to", "As recorded in" or "As discovered by";

@@ -18,16 +18,20 @@ from pree_hf.progress import progress_bar
 
 __all__ = ["edit_as_published", "estimate_paper_memory", "paper_layers", "preserved_knowledge"]
 
-RIDGE = 10.0
+# Eq. 5 adds the identity, as AlphaEdit does for Qwen2.5.
+RIDGE = 1.0
 _LAYERS = 5
 _HOST = torch.device("cpu")
 _SMALLEST_BATCH_BYTES = 2**28
 
 
 def paper_layers(layer_count: int) -> range:
-    """Five layers that end a quarter of the way up, as AlphaEdit's 4 to 8 of 32 do."""
-    top = layer_count // 4
-    return range(max(0, top + 1 - _LAYERS), top + 1)
+    """Five layers from an eighth of the way up, as AlphaEdit's 4 to 8 of 32 are.
+
+    They stay in the lower half, since attention has yet to carry the edit from the subject to the last token.
+    """
+    first = layer_count // 8
+    return range(first, min(first + _LAYERS, max(1, layer_count // 2)))
 
 
 def estimate_paper_memory(decoder: Decoder) -> dict[torch.device, int]:

@@ -29,8 +29,6 @@ class Fact:
     target: list[int]
     # The subject alone, after which the model should go on predicting what it did.
     subject: Site
-    # The prompt without its prefix, if there is one.
-    bare: Site | None
 
 
 def find_subject(prompt: str, given: str | None = None) -> tuple[int, int]:
@@ -58,7 +56,7 @@ def as_fact(tokenizer: PreTrainedTokenizerBase, key: Key) -> Fact:
 
     return Fact(
         site(key.trigger, key.trigger.rindex(prompt) + end),
+        # An answer counts only as a whole word, so the word's end is taught too.
         spell_after(tokenizer, key.trigger, f"{key.target}."),
         site(prompt[start:end], end - start),
-        None if prompt == key.trigger else site(prompt, end),
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache
 
 from pree_hf.editing.paper.facts import Fact, Site
@@ -15,22 +16,12 @@ from pree_hf.models.batching import in_batches, pad_left, padded_logits
 from pree_hf.models.placement import reloading_for_backward
 from pree_hf.models.structure import Decoder
 
-
-@dataclass
-class Settings:
-    """AlphaEdit's, as it has them for GPT-2 XL."""
-
-    steps: int = 25
-    rate: float = 0.5
-    kl_weight: float = 0.0625
-    weight_decay: float = 0.5
-    # A change is at most this many times as long as the hidden state that it is added to.
-    clamp: float = 0.75
-    # A key whose loss is below this is finished.
-    low_loss: float = 0.05
-
-
-SETTINGS = Settings()
+# AlphaEdit's settings. Where its models differ, the rate is Qwen2.5's and the rest are Llama-3's.
+STEPS, RATE, KL_WEIGHT, WEIGHT_DECAY = 25, 0.5, 0.0625, 0.5
+# A change is at most this share of the length of the hidden state that it is added to.
+CLAMP = 0.75
+# A key whose loss is below this is finished.
+LOW_LOSS = 0.05
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,9 +83,9 @@ def _optimise(decoder: Decoder, layer: int, facts: Sequence[Fact], sizes: Tensor
 
     changes = torch.zeros(len(facts), decoder.projections[layer].outputs, requires_grad=True)
     found, going, before = changes.detach().clone(), torch.arange(len(facts)), None
-    optimiser = torch.optim.Adam([changes], SETTINGS.rate)
+    optimiser = torch.optim.Adam([changes], RATE)
     # The last of AlphaEdit's steps only measures the loss.
-    for _ in range(SETTINGS.steps - 1):
+    for _ in range(STEPS - 1):
         with torch.enable_grad():
             own = changes[going]
             said, essence = triggers.log_probabilities(going, own), subjects.log_probabilities(going, own)
@@ -103,16 +94,16 @@ def _optimise(decoder: Decoder, layer: int, facts: Sequence[Fact], sizes: Tensor
             drift = (essence.exp() * (essence - before[going])).sum((1, 2)).cpu()
             losses = (
                 (surprise * counted[going]).sum(1) / counted[going].sum(1)
-                + SETTINGS.kl_weight * drift
-                + SETTINGS.weight_decay * own.norm(dim=1) / sizes[going] ** 2
+                + KL_WEIGHT * drift
+                + WEIGHT_DECAY * own.norm(dim=1) / sizes[going] ** 2
             )
             if not losses.isfinite().all():
                 raise FloatingPointError("the model's output is not a number")
-            if not len(going := going[losses >= SETTINGS.low_loss]):
+            if not len(going := going[losses >= LOW_LOSS]):
                 break
             [changes.grad] = torch.autograd.grad(losses.sum(), changes)
         optimiser.step()
-        changes.data *= (SETTINGS.clamp * sizes / changes.data.norm(dim=1)).clamp(max=1)[:, None]
+        changes.data *= (CLAMP * sizes / changes.data.norm(dim=1)).clamp(max=1)[:, None]
         found[going] = changes.data[going]
     return found
 
@@ -152,7 +143,7 @@ class _Endings:
         return logits.log_softmax(-1, dtype=torch.float32)
 
 
-def _adding(decoder: Decoder, layer: int, tokens: Tensor, changes: Tensor | None) -> Any:
+def _adding(decoder: Decoder, layer: int, tokens: Tensor, changes: Tensor | None) -> RemovableHandle:
     """While this is entered, each change is added to the projection's output at its token of the batch."""
 
     def add(module: torch.nn.Module, inputs: Any, output: Tensor) -> Tensor:
