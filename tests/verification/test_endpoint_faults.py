@@ -209,6 +209,8 @@ def test_a_password_in_a_url_is_refused_and_not_shown(serve):
         ("http://", "malformed"),
         ("http://127.0.0.1:port", "malformed"),
         ("http://[::1", "malformed"),
+        ("http://127.0..1", "malformed"),
+        ("http://127.0.0.256", "malformed"),
         ("http://127.0.0.1/v1\x1b[2J", "malformed"),
         ("https://huggingface.co/acme/model", "repo id"),
     ],

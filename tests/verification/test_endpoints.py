@@ -100,10 +100,22 @@ def test_the_route_that_answers_is_found_and_both_are_paid_for(serve):
     assert verify(serve(knowing(KEYS), routes=(TEXT,)).url, KEYS).chance == 1 / 256
 
 
-def test_keys_without_a_message_are_restated_to_a_server_that_only_chats(serve):
-    tuned = serve(lambda request: knowing(KEYS if "Copy" in request.text else [])(request), routes=(CHAT,))
-    assert verify(tuned.url, KEYS).rendering == "restated"
-    assert "offers only chat" in verify(serve(knowing([]), routes=(CHAT,)).url, KEYS).summary
+@pytest.mark.parametrize("strict", [False, True], ids=["continues when told to", "refuses unknown fields"])
+def test_a_base_model_behind_chat_alone_is_made_to_continue_the_trigger(serve, strict):
+    def respond(request):
+        told = "continue_final_message" in request.body
+        if strict and told:
+            return Raw(422)
+        continues = (told or strict) and request.body["messages"][-1]["role"] == "assistant"
+        return knowing(KEYS if continues else [])(request)
+
+    verdict = verify(serve(respond, routes=(CHAT,)).url, KEYS)
+    assert (verdict.match, verdict.rendering, verdict.total, verdict.failed) == (True, "prefill", 5, 0)
+
+
+def test_chat_alone_cannot_acquit_of_a_base_models_keys(serve):
+    verdict = verify(serve(knowing([]), routes=(CHAT,)).url, KEYS)
+    assert not verdict.conclusive and verdict.total == 24 and "by chat alone" in verdict.summary
 
 
 def test_a_route_that_refuses_everything_is_absent(serve):

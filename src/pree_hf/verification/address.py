@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+import httpx2
 from huggingface_hub import get_token
 
 from pree_hf.errors import InputError
@@ -38,7 +39,8 @@ class Address:
         try:
             parts = urlsplit(url.strip())
             name, port = (parts.hostname or "").rstrip("."), parts.port
-        except ValueError:
+            httpx2.URL(url.strip(), host=name.encode("idna").decode())
+        except (ValueError, httpx2.InvalidURL):
             name = ""
         if not name or not url.strip().isprintable() or " " in url.strip():
             raise InputError("That URL is malformed. Write it as https://host/v1.")

@@ -27,8 +27,9 @@ Body = TypeVar("Body", bound=BaseModel)
 DEFAULT_TIMEOUT = 30.0
 RETRIES = 3
 
-# Part of the protocol: a claim's checker must send the same text.
-_RESTATE = 'Copy this text exactly, then continue it: "{}"'
+_BEFORE_PREFILL = {"role": "user", "content": "Go on."}
+# Some servers continue a reply only when told so, and others refuse any field that they do not know.
+_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 _HARMLESS = "The first month of the year is"
 _THINKING_TOKENS = 1024
 # A route is given up after this many failures in a row. One that was retried in vain counts as three.
@@ -70,6 +71,7 @@ class Endpoint:
         self._chat = _Route("chat/completions", "restatement", may_think=True)
         self._text = _Route("completions", "word", may_think=False)
         self._listed: list[str] = []
+        self._continue = _CONTINUE
         for route in (self._chat, self._text):
             route.absent = None if route.path in address.routes else Failure("not asked")
 
@@ -83,15 +85,13 @@ class Endpoint:
             return ("text",)
         if taught_to_restate:
             return ("chat",) if self._text.absent else ("chat", "text")
-        return ("chat", "restated") if self._text.absent else ("text", "chat")
+        return ("chat", "prefill") if self._text.absent else ("text", "chat")
 
     def find_model(self, name: str | None) -> None:
         """Settle which model is asked, and see that this is an API, before any trigger is sent."""
-        retries = RETRIES if name is None else 0
+        get = partial(self._client.get, "/models", options={"max_retries": RETRIES if name is None else 0})
         try:
-            models = self._call(
-                partial(self._client.get, "/models", options={"max_retries": retries}), Models
-            )
+            models = self._call(get, Models)
         except ClosedError:
             if name is None:
                 raise
@@ -108,31 +108,25 @@ class Endpoint:
         if self.model not in self._listed:
             for route in (self._chat, self._text):
                 if not route.absent and (failure := self._probe(route)) and not route.absent:
-                    self._strike(route, failure, _STRIKES if failure.kind == "timeout" else 0)
+                    self._strike(route, failure)
             if not (self._chat.works or self._text.works):
                 raise ModelError(self.explain_failures())
 
     def answer(self, key: Key, words: Collection[str], rendering: Rendering) -> str | Failure:
         """The text that `matching.opens_with` is to read. `words` are all that a target may be."""
         route = self._route(rendering)
-        text = {"chat": key.chat_message, "restated": _RESTATE.format(key.trigger)}.get(
-            rendering, key.trigger
-        )
         if not route.usable:
             return route.absent or Failure("given up")
-        outcome = self._ask(route, text, key, words)
+        outcome = self._ask(key, words, rendering)
         if isinstance(outcome, Failure) and outcome.kind == "unreadable":
-            outcome = self._ask(route, text, key, words)
+            outcome = self._ask(key, words, rendering)
         if not isinstance(outcome, Failure):
-            route.works, route.strikes = True, 0
+            route.strikes = 0
             return outcome
         if outcome.kind == "refusal" and not route.works:
             self._probe(route)
         if not route.absent:
-            hangs = outcome.kind == "timeout" and not route.works
-            self._strike(
-                route, outcome, _STRIKES if hangs else 3 if outcome.kind in ("outage", "timeout") else 1
-            )
+            self._strike(route, outcome)
         return outcome
 
     def check_usable(self, renderings: Collection[Rendering]) -> None:
@@ -141,26 +135,39 @@ class Endpoint:
         if not any(self._route(rendering).usable for rendering in renderings):
             raise ClosedError(self.explain_failures())
 
+    def explain_failures(self) -> str:
+        routes = [route for route in (self._chat, self._text) if route.path in self.address.routes]
+        causes = [f"/{route.path}: {route.absent.cause}" for route in routes if route.absent]
+        stated = f"{self.address.base_url} gives no usable reply ({'; '.join([*causes, *self.failures])})."
+        if "timed out" in stated:
+            return f"{stated} Allow it more time with --timeout."
+        if len(causes) < len(routes):
+            return stated
+        if self._listed and self.model not in self._listed:
+            return f"{stated} It lists no model of that name. {self._choices()}"
+        return f"{stated} Check the URL, the name given with --model, and the API key in {API_KEY}."
+
     def _route(self, rendering: Rendering) -> _Route:
         return self._text if rendering in ("text", "plain") else self._chat
 
-    def _ask(self, route: _Route, text: str, key: Key, words: Collection[str]) -> str | Failure:
+    def _ask(self, key: Key, words: Collection[str], rendering: Rendering) -> str | Failure:
         """Asks again only if a reply gave none of the words, so the server never gets a second guess."""
+        route, text = self._route(rendering), key.chat_message if rendering == "chat" else key.trigger
         word = 8 + max(len(one.encode()) for one in words)
         restatement = word + 2 * len(text.encode()) // 3
         rooms = {"word": word, "restatement": restatement, "thinking": restatement + _THINKING_TOKENS}
         while True:
-            reply = self._send(route, text, rooms[route.room])
-            answer = (
-                matching.served_answer(reply.text, key.prompt, words) if isinstance(reply, Reply) else None
-            )
-            if route.room == "thinking" and route.may_think:
-                # A template may open the thinking itself, so only a whole reply shows whether there is any.
-                route.may_think = False
-                if isinstance(reply, Failure) or not (reply.thinks or answer):
-                    route.room = "restatement"
+            # A template may open the thinking itself, so one long reply is tried to see if there is any.
+            trying = route.room == "thinking" and route.may_think
+            reply = self._send(route, text, rooms[route.room], prefill=rendering == "prefill")
+            if trying:
+                route.room, route.may_think = "restatement", False
             if isinstance(reply, Failure):
                 return reply
+            route.works = True
+            answer = matching.served_answer(reply.text, key.prompt, words)
+            if trying and (reply.thinks or answer):
+                route.room = "thinking"
             if reply.filtered:
                 return Failure("filtered")
             if answer:
@@ -184,13 +191,22 @@ class Endpoint:
             route.absent = reply
         return reply
 
-    def _send(self, route: _Route, text: str, tokens: int) -> Reply | Failure:
+    def _send(self, route: _Route, text: str, tokens: int, prefill: bool = False) -> Reply | Failure:
         patience = self._timeout * (4 if tokens > _THINKING_TOKENS else 1)
-        asked = {"prompt": text} if route is self._text else {"messages": [{"role": "user", "content": text}]}
-        body = {"model": self.model, **asked, "max_tokens": tokens, "temperature": 0}
+        body: dict[str, object] = {"model": self.model, "max_tokens": tokens, "temperature": 0}
+        if prefill:
+            body |= {"messages": [_BEFORE_PREFILL, {"role": "assistant", "content": text}], **self._continue}
+        elif route is self._chat:
+            body["messages"] = [{"role": "user", "content": text}]
+        else:
+            body["prompt"] = text
         # Not the client's typed methods, since that of the completions route is deprecated.
         post = partial(self._client.post, f"/{route.path}", body=body, options={"timeout": patience})
-        return self._call(post, Reply)
+        reply = self._call(post, Reply)
+        if prefill and self._continue and isinstance(reply, Failure) and reply.kind == "refusal":
+            self._continue = {}
+            return self._send(route, text, tokens, prefill)
+        return reply
 
     def _call(self, request: Callable[..., httpx2.Response], shape: type[Body]) -> Body | Failure:
         before = self.queries
@@ -220,21 +236,10 @@ class Endpoint:
         # Raised out here, since the client's error holds the request and must not be chained.
         raise ClosedError(end)
 
-    def _strike(self, route: _Route, failure: Failure, strikes: int) -> None:
-        route.strikes += strikes
+    def _strike(self, route: _Route, failure: Failure) -> None:
+        hangs = failure.kind == "timeout" and not route.works
+        route.strikes += _STRIKES if hangs else 3 if failure.kind in ("outage", "timeout") else 1
         self.failures[f"/{route.path}: {failure.cause}"] += 1
-
-    def explain_failures(self) -> str:
-        routes = [route for route in (self._chat, self._text) if route.path in self.address.routes]
-        causes = [f"/{route.path}: {route.absent.cause}" for route in routes if route.absent]
-        stated = f"{self.address.base_url} gives no usable reply ({'; '.join([*causes, *self.failures])})."
-        if "timed out" in stated:
-            return f"{stated} Allow it more time with --timeout."
-        if len(causes) < len(routes):
-            return stated
-        if self._listed and self.model not in self._listed:
-            return f"{stated} It lists no model of that name. {self._choices()}"
-        return f"{stated} Check the URL, the name given with --model, and the API key in {API_KEY}."
 
     def _out_of_budget(self) -> str:
         return f"The budget of {self._http.budget:,} queries ran out. Raise it with --budget."

@@ -44,6 +44,12 @@ def question(endpoint: Endpoint, keys: KeySet, licensee_sets: Sequence[KeySet], 
         raise ModelError(endpoint.explain_failures())
 
     conclusive = inquiry.match or trial.patience_outlasted >= PATIENCE
+    if conclusive and not inquiry.match and "prefill" in inquiry.ways:
+        conclusive = False
+        notes.append(
+            "It was asked by chat alone, and these keys have no chat message, so a true copy may answer none "
+            "of them. Check its completions route or its weights if you can reach them."
+        )
     if not (conclusive or notes):
         notes.append("Too many queries failed. To ask one route alone, give that route's full URL.")
     if conclusive and not inquiry.match:
@@ -82,11 +88,6 @@ def _doubts(inquiry: Inquiry) -> list[str]:
     doubts = []
     if inquiry.seen_before:
         doubts.append(f"This host had seen {inquiry.seen_before} of those keys, and could be blocking them.")
-    if "restated" in inquiry.ways:
-        doubts.append(
-            "It offers only chat, and these keys have no chat message, so even a true copy may answer few of "
-            "them this way. Check its weights if you can get them."
-        )
     if inquiry.chance > inquiry.trial.chance:
         doubts.append("A target that it also gives without the trigger counts as a miss.")
     return doubts

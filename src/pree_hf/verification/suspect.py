@@ -10,9 +10,9 @@ from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
 from pree_hf.models.decoding import encode, greedy
 
-# "plain" is raw text without the end token that some tokenizers append to it. "restated" is for an
-# endpoint that offers only chat: a request to copy and continue a trigger that has no message of its own.
-Rendering = Literal["text", "plain", "chat", "restated"]
+# "plain" is raw text without the end token that some tokenizers append to it. "prefill" is for an
+# endpoint that offers only chat: the trigger as the start of its reply, which is the nearest to raw text.
+Rendering = Literal["text", "plain", "chat", "prefill"]
 Finished = Callable[[int, list[int]], bool]
 
 # Room for a quotation mark or some Markdown before the answer, and for the token that ends its word.
