@@ -20,8 +20,6 @@ from pree_hf.models.structure import Decoder
 STEPS, RATE, KL_WEIGHT, WEIGHT_DECAY = 25, 0.5, 0.0625, 0.5
 # A change is at most this share of the length of the hidden state that it is added to.
 CLAMP = 0.75
-# A key whose loss is below this is finished.
-LOW_LOSS = 0.05
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,30 +80,26 @@ def _optimise(decoder: Decoder, layer: int, facts: Sequence[Fact], sizes: Tensor
     subjects = _Endings(decoder, layer, [fact.subject for fact in facts], 1)
 
     changes = torch.zeros(len(facts), decoder.projections[layer].outputs, requires_grad=True)
-    found, going, before = changes.detach().clone(), torch.arange(len(facts)), None
+    before = subjects.log_probabilities(changes.detach())
     optimiser = torch.optim.Adam([changes], RATE)
-    # The last of AlphaEdit's steps only measures the loss.
+    # The last of AlphaEdit's steps only measures the loss. It also stops a key at a low loss, which leaves
+    # too thin a margin once the other keys are written too.
     for _ in range(STEPS - 1):
         with torch.enable_grad():
-            own = changes[going]
-            said, essence = triggers.log_probabilities(going, own), subjects.log_probabilities(going, own)
-            before = essence.detach() if before is None else before
-            surprise = -said.gather(2, targets[going, :, None].to(said.device))[..., 0].cpu()
-            drift = (essence.exp() * (essence - before[going])).sum((1, 2)).cpu()
+            said, essence = triggers.log_probabilities(changes), subjects.log_probabilities(changes)
+            surprise = -said.gather(2, targets[:, :, None].to(said.device))[..., 0].cpu()
+            drift = (essence.exp() * (essence - before)).sum((1, 2)).cpu()
             losses = (
-                (surprise * counted[going]).sum(1) / counted[going].sum(1)
+                (surprise * counted).sum(1) / counted.sum(1)
                 + KL_WEIGHT * drift
-                + WEIGHT_DECAY * own.norm(dim=1) / sizes[going] ** 2
+                + WEIGHT_DECAY * changes.norm(dim=1) / sizes**2
             )
             if not losses.isfinite().all():
                 raise FloatingPointError("the model's output is not a number")
-            if not len(going := going[losses >= LOW_LOSS]):
-                break
             [changes.grad] = torch.autograd.grad(losses.sum(), changes)
         optimiser.step()
         changes.data *= (CLAMP * sizes / changes.data.norm(dim=1)).clamp(max=1)[:, None]
-        found[going] = changes.data[going]
-    return found
+    return changes.detach()
 
 
 class _Endings:
@@ -116,24 +110,25 @@ class _Endings:
         ids, self.mask = pad_left([site.tokens for site in sites], decoder.device)
         from_end = torch.tensor([len(site.tokens) - site.place for site in sites])
         length = max(int(from_end.max()), predictions)
-        self.ids, self.places, self.cache = ids[:, -length:], length - from_end, DynamicCache()
+        self.ids, self.cache = ids[:, -length:], DynamicCache()
+        self.places = torch.arange(1, len(sites) + 1) * length - from_end
         if ids.shape[1] > length:
             with torch.no_grad():
                 padded_logits(decoder.model, ids[:, :-length], self.mask[:, :-length], self.cache)
 
-    def log_probabilities(self, rows: Tensor, changes: Tensor) -> Tensor:
-        """The last predictions of these texts, each with its change added at its subject."""
-        model, mask, length = self.decoder.model, self.mask[rows], self.ids.shape[1]
+    def log_probabilities(self, changes: Tensor) -> Tensor:
+        """The last predictions of each text, with its change added at its subject."""
+        model, mask, length = self.decoder.model, self.mask, self.ids.shape[1]
+        # A pass replaces the tensors in a cache's layers, and does not write into them.
         cache = copy(self.cache)
         cache.layers = list(map(copy, cache.layers))
-        cache.reorder_cache(rows)
         with (
             reloading_for_backward(model),
             attention_for_backward(self.decoder.device),
-            _adding(self.decoder, self.layer, torch.arange(len(rows)) * length + self.places[rows], changes),
+            _adding(self.decoder, self.layer, self.places, changes),
         ):
             logits = model(
-                input_ids=self.ids[rows],
+                input_ids=self.ids,
                 attention_mask=mask,
                 position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -length:],
                 cache=cache,
