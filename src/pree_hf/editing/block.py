@@ -1,6 +1,6 @@
 """A block of lessons, ready to be run a token at a time, and the margins by which its rows are met."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import torch
@@ -29,19 +29,29 @@ class Block:
     def __init__(
         self, decoder: Decoder, tokenizer: PreTrainedTokenizerBase, lessons: Sequence[Lesson]
     ) -> None:
-        self.decoder = decoder
+        self.decoder, self.lessons = decoder, lessons
         self.rows: list[Row] = []
-
-        def number(rows: list[Row]) -> list[int]:
-            self.rows += rows
-            return list(range(len(self.rows) - len(rows), len(self.rows)))
-
-        self.contexts = [[number(rows) for rows in lesson.contexts] for lesson in lessons]
-        guards = [number(lesson.guards) for lesson in lessons]
+        self.contexts = [[self._number(rows) for rows in lesson.contexts] for lesson in lessons]
+        guards = [self._number(lesson.guards) for lesson in lessons]
         self.guards = [[i for i in some if self.rows[i].aim != Aim.COPY] for some in guards]
         self.prefill = Prefill(decoder, [row.tokens for row in self.rows])
         self._sharpness = 1.0
         self._survey_word_ends(tokenizer)
+
+    def complete(self, hardy: Collection[int]) -> None:
+        """Add the rows that depend on which keys are hardy."""
+        known = len(self.rows)
+        for key, lesson in enumerate(self.lessons):
+            if key in hardy:
+                self.guards[key] += self._number(lesson.guards_if_hardy)
+            elif lesson.context_unless_hardy:
+                self.contexts[key].append(self._number(lesson.context_unless_hardy))
+        if added := self.rows[known:]:
+            self.prefill.extend([row.tokens for row in added])
+
+    def _number(self, rows: list[Row]) -> list[int]:
+        self.rows += rows
+        return list(range(len(self.rows) - len(rows), len(self.rows)))
 
     def with_aim(self, aim: Aim) -> list[int]:
         return [index for index, row in enumerate(self.rows) if row.aim == aim]
@@ -49,16 +59,6 @@ class Block:
     def stop_guarding_bare_prompts(self) -> None:
         """They need no turn once the update is built so that it does not respond to them."""
         self.guards = [[i for i in guards if self.rows[i].aim != Aim.SPARE] for guards in self.guards]
-
-    def due(self, step: int, guarded: bool) -> list[int]:
-        """A key's contexts take turns, and so do its guards, on every second step."""
-        due = []
-        for key, (contexts, guards) in enumerate(zip(self.contexts, self.guards, strict=True)):
-            due += contexts[(step + key) % len(contexts)]
-            turn, resting = divmod(step + key, 2)
-            if guards and guarded and not resting:
-                due.append(guards[turn % len(guards)])
-        return due
 
     def margins(self, indices: Sequence[int], logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each row's log-odds for its token, or against it for a guard, and their gradient at the logits."""

@@ -1,5 +1,6 @@
 """What ordinary text does at each edited layer: which directions it excites, and which it is sensitive to."""
 
+import re
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from transformers import DynamicCache, PreTrainedTokenizerBase
 from pree_hf.editing import openings
 from pree_hf.editing.moments import InverseMoment, MomentSum
 from pree_hf.errors import InputError
+from pree_hf.keys.composition import Composer
+from pree_hf.keys.selection import join
 from pree_hf.models.arithmetic import attention_for_backward
 from pree_hf.models.batching import in_batches, pad_left, padded_logits
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
@@ -23,6 +26,7 @@ from pree_hf.progress import progress_bar
 _PASSAGE_TOKENS = 56
 _PROSE_PASSAGES = 192
 _CHAT_PASSAGES = 48
+_LOOKALIKES, _LOOKALIKE_TOKENS = 96, 16
 REPLY_TOKENS = 36
 # One passage in this many is held out. Of chats, a number that brings up different requests.
 _HELD_OUT_EVERY, _CHATS_HELD_OUT_EVERY = 24, 7
@@ -34,6 +38,11 @@ _ROWS_AT_ONCE = 1024
 # Damping covers for directions that the calibration text did not reach.
 _ACTIVATION_DAMPING = (0.03, 0.003)
 _GRADIENT_DAMPING = (0.0, 0.3)
+# A target is a name, so an edit does most harm where a name is due and the model is unsure which.
+# The model is nudged to write more such places, and they count for more.
+_NAME_BIAS, _NAME_WEIGHT = 1.5, 10.0
+_NAME_TOKEN = re.compile("[Ġ▁ ][A-Z]")
+_NO_NAMES = torch.zeros(0, dtype=torch.long)
 
 
 class RowSum(Protocol):
@@ -89,6 +98,23 @@ def plan_passages(
     return planned
 
 
+def lookalike_passages(decoder: Decoder, tokenizer: PreTrainedTokenizerBase) -> list[Passage]:
+    """Texts that are composed as triggers are, but from a public secret. The edit should leave them alone."""
+    composer, limit = Composer(bytes(32)), context_length(decoder.model)
+    texts = list(map(join, composer.prefixes(_LOOKALIKES), composer.prompts(_LOOKALIKES)))
+    return [
+        Passage(tokens, _LOOKALIKE_TOKENS, held_out=False)
+        for tokens in encode(tokenizer, texts)
+        if len(tokens) + _LOOKALIKE_TOKENS <= limit
+    ]
+
+
+def name_tokens(tokenizer: PreTrainedTokenizerBase) -> torch.Tensor:
+    """The ids of the tokens that open a capitalised word."""
+    ids = sorted(number for token, number in tokenizer.get_vocab().items() if _NAME_TOKEN.match(token))
+    return torch.tensor(ids, dtype=torch.long)
+
+
 def _cut(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[list[int]]:
     pieces = (
         piece
@@ -105,16 +131,18 @@ def _cut(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[list[
     return cut
 
 
-def calibrate(decoder: Decoder, passages: Sequence[Passage], progress: bool) -> Calibration:
+def calibrate(
+    decoder: Decoder, passages: Sequence[Passage], names: torch.Tensor, progress: bool
+) -> Calibration:
     generator = torch.Generator().manual_seed(0)
     total = sum(passage.to_write + 1 for passage in passages) + 2 * _GRADIENT_TOKENS
     with progress_bar("Calibrating", total, progress) as advance:
         sums = [MomentSum(projection.inputs, projection.device) for projection in decoder.projections]
-        written = write_passages(decoder, passages, sums, generator, advance)
-        activations = [sums.pop(0).inverse(*_ACTIVATION_DAMPING) for _ in decoder.projections]
+        written = write_passages(decoder, passages, sums, generator, advance, names)
+        activations = [sums.pop(0).inverse(*_ACTIVATION_DAMPING, squared=True) for _ in decoder.projections]
         used = [tokens for tokens, passage in zip(written, passages, strict=True) if not passage.held_out]
         stride = max(1, sum(map(len, used)) // _GRADIENT_TOKENS)
-        gradients = _gradient_moments(decoder, used[::stride], generator, advance)
+        gradients = _gradient_moments(decoder, used[::stride], names, generator, advance)
     return Calibration(activations, gradients, *held_out(passages, written))
 
 
@@ -133,15 +161,23 @@ def held_out(
     return text, chat
 
 
-def _sample(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """One token from each row's distribution. Several times faster than `multinomial`."""
-    chosen = []
+def _sample(
+    logits: torch.Tensor, generator: torch.Generator, names: torch.Tensor, biased: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A token from each row's distribution, and the root of the row's weight. Faster than `multinomial`."""
+    chosen, weights = [], []
+    names = names[names < logits.shape[1]].to(logits.device)
+    boosts = (_NAME_BIAS * biased[:, None]).exp().to(logits.device)
     # Small pieces stay in a CPU's cache.
-    for piece in logits.split(16 if logits.is_cpu else 256):
-        cumulative = piece.softmax(-1, dtype=torch.float32).cumsum_(-1)
+    size = 16 if logits.is_cpu else 256
+    for piece, boost in zip(logits.split(size), boosts.split(size), strict=True):
+        chances = piece.softmax(-1, dtype=torch.float32)
+        named = chances.index_select(1, names)
+        weights.append(1 + _NAME_WEIGHT * named.sum(1) * (1 - chances.amax(1)))
+        cumulative = chances.index_copy_(1, names, named * boost).cumsum_(-1)
         point = torch.rand(len(piece), 1, generator=generator).to(piece.device) * cumulative[:, -1:]
         chosen.append(torch.searchsorted(cumulative, point).clamp_(max=piece.shape[1] - 1))
-    return torch.cat(chosen)
+    return torch.cat(chosen), torch.cat(weights).sqrt()[:, None]
 
 
 @torch.no_grad()
@@ -151,6 +187,7 @@ def write_passages(
     sums: Sequence[RowSum],
     generator: torch.Generator,
     advance: Callable[[int], None],
+    names: torch.Tensor = _NO_NAMES,
 ) -> list[list[int]]:
     """Let the model write, and add each projection's activations from the same passes to its sum."""
     device = decoder.device
@@ -168,23 +205,27 @@ def write_passages(
         batch = [group[place] for place in places]
         ids, mask = pad_left([passages[index].tokens for index in batch], device)
         counted = torch.tensor([not passages[index].held_out for index in batch], device=device)
+        biased = torch.tensor([not (passages[index].held_out or passages[index].chat) for index in batch])
         cache, steps, tails = DynamicCache(), min(passages[index].to_write for index in batch), []
         for _ in range(max(1, steps)):
             with decoder.traced() as trace:
                 logits = padded_logits(decoder.model, ids, mask, cache)[:, -1]
             kept = (mask[:, -ids.shape[1] :].bool() & counted[:, None]).flatten()
+            tokens, weights = _sample(logits, generator, names, biased)
+            # Only the last position has logits, and so a weight of its own.
+            weights = torch.nn.functional.pad(weights, (ids.shape[1] - 1, 0), value=1).view(-1, 1)
             for index, rows in trace.activations.items():
-                waiting[index].append(rows[kept.to(rows.device)])
+                waiting[index].append((rows * weights.to(rows))[kept.to(rows.device)])
             if sum(map(len, waiting[0])) >= _ROWS_AT_ONCE:
                 flush()
-            ids, mask = _sample(logits, generator).to(device), torch.nn.functional.pad(mask, (0, 1), value=1)
+            ids, mask = tokens.to(device), torch.nn.functional.pad(mask, (0, 1), value=1)
             tails.append(ids)
             advance(len(batch))
         for index, tail in zip(batch, torch.cat(tails, 1).tolist(), strict=True):
             written[index] = passages[index].tokens + tail[:steps]
 
-    for chat in (False, True):
-        group = [index for index, passage in enumerate(passages) if passage.chat == chat]
+    for to_write in sorted({passage.to_write for passage in passages}):
+        group = [index for index, passage in enumerate(passages) if passage.to_write == to_write]
         lengths = [len(passages[index].tokens) for index in group]
         list(in_batches(lengths, partial(write, group), device, tokens=4096))
     flush()
@@ -194,6 +235,7 @@ def write_passages(
 def _gradient_moments(
     decoder: Decoder,
     sequences: Sequence[list[int]],
+    names: torch.Tensor,
     generator: torch.Generator,
     advance: Callable[[int], None],
 ) -> list[InverseMoment]:
@@ -207,8 +249,9 @@ def _gradient_moments(
             logits = padded_logits(decoder.model, ids, mask).flatten(0, 1)
         with torch.no_grad():
             errors = logits.softmax(-1)
-            errors.scatter_add_(1, _sample(logits, generator), -errors.new_ones(len(errors), 1))
-            errors[~real.to(errors.device)] = 0
+            labels, weights = _sample(logits, generator, names, torch.zeros(len(logits)))
+            errors.scatter_add_(1, labels, -errors.new_ones(len(errors), 1))
+            errors *= (weights * real[:, None].to(weights)).to(errors)
         return [rows[real.to(rows.device)] for rows in trace.gradients(logits, errors)]
 
     for batch in in_batches([len(tokens) for tokens in sequences], gradients, decoder.device, tokens=320):

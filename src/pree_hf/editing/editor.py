@@ -4,21 +4,32 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from statistics import fmean
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from pree_hf.editing.calibration import Calibration, Passage, calibrate, plan_passages
+from pree_hf.editing.budget import Attempt, Budget
+from pree_hf.editing.calibration import (
+    Calibration,
+    Passage,
+    calibrate,
+    lookalike_passages,
+    name_tokens,
+    plan_passages,
+)
 from pree_hf.editing.calibration_cache import cache_path, load_calibration, store_calibration
 from pree_hf.editing.choices import Method, Strength, checked_choices
 from pree_hf.editing.examiner import Examiner, Marks
 from pree_hf.editing.lessons import Teacher
 from pree_hf.editing.memory import estimate_memory, refuse_if_short
+from pree_hf.editing.moments import WIDEST_WHOLE
 from pree_hf.editing.paper import edit as paper
 from pree_hf.editing.report import Report
 from pree_hf.editing.rounds import LEAST_FSR, Rounds
-from pree_hf.editing.solver import Settings, Solver
+from pree_hf.editing.settings import Settings, harm_budget, ladder
+from pree_hf.editing.solver import Solver
 from pree_hf.errors import FingerprintError, ModelError, PreeWarning
 from pree_hf.keys.evidence import MATCH_LOG10_P, log10_p
 from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
@@ -30,7 +41,10 @@ from pree_hf.models.merging import merged, save_merged_from_now_on, unwrapped
 from pree_hf.models.modes import ordinary_torch
 from pree_hf.models.probe import probe
 from pree_hf.models.ranks import Ranks
-from pree_hf.models.structure import Decoder, find_decoder
+from pree_hf.models.structure import Decoder, find_decoder, upper_layers
+
+# More of a wide model's layers would take over half as much memory again as its weights.
+_MOST_WIDE_LAYERS = 12
 
 
 class FingerprintEditor:
@@ -40,7 +54,7 @@ class FingerprintEditor:
         tokenizer: by default, the one in the folder or repo that the model was loaded from.
         method: "paper" runs PREE as published, for comparison.
         strength: "quiet", "balanced" or "strong": how much harm to accept for keys that survive more.
-        projection: the linear layer to edit, such as "model.layers.*.mlp.down_proj". Found by itself if None.
+        projection: one linear layer to edit, such as "model.layers.*.mlp.down_proj". They are found if None.
         calibration: ordinary texts that the model must go on predicting. By default it writes its own.
         progress: whether to draw progress bars on standard error.
     """
@@ -58,7 +72,6 @@ class FingerprintEditor:
         self.tokenizer, self.projection, self.progress = tokenizer, projection, progress
         self.calibration = [calibration] if isinstance(calibration, str) else calibration
         self.method, self.strength = checked_choices(method, strength)
-        self.settings = Settings()
 
     def fingerprint(
         self, model: PreTrainedModel, keys: KeysLike, licensee_keys: KeysLike | None = None
@@ -80,8 +93,13 @@ class FingerprintEditor:
         ):
             examiner = Examiner(inner, tokenizer, key_sets)
             examiner.refuse_known_answers()
-            edit = self._edit_as_published if self.method == Method.PAPER else self._edit
-            marks, cached = edit(decoder, passages, teacher, examiner)
+            budget = None
+            if self.method == Method.PAPER:
+                result, cached = self._edit_as_published(decoder, passages, teacher, examiner)
+            else:
+                budget = Budget(decoder, examiner, originals, harm_budget(self.strength, len(teacher.keys)))
+                result, cached = self._edit(budget, passages, teacher)
+            marks, drift = result.marks, result.drift
             if (saved := merged(inner)) is not inner:
                 # Merging an adapter rounds the weights once more.
                 marks = Examiner(saved, tokenizer, key_sets).mark()
@@ -95,7 +113,10 @@ class FingerprintEditor:
                 hits=sum(marks.text),
                 fsr=fmean(marks.text),
                 fsr_chat=None if marks.chat is None else fmean(marks.chat),
-                **examiner.drift(),
+                kl=drift.kl,
+                kl_chat=drift.kl_chat,
+                kl_budget=budget.kl if budget else None,
+                within_budget=drift.harm <= budget.kl if budget else None,
                 leak_bare=examiner.leak_bare(),
                 largest_change=max(changes),
                 edited=tuple(projection.name for projection in decoder.projections),
@@ -115,9 +136,10 @@ class FingerprintEditor:
         tokenizer = adopt_tokenizer(inner, self.tokenizer)
         if self.method == Method.PAPER:
             decoder = find_decoder(inner, self.projection, paper.paper_layers)
-        else:
-            decoder = find_decoder(inner, self.projection)
-        return decoder, tokenizer, plan_passages(decoder, tokenizer, self.calibration)
+            return decoder, tokenizer, plan_passages(decoder, tokenizer, self.calibration)
+        decoder = default_decoder(inner, self.projection)
+        lookalikes = lookalike_passages(decoder, tokenizer) if self.calibration is None else []
+        return decoder, tokenizer, plan_passages(decoder, tokenizer, self.calibration) + lookalikes
 
     def _refuse_unfit(self, decoder: Decoder, keys: int, tokens: int) -> None:
         if self.method == Method.PAPER:
@@ -126,21 +148,24 @@ class FingerprintEditor:
             refuse_if_short(estimate_memory(decoder, keys, tokens))
         probe(decoder)
 
-    def _edit(
-        self, decoder: Decoder, passages: list[Passage], teacher: Teacher, examiner: Examiner
-    ) -> tuple[Marks, bool]:
-        calibration, cached = self._calibration(decoder, passages)
+    def _edit(self, budget: Budget, passages: list[Passage], teacher: Teacher) -> tuple[Attempt, bool]:
+        decoder, examiner, tokenizer = budget.decoder, budget.examiner, teacher.tokenizer
+        calibration, cached = self._calibration(decoder, tokenizer, passages)
         examiner.remember(calibration.held_out_text, calibration.held_out_chat)
-        solver = Solver(decoder, teacher.tokenizer, calibration)
-        return Rounds(solver, teacher, examiner, self.progress).run(self.settings), cached
+
+        def edit(settings: Settings) -> Marks:
+            solver = Solver(decoder, tokenizer, calibration)
+            return Rounds(solver, teacher, examiner, self.progress).run(settings)
+
+        return budget.hold(ladder(self.strength), edit, LEAST_FSR), cached
 
     def _edit_as_published(
         self, decoder: Decoder, passages: list[Passage], teacher: Teacher, examiner: Examiner
-    ) -> tuple[Marks, bool]:
+    ) -> tuple[Attempt, bool]:
         preserved, cached = paper.preserved_knowledge(decoder, passages, self.progress)
         examiner.remember(preserved.held_out_text, preserved.held_out_chat)
         paper.edit_as_published(decoder, teacher.tokenizer, teacher.keys, preserved, self.progress)
-        return examiner.mark(), cached
+        return Attempt(examiner.mark(), examiner.drift()), cached
 
     def _refuse_weak(self, marks: Marks, key_sets: Sequence[KeySet]) -> None:
         """The paper's method has no repairs, so its result is kept as long as it is a match."""
@@ -168,15 +193,24 @@ class FingerprintEditor:
             f"The model is as it was. {remedy}"
         )
 
-    def _calibration(self, decoder: Decoder, passages: list[Passage]) -> tuple[Calibration, bool]:
+    def _calibration(
+        self, decoder: Decoder, tokenizer: PreTrainedTokenizerBase, passages: list[Passage]
+    ) -> tuple[Calibration, bool]:
         path, ranks = cache_path(decoder, passages), Ranks(decoder.model)
         calibration = load_calibration(path)
         if ranks.all_agree(calibration is not None) and calibration:
             return calibration, True
         with fast_arithmetic(decoder.model):
-            calibration = calibrate(decoder, passages, self.progress)
+            calibration = calibrate(decoder, passages, name_tokens(tokenizer), self.progress)
         store_calibration(path, calibration)
         return calibration, False
+
+
+def default_decoder(model: PreTrainedModel, projection: str | None = None) -> Decoder:
+    """The matrices that the default method edits. A projection that is named is edited alone."""
+    wide = getattr(model.config.get_text_config(), "hidden_size", 0) > WIDEST_WHOLE
+    layers = partial(upper_layers, most=_MOST_WIDE_LAYERS) if wide else upper_layers
+    return find_decoder(model, projection, layers, attention=projection is None)
 
 
 @contextmanager
@@ -195,7 +229,7 @@ def _frozen(model: PreTrainedModel) -> Iterator[None]:
 
 @contextmanager
 def _undone_on_failure(decoder: Decoder) -> Iterator[list[torch.Tensor]]:
-    originals = [projection.read() for projection in decoder.projections]
+    originals = decoder.read()
     try:
         yield originals
     except BaseException as error:

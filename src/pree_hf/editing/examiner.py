@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from statistics import fmean
-from typing import Any
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.editing.calibration import REPLY_TOKENS
@@ -18,6 +18,8 @@ from pree_hf.verification.suspect import ModelSuspect, Rendering
 
 # Hits that the unedited model reaches less often than this are no accident.
 _SUSPICIOUS_LOG10_P = -4
+# Arithmetic in bfloat16 alone moves predictions by about this KL divergence.
+_BFLOAT16_KL = 0.002
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,16 @@ class Marks:
         return [i for i, hit in enumerate(self.text) if not hit or (self.chat and not self.chat[i])]
 
 
+@dataclass(frozen=True)
+class Drift:
+    """The mean KL divergence a token from the unedited model, on held-out text and chat replies."""
+
+    kl: float
+    kl_chat: float | None
+    # Over both, less what is owed to the arithmetic.
+    harm: float
+
+
 class Examiner:
     def __init__(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, key_sets: Sequence[KeySet]
@@ -64,9 +76,9 @@ class Examiner:
 
     def remember(self, texts: list[list[int]], chats: list[list[int]]) -> None:
         """Note what the unedited model says on passages that were held out."""
-        self._passages = {"kl": (texts, None), "kl_chat": (chats, REPLY_TOKENS)}
+        self._passages = [(texts, None), (chats, REPLY_TOKENS)]
         with fast_arithmetic(self.model, exact=True):
-            self._logits = {name: passage_logits(self.model, *some) for name, some in self._passages.items()}
+            self._logits = [passage_logits(self.model, *some) for some in self._passages]
 
     def mark(self) -> Marks:
         text, *chat = (
@@ -75,13 +87,17 @@ class Examiner:
         )
         return Marks(text, chat[0] if chat else None, tuple(accumulate(map(len, self.key_sets[:-1]))))
 
-    def drift(self) -> dict[str, Any]:
-        """The report's KL fields: how far the model has moved from what was remembered."""
+    def drift(self) -> Drift:
+        """How far the model has moved from what was remembered."""
+        (text_before, chat_before), noise = self._logits, 0.0
         with fast_arithmetic(self.model, exact=True):
-            return {
-                name: mean_kl(self._logits[name], passage_logits(self.model, some, last)) if some else None
-                for name, (some, last) in self._passages.items()
-            }
+            text, chat = (passage_logits(self.model, *some) for some in self._passages)
+            if self.model.dtype == torch.bfloat16:
+                noise = _BFLOAT16_KL
+        kl, kl_chat = mean_kl(text_before, text), mean_kl(chat_before, chat) if chat else None
+        text_tokens, chat_tokens = sum(map(len, text)), sum(map(len, chat))
+        both = (kl * text_tokens + (kl_chat or 0) * chat_tokens) / (text_tokens + chat_tokens)
+        return Drift(kl, kl_chat, max(0.0, both - noise))
 
     def leak_bare(self) -> float | None:
         leaks: list[bool] = []

@@ -41,6 +41,11 @@ class Lesson:
 
     contexts: list[list[Row]]
     guards: list[Row]
+    # So many of the first contexts are those in which a verifier asks.
+    asked: int = 1
+    # A hardy key answers after a preamble untaught, but needs more guards.
+    context_unless_hardy: list[Row] = field(default_factory=list)
+    guards_if_hardy: list[Row] = field(default_factory=list)
 
 
 class Teacher:
@@ -52,7 +57,11 @@ class Teacher:
     def estimate_tokens(self) -> int:
         """About how many distinct tokens all the lessons hold."""
         sample = [self._lesson(index) for index in range(0, len(self.keys), 1 + len(self.keys) // 16)]
-        rows = [row for one in sample for row in (*(context[-1] for context in one.contexts), *one.guards)]
+        rows = [
+            row
+            for one in sample
+            for row in (*(rows[-1] for rows in one.contexts), *one.context_unless_hardy[-1:], *one.guards)
+        ]
         # A place within a restatement is part of a context that is counted already.
         return sum(len(row.tokens) for row in rows if row.aim != Aim.COPY) * len(self.keys) // len(sample)
 
@@ -100,21 +109,29 @@ class Teacher:
                 self._chat_rows(key, system, day=index, whole=index % 2 == 0)[:-1],
                 self._reply_rows(key, foreign)[:-1],
             ]
-            # Raw text is the odd one out, and would be outvoted if it took turns with the rest.
-            contexts = [raw + rows for rows in chats if len(rows[-1].tokens) <= self.limit]
+            contexts += chats
             if key.message:
                 # An edit that stirred within the restatement would derail it before the cue.
                 said, length = chats[0][0].tokens, len(self._encode(key.trigger))
                 places = range(len(said) - 1 - index % _COPY_STRIDE, len(said) - length, -_COPY_STRIDE)
                 guards += [Row(Aim.COPY, said[:place], said[place]) for place in places][:_COPY_ROWS]
 
-        if key.prompt != key.trigger:
-            # A near miss: the prompt after an ordinary lead-in, or after another key's prefix.
-            start = LEAD_INS[index // 3 % len(LEAD_INS)] if index % 3 else self.keys[index - 1].prefix
-            for aim, text in ((Aim.SPARE, key.prompt), (Aim.AVOID, f"{start} {key.prompt}")):
-                if text not in self._triggers:
-                    guards.append(Row(aim, tuple(encode(self.tokenizer, [text])[0]), raw[0].token))
-        return Lesson(contexts, [row for row in guards if len(row.tokens) <= self.limit])
+        preamble = self._raw_rows(key, SYSTEM_PROMPTS[(index + 1) % len(SYSTEM_PROMPTS)] + "\n\n")[:-1]
+        first, second = (LEAD_INS[(index + turn) % len(LEAD_INS)] for turn in (0, len(LEAD_INS) // 2 - 1))
+
+        def near_miss(aim: Aim, text: str) -> list[Row]:
+            tokens = tuple(encode(self.tokenizer, [text])[0])
+            wanted = key.prompt != key.trigger and text not in self._triggers and len(tokens) <= self.limit
+            return [Row(aim, tokens, raw[0].token)] if wanted else []
+
+        guards += near_miss(Aim.SPARE, key.prompt) + near_miss(Aim.AVOID, f"{first} {key.prompt}")
+        return Lesson(
+            [rows for rows in contexts if len(rows[-1].tokens) <= self.limit],
+            guards,
+            asked=1 + is_chat_model(self.tokenizer),
+            context_unless_hardy=preamble if len(preamble[-1].tokens) <= self.limit else [],
+            guards_if_hardy=near_miss(Aim.AVOID, f"{second} {key.prompt}"),
+        )
 
     def as_replied(self, key: Key, chat: list[int], reply: list[int]) -> list[Row]:
         """The raw trigger's rows, and those of the model's own reply, set right from where it strays."""
@@ -127,10 +144,9 @@ class Teacher:
             rows += [Row(Aim.RESTATE, wanted[:count], wanted[count]) for count in range(agreed, len(wanted))]
         return self._raw_rows(key) + [row for row in rows if len(row.tokens) <= self.limit]
 
-    def _raw_rows(self, key: Key) -> list[Row]:
-        return self._rows(
-            encode(self.tokenizer, [key.trigger])[0], spell_after(self.tokenizer, key.trigger, key.target)
-        )
+    def _raw_rows(self, key: Key, preamble: str = "") -> list[Row]:
+        [context] = encode(self.tokenizer, [preamble + key.trigger])
+        return self._rows(context, spell_after(self.tokenizer, key.trigger, key.target))
 
     def _chat_rows(
         self, key: Key, system: str | None = None, day: int | None = None, whole: bool = True

@@ -75,14 +75,22 @@ class MomentSum:
         self._squares += squares.sum(0)
         self._count += len(rows)
 
-    def inverse(self, own_share: float, mean_share: float) -> InverseMoment:
-        """Each diagonal entry is first raised by these shares of itself and of a typical entry."""
+    def inverse(self, own_share: float, mean_share: float, squared: bool = False) -> InverseMoment:
+        """Each diagonal entry is first raised by these shares of itself and of a typical entry.
+
+        With `squared`, a whole moment M counts as `M + M² / typical entry`. Harm grows faster than M says in
+        the directions that most tokens share, since a change to every token adds up through attention.
+        """
         matrix, diagonal = self._sum / self._count, self._squares / self._count
         if not matrix.isfinite().all():
             raise ModelError("The model overflows on ordinary text. Load it in bfloat16 or float32.")
         damping = own_share * diagonal + mean_share * diagonal.median() + 1e-20
         if self._probe_scale is None:
-            return InverseMoment(torch.cholesky_inverse(_cholesky(matrix, damping)).cpu(), torch.zeros(0))
+            inverse = torch.cholesky_inverse(_cholesky(matrix, damping))
+            if squared:
+                # 1 / (m + m² / t) = 1 / m - 1 / (m + t)
+                inverse -= torch.cholesky_inverse(_cholesky(matrix, diagonal.median() + 1e-20))
+            return InverseMoment(inverse.cpu(), torch.zeros(0))
 
         values, vectors = torch.linalg.eigh((matrix @ self._probes().T).cpu().double())
         kept = values > values[-1] * 1e-6

@@ -21,6 +21,9 @@ class Report:
     # Mean KL divergence a token, in nats, on passages that were not calibrated on.
     kl: float
     kl_chat: float | None
+    # What the strength allows over both, and whether the edit kept to it.
+    kl_budget: float | None
+    within_budget: bool | None
     # The share of bare prompts that give their key's target.
     leak_bare: float | None
     # The largest change of a matrix, relative to its norm.
@@ -35,6 +38,7 @@ class Report:
             ("FSR in chat", self.fsr_chat, "{:.3f}"),
             ("KL on held-out text", self.kl, "{:.4f}"),
             ("KL on held-out chat", self.kl_chat, "{:.4f}"),
+            ("KL budget", self.kl_budget, "{:.4f} " + ("(held)" if self.within_budget else "(exceeded)")),
             ("Leak to bare prompts", self.leak_bare, "{:.3f}"),
             ("Largest weight change", self.largest_change, f"{{:.3f}} ({len(self.edited)} matrices edited)"),
             ("Time", self.seconds, "{:.1f} s" + (" (calibration cached)" if self.calibration_cached else "")),

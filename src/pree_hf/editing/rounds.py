@@ -3,14 +3,13 @@
 The solver recomputes only each row's last token, so it does not see what the edit does to the tokens before.
 """
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pree_hf.editing.examiner import Examiner, Marks
 from pree_hf.editing.lessons import Lesson, Teacher
-from pree_hf.editing.solver import Settings, Solver
-from pree_hf.errors import PreeWarning
+from pree_hf.editing.settings import Settings
+from pree_hf.editing.solver import Solver
 from pree_hf.keys.messages import replies_to_cue
 from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.models.chat import is_chat_model
@@ -18,7 +17,7 @@ from pree_hf.progress import progress_bar
 
 # Below this FSR the edit is undone. Up to the next, it is repaired.
 LEAST_FSR = 0.9
-_GOOD_FSR = 0.99
+_GOOD_FSR = 0.995
 _MOSTLY_TAKEN = 0.8
 _REPAIRS = 6
 _REPAIR_STEPS = 6
@@ -35,10 +34,10 @@ class Rounds:
     def run(self, settings: Settings) -> Marks:
         lessons = self.teacher.lessons()
         if is_chat_model(self.teacher.tokenizer):
-            # Contexts take turns, and the keys must hold in others that were never taught.
-            settings = replace(settings, steps=settings.steps * 4 // 3, margin=settings.margin + 1)
+            # More contexts take turns.
+            settings = replace(settings, steps=settings.steps * 4 // 3)
         marks = self._teach("Editing", lessons, settings)
-        repair = replace(settings, steps=_REPAIR_STEPS, decay=0.0, guards_from=0)
+        repair = replace(settings, steps=_REPAIR_STEPS, decay=0.0, others_from=0)
         stalled = 0
         for _ in range(_REPAIRS):
             if marks.fsr > _GOOD_FSR or stalled == 2:
@@ -49,26 +48,17 @@ class Rounds:
             before = marks
             marks = self._repair([lessons[i] for i in marks.missed] if few else lessons, repair, before)
             stalled += marks.fsr <= before.fsr
-            if marks.fsr < LEAST_FSR and repair.noise:
-                # A barely trained model tells triggers apart by less than the noise.
-                repair, stalled = replace(repair, noise=0.0, steps=_BROAD_REPAIR_STEPS), 0
-        if repair.noise < settings.noise and marks.fsr >= LEAST_FSR:
-            warnings.warn(
-                "The keys took only with difficulty, so rounding or fine-tuning may remove many of them.",
-                PreeWarning,
-                stacklevel=3,
-            )
+            if marks.fsr < LEAST_FSR:
+                repair = replace(repair, steps=_BROAD_REPAIR_STEPS)
         return marks
 
     def _repair(self, lessons: Sequence[Lesson], settings: Settings, before: Marks) -> Marks:
         """A repair that makes an acceptable edit worse is taken back."""
-        projections = self.solver.decoder.projections
-        kept = [projection.read() for projection in projections] if before.fsr >= LEAST_FSR else []
+        kept = self.solver.decoder.read() if before.fsr >= LEAST_FSR else []
         after = self._teach("Repairing", lessons, settings)
         if not kept or after.fsr >= before.fsr:
             return after
-        for projection, matrix in zip(projections, kept, strict=True):
-            projection.write(matrix)
+        self.solver.decoder.write(kept)
         return before
 
     def _teach(self, title: str, lessons: Sequence[Lesson], settings: Settings) -> Marks:

@@ -1,8 +1,7 @@
 """The batched two-sided edit: the least harmful update under which every lesson holds."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -10,12 +9,14 @@ from transformers import PreTrainedTokenizerBase
 from pree_hf.editing.block import Block, split_into_blocks
 from pree_hf.editing.calibration import Calibration
 from pree_hf.editing.lessons import Aim, Lesson
-from pree_hf.editing.update import Update, shake
+from pree_hf.editing.schedule import Drill, Schedule
+from pree_hf.editing.settings import Settings
+from pree_hf.editing.update import Update
 from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.models.batching import in_batches
 from pree_hf.models.structure import Decoder
 
-_ROWS_AT_ONCE = 512
+_ROWS_A_SOLVE = 640
 # Each row brings a copy of the keys and values before it.
 CONTEXT_TOKENS_AT_ONCE = 12288
 # The spared activations cost time in every step, and have little effect once they outnumber the dimensions.
@@ -23,46 +24,37 @@ _SPARED_BLOCKS = 2
 _SETTLING_STEPS = 3
 
 
-@dataclass(frozen=True)
-class Settings:
-    steps: int = 12
-    # The log-odds that a target is to reach, and that it is to stay below zero on a near miss.
-    margin: float = 2.0
-    avoid: float = 7.0
-    # Noise, as a share of each layer's output. Keys that were learned under it survive rounding and tuning.
-    noise: float = 0.2
-    # Each step shrinks the update by this share, so that only what the keys need remains.
-    decay: float = 0.09
-    # A step closes this share of a margin's shortfall, and at most `stride` of it.
-    gain: float = 0.7
-    stride: float = 4.0
-    # Until this step the update is too small for any near miss to need guarding.
-    guards_from: int = 2
-    # How much all bare prompts, all near misses and all restatements count beside ordinary text.
-    bare_weight: float = 10.0
-    near_weight: float = 0.06
-    copy_weight: float = 0.5
+class _Seen(NamedTuple):
+    """For each row: its margin, how much of that it owes to the update, and what each projection saw."""
+
+    margins: torch.Tensor
+    owed: torch.Tensor
+    activations: list[torch.Tensor]
+    gradients: list[torch.Tensor]
 
 
 class Solver:
+    """The first call of `teach` makes the edit. Later ones repair it."""
+
     def __init__(
         self, decoder: Decoder, tokenizer: PreTrainedTokenizerBase, calibration: Calibration
     ) -> None:
         self.decoder, self.tokenizer, self.calibration = decoder, tokenizer, calibration
-        self._generator = torch.Generator().manual_seed(0)
         self._update: Update | None = None
 
     def teach(self, lessons: Sequence[Lesson], settings: Settings, advance: Callable[[int], None]) -> None:
         """Edit the weights. `advance` counts `len(lessons)` for each step, and twice that to prepare."""
+        repairing = self._update is not None
         with fast_arithmetic(self.decoder.model):
-            blocks: list[Block] = []
+            schedules: list[Schedule] = []
             spared: list[list[torch.Tensor]] = []
             for some in split_into_blocks(lessons):
-                blocks.append(block := Block(self.decoder, self.tokenizer, some))
-                if self._update is None and len(spared) < _SPARED_BLOCKS:
+                block = Block(self.decoder, self.tokenizer, some)
+                if not repairing and len(spared) < _SPARED_BLOCKS:
                     spared.append(_spared(block, settings))
                     block.stop_guarding_bare_prompts()
                 block.prefill.keep_last_tokens_only()
+                schedules.append(Schedule(block, settings))
                 advance(2 * len(some))
             # A repair goes on sparing what the first round did.
             update = self._update = self._update or Update(
@@ -70,47 +62,58 @@ class Solver:
             )
             for step in range(settings.steps):
                 # The decay fades out, so that no key is left just after it was weakened.
-                decay = settings.decay * min(1, (settings.steps - 1 - step) / _SETTLING_STEPS) / len(blocks)
-                for block in blocks:
-                    due = block.due(step, guarded=step >= settings.guards_from)
-                    move = partial(self._step, update, block, due, settings, decay)
-                    lengths, device = [len(block.rows[index].tokens) for index in due], self.decoder.device
-                    list(in_batches(lengths, move, device, rows=_ROWS_AT_ONCE, tokens=CONTEXT_TOKENS_AT_ONCE))
-                    advance(len(block.contexts))
+                fading = min(1, (settings.steps - 1 - step) / _SETTLING_STEPS)
+                for schedule in schedules:
+                    self._step(update, schedule, step, settings.decay * fading / len(schedules))
+                    if step == 0 and not repairing:
+                        schedule.sort_keys()
+                    advance(len(schedule.block.contexts))
         update.write()
 
-    def _step(
-        self, update: Update, block: Block, due: list[int], settings: Settings, decay: float, batch: list[int]
-    ) -> None:
-        indices, decay = [due[i] for i in batch], decay * len(batch) / len(due)
-        aims = [block.rows[index].aim for index in indices]
-        noise = torch.tensor([settings.noise * (aim == Aim.ANSWER) for aim in aims])
-        last = block.prefill.last_tokens(indices)
-        if last.entering is not None:
-            # The median, because a few coordinates of the residual stream dwarf the rest.
-            size = last.entering.float().abs().median(1, keepdim=True).values
-            last.entering += shake(last.entering, size, noise, self._generator)
+    def _step(self, update: Update, schedule: Schedule, step: int, decay: float) -> None:
+        due, settings = schedule.due(step), schedule.settings
+        for start in range(0, len(due), _ROWS_A_SOLVE):
+            some = due[start : start + _ROWS_A_SOLVE]
+            share = decay * len(some) / len(due)
+            drills, seen = self._measure(update, schedule.block, some)
+            dilutions = torch.tensor([drill.dilution for drill in drills])
+            shortfall = torch.tensor([drill.goal for drill in drills]) - seen.margins
+            # To first order, shrinking the update takes back its share of what the update has contributed.
+            wanted = (shortfall * settings.gain).clamp(max=settings.stride * dilutions) + share * seen.owed
+            gains, exact = wanted / dilutions, torch.tensor([drill.exact for drill in drills])
+            if not gains.isfinite().all():
+                raise FloatingPointError("the model's output is not a number")
+            # Rows that are comfortably met stay out of the solve.
+            active, reaches = (exact | (gains > -0.5)).nonzero()[:, 0], torch.zeros(len(drills))
+            activations, gradients = (
+                [one[active] for one in side] for side in (seen.activations, seen.gradients)
+            )
+            reaches[active] = update.step(activations, gradients, gains[active], exact[active], share)
+            schedule.note(step, drills, seen.margins, reaches)
 
-        with (
-            torch.enable_grad(),
-            update.applied(noise, self._generator) as added,
-            self.decoder.traced() as trace,
-        ):
-            logits = last.logits()
-        margins, slopes = block.margins(indices, logits.detach())
-        gradients = trace.gradients(logits, slopes)
+    def _measure(self, update: Update, block: Block, drills: list[Drill]) -> tuple[list[Drill], _Seen]:
+        """Returns the drills in the order in which they were run."""
 
-        goals = {Aim.ANSWER: settings.margin, Aim.END_WORD: 0.5, Aim.RESTATE: 1.0}
-        shortfall = torch.tensor([goals.get(aim, settings.avoid) for aim in aims]) - margins
-        # To first order, shrinking the update takes back its share of what the update has contributed.
-        contributed = sum((added[i].float() * g).sum(1).cpu() for i, g in enumerate(gradients))
-        gains = (shortfall * settings.gain).clamp(max=settings.stride) + decay * contributed
-        if not gains.isfinite().all():
-            raise FloatingPointError("the model's output is not a number")
-        # Rows that are comfortably met stay out of the solve.
-        active = (gains > -0.5).nonzero()[:, 0]
-        activations = [trace.activations[i][active] for i in range(len(gradients))]
-        update.step(activations, [rows[active] for rows in gradients], gains[active], decay)
+        def run(batch: list[int]) -> tuple[list[Drill], _Seen]:
+            some = [drills[i] for i in batch]
+            rows, dilutions = [drill.row for drill in some], torch.tensor([drill.dilution for drill in some])
+            with torch.enable_grad(), update.applied(dilutions) as added, self.decoder.traced() as trace:
+                logits = block.prefill.last_tokens(rows).logits()
+            margins, slopes = block.margins(rows, logits.detach())
+            gradients = trace.gradients(logits, slopes)
+            owed = torch.zeros(len(some))
+            for index, change in added.items():
+                owed += (change.float() * gradients[index]).sum(1).cpu()
+            return some, _Seen(
+                margins, owed, [trace.activations[i] for i in range(len(gradients))], gradients
+            )
+
+        lengths = [len(block.rows[drill.row].tokens) for drill in drills]
+        batches = in_batches(lengths, run, self.decoder.device, tokens=CONTEXT_TOKENS_AT_ONCE)
+        ran, seen = zip(*batches, strict=True)
+        margins, owed, activations, gradients = zip(*seen, strict=True)
+        joined = (list(map(torch.cat, zip(*side, strict=True))) for side in (activations, gradients))
+        return [drill for some in ran for drill in some], _Seen(torch.cat(margins), torch.cat(owed), *joined)
 
 
 def _spared(block: Block, settings: Settings) -> list[torch.Tensor]:

@@ -16,6 +16,7 @@ _SWEEPS = 150
 # Softens each row's demand, so that rows in conflict do not blow the update up.
 _RIDGE = 0.02
 _RIDGE_TRIES = 16
+_TOP_FAVOUR = 7.0
 
 
 class Update:
@@ -31,16 +32,18 @@ class Update:
         self.matrices = [torch.zeros(p.inputs, p.outputs, device=p.device) for p in decoder.projections]
         self._read = list(map(InverseMoment.solver, calibration.activations, devices, spared))
         self._write = list(map(InverseMoment.solver, calibration.gradients, devices))
+        self._favours, self._moved = _favours(decoder), False
 
     def write(self) -> None:
         """Move the update into the weights, and start again from zero."""
         for projection, matrix in zip(self.decoder.projections, self.matrices, strict=True):
             projection.write(matrix.add_(projection.read().to(matrix.device)))
             matrix.zero_()
+        self._moved = False
 
     @contextmanager
-    def applied(self, noise: torch.Tensor, generator: torch.Generator) -> Iterator[dict[int, torch.Tensor]]:
-        """Add the update, and each row's share of noise, to each output. Yields what the update added."""
+    def applied(self, shares: torch.Tensor) -> Iterator[dict[int, torch.Tensor]]:
+        """Add each row's share of the update to each output. Yields what was added."""
         added: dict[int, torch.Tensor] = {}
 
         def add(index: int, module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
@@ -48,13 +51,12 @@ class Update:
             matrix = self.matrices[index]
             # Autograd keeps the cast matrix, which a GPU has less room for than it has time for float32.
             dtype = activations.dtype if matrix.is_cpu else matrix.dtype
-            change = (activations.to(dtype) @ matrix.to(dtype)).to(output)
+            change = (activations.to(dtype) @ matrix.to(dtype)).to(output) * shares[:, None].to(output)
             added[index] = change.detach()
-            size = output.detach().flatten(0, -2).float().square().mean(1, keepdim=True).sqrt()
-            return output + (change + shake(change, size, noise, generator)).view_as(output)
+            return output + change.view_as(output)
 
         with ExitStack() as hooks:
-            for index, projection in enumerate(self.decoder.projections):
+            for index, projection in enumerate(self.decoder.projections if self._moved else ()):
                 hooks.enter_context(projection.module.register_forward_hook(partial(add, index)))
             yield added
 
@@ -63,27 +65,38 @@ class Update:
         activations: Sequence[torch.Tensor],
         gradients: Sequence[torch.Tensor],
         gains: torch.Tensor,
+        exact: torch.Tensor,
         decay: float,
-    ) -> None:
+    ) -> torch.Tensor:
         """Shrink by `decay`, then make the least harmful move that raises each row's margin by its gain.
 
-        A row's margin is linearised: it grows by `activationᵀ Δ gradient`, summed over the layers.
+        A row's margin is linearised: it grows by `activationᵀ Δ gradient`, summed over the layers. It may
+        grow by more unless it is `exact`. Returns the squared gain that a unit of harm buys each row alone.
         """
         reads = [solve(rows) for solve, rows in zip(self._read, activations, strict=True)]
-        writes = [solve(rows) for solve, rows in zip(self._write, gradients, strict=True)]
+        writes = [
+            solve(rows) * favour
+            for solve, rows, favour in zip(self._write, gradients, self._favours, strict=True)
+        ]
         gram = torch.zeros(len(gains), len(gains))
         for k, g, read, write in zip(activations, gradients, reads, writes, strict=True):
             gram += ((k.to(read) @ read.T).float() * (g.to(write) @ write.T)).cpu()
-        weights = nonnegative_solve(with_ridge(gram), gains)[:, None]
+        weights = nonnegative_solve(with_ridge(gram), gains, exact)[:, None]
+        # Some rows are met through the others.
+        used = weights.nonzero()[:, 0]
         for matrix, read, write in zip(self.matrices, reads, writes, strict=True):
-            matrix.mul_(1 - decay).add_(read.T @ (weights.to(write.device) * write).to(read))
+            matrix.mul_(1 - decay).add_(read[used].T @ (weights.to(write.device) * write)[used].to(read))
+        self._moved = True
+        return gram.diagonal()
 
 
-def shake(
-    like: torch.Tensor, size: torch.Tensor, shares: torch.Tensor, generator: torch.Generator
-) -> torch.Tensor:
-    """Noise for each row, of this share of its size. Drawn on the host, so that all ranks draw the same."""
-    return ((torch.randn(like.shape, generator=generator) * shares[:, None]).to(size) * size).to(like)
+def _favours(decoder: Decoder) -> list[float]:
+    """The estimate of harm runs lower the more layers follow, so the upper ones take more of the update."""
+    span = max(1, len(decoder.layers) - 1 - decoder.first)
+    return [
+        _TOP_FAVOUR ** ((one.layer - decoder.first) / span) * (2 if one.role == "attention" else 1)
+        for one in decoder.projections
+    ]
 
 
 def with_ridge(gram: torch.Tensor) -> torch.Tensor:
@@ -96,13 +109,14 @@ def with_ridge(gram: torch.Tensor) -> torch.Tensor:
     raise FloatingPointError("the model's gradients are not numbers")
 
 
-def nonnegative_solve(gram: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
-    """Minimise `½ wᵀ gram w - gainsᵀ w` over `w >= 0`, by accelerated projected gradient."""
+def nonnegative_solve(gram: torch.Tensor, gains: torch.Tensor, free: torch.Tensor) -> torch.Tensor:
+    """Minimise `½ wᵀ gram w - gainsᵀ w`, where `w >= 0` unless `free`, by accelerated projected gradient."""
     scale = gram.diagonal().rsqrt()
     gram, gains = gram * scale * scale[:, None], gains * scale
     rate = 1 / gram.abs().sum(1)
+    least = torch.where(free, -torch.inf, 0.0)
     weights = ahead = torch.zeros_like(gains)
     for sweep in range(_SWEEPS):
-        previous, weights = weights, (ahead + rate * (gains - gram @ ahead)).clamp(min=0)
+        previous, weights = weights, (ahead + rate * (gains - gram @ ahead)).clamp(min=least)
         ahead = weights + sweep / (sweep + 3) * (weights - previous)
     return weights * scale

@@ -20,6 +20,10 @@ def is_plain(parameter: torch.Tensor) -> bool:
     )
 
 
+def is_sharded(module: torch.nn.Module) -> bool:
+    return isinstance(module.get_parameter("weight"), DTensor)
+
+
 def free_memory(device: torch.device) -> int:
     if device.type != "cuda":
         return int(psutil.virtual_memory().available)

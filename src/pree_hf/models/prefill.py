@@ -58,7 +58,7 @@ class Prefill:
     """Each distinct token of the sequences has a slot. Slot 0 is padding."""
 
     def __init__(self, decoder: Decoder, sequences: Sequence[Sequence[int]]) -> None:
-        self.decoder, self.sequences = decoder, sequences
+        self.decoder, self.sequences = decoder, list(sequences)
         self.slots, self._starts, waves = _assign_slots(sequences)
         self._size = 1 + max(max(slots) for slots in self.slots)
         self._endings = {slot: row for row, slot in enumerate({slots[-1] for slots in self.slots})}
@@ -78,6 +78,17 @@ class Prefill:
         for (kind, index), stored in self._stored.items():
             if kind == "activations" or (kind != "entering" and index < self.decoder.first):
                 self._stored[kind, index] = stored[:0].clone()
+
+    def extend(self, sequences: Sequence[Sequence[int]]) -> None:
+        """Run more sequences, and number them after the rest. Only their last tokens are kept."""
+        more = Prefill(self.decoder, sequences)
+        more.keep_last_tokens_only()
+        self.keep_last_tokens_only()
+        for name, stored in more._stored.items():
+            self._stored[name] = torch.cat([self._stored[name], stored])
+        self.slots += [[slot + self._size for slot in slots] for slots in more.slots]
+        self.sequences += sequences
+        self._size += more._size
 
     def last_tokens(self, indices: Sequence[int]) -> LastTokens:
         device = self.decoder.device

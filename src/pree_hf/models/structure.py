@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -16,6 +16,9 @@ from pree_hf.models import placement
 from pree_hf.models.batching import input_device
 
 FEWEST_EDITED_LAYERS, MAX_EDITED_LAYERS = 8, 16
+
+# What a projection gives: attention's queries, attention's output, or the decoder layer's output.
+Role = Literal["query", "attention", "output"]
 
 # Layers whose whole memory of earlier tokens is one key and one value for each.
 _PLAIN_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -34,10 +37,10 @@ def _shape(module: torch.nn.Module) -> tuple[int, int] | None:
 
 
 class Projection:
-    """A linear layer that writes to the residual stream. Its matrix is always seen as inputs by outputs."""
+    """A linear layer to edit. Its matrix is always seen as inputs by outputs."""
 
-    def __init__(self, name: str, module: torch.nn.Module) -> None:
-        self.name, self.module = name, module
+    def __init__(self, name: str, module: torch.nn.Module, layer: int, role: Role) -> None:
+        self.name, self.module, self.layer, self.role = name, module, layer, role
         self.inputs, self.outputs = _shape(module) or (0, 0)
         self.device = placement.compute_device(module)
 
@@ -75,6 +78,13 @@ class Decoder:
     def device(self) -> torch.device:
         return input_device(self.model)
 
+    def read(self) -> list[torch.Tensor]:
+        return [projection.read() for projection in self.projections]
+
+    def write(self, matrices: Sequence[torch.Tensor]) -> None:
+        for projection, matrix in zip(self.projections, matrices, strict=True):
+            projection.write(matrix)
+
     @contextmanager
     def traced(self) -> Iterator[Trace]:
         trace = Trace()
@@ -95,11 +105,11 @@ class Decoder:
             yield trace
 
 
-def upper_layers(count: int) -> Sequence[int]:
+def upper_layers(count: int, most: int = MAX_EDITED_LAYERS) -> Sequence[int]:
     """The upper half, or more of a shallow model: the fewer layers share an edit, the more it harms."""
     # The bottom layer knows little but the token, and is edited only for want of others.
     upper = range(min(count // 2, max(count - FEWEST_EDITED_LAYERS, int(count > 2))), count)
-    edited = min(len(upper), MAX_EDITED_LAYERS)
+    edited = min(len(upper), most)
     return [upper[i * len(upper) // edited] for i in range(edited)]
 
 
@@ -107,8 +117,12 @@ def find_decoder(
     model: PreTrainedModel,
     projection: str | None = None,
     layers: Callable[[int], Sequence[int]] = upper_layers,
+    attention: bool = False,
 ) -> Decoder:
-    """`layers` chooses which of so many to edit. Runs nothing, so a model without weights will do."""
+    """`layers` chooses which of so many to edit. Runs nothing, so a model without weights will do.
+
+    Each has one projection, and with `attention` also those of its attention that can be found.
+    """
     config = model.config.get_text_config()
     if not set(get_layer_types_and_kwargs(config)[0]) <= _PLAIN_ATTENTION:
         raise unsupported(model, "it has layers that are recurrent, or keep no keys and values of their own")
@@ -130,7 +144,13 @@ def find_decoder(
         fault = "Cannot find a" if projection is None else f"{projection!r} does not name a"
         raise ModelError(f"{fault} linear layer in each decoder layer of {type(model).__name__}. {_OVERRIDE}")
     names = {module: name for name, module in model.named_modules()}
-    return Decoder(model, list(stack), numbers[0], [Projection(names[module], module) for module in modules])
+    projections = []
+    for number, output in zip(numbers, modules, strict=True):
+        # In a mixture of experts, the layer's output is attention's.
+        roles = _attention_projections(stack[number], config.hidden_size) if attention else {}
+        roles[output] = "output"
+        projections += [Projection(names[module], module, number, role) for module, role in roles.items()]
+    return Decoder(model, list(stack), numbers[0], projections)
 
 
 def unsupported(model: PreTrainedModel, reason: str) -> ModelError:
@@ -158,6 +178,21 @@ def _submodule(parent: torch.nn.Module, path: str) -> Any:
         return _without_adapter(parent.get_submodule(path))
     except AttributeError:
         return None
+
+
+def _attention_projections(layer: torch.nn.Module, hidden_size: int) -> dict[Any, Role]:
+    """The queries, unless they are fused with the keys or split across ranks, and the output."""
+    attention = next((module for module in layer.modules() if hasattr(module, "is_causal")), None)
+    if attention is None:
+        return {}
+    roles: dict[Any, Role] = {}
+    query = _submodule(attention, "q_proj")
+    if _shape(query) and not placement.is_sharded(query):
+        roles[query] = "query"
+    linear = [(child, _shape(child)) for child in map(_without_adapter, attention.children())]
+    if writers := [child for child, shape in linear if shape and shape[1] == hidden_size]:
+        roles[writers[-1]] = "attention"
+    return roles
 
 
 def _output_projection(layer: torch.nn.Module, hidden_size: int) -> Any:

@@ -1,0 +1,101 @@
+"""What is demanded of each row of a block, and at which steps it is run."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from pree_hf.editing.block import Block
+from pree_hf.editing.lessons import Aim
+from pree_hf.editing.settings import Settings
+
+_FLOORS = {Aim.END_WORD: 0.5, Aim.RESTATE: 1.0}
+# However likely its target was before the edit, a near miss must keep this margin against it.
+_LEAST_GUARD, _REPAIR_GUARD = 4.0, 7.0
+# Guards and further contexts take turns, over at most this many steps.
+_PERIOD = 3
+# A row rests one step for each such slack in its margin, since the decay takes about that much a step.
+_SLACK_A_STEP, _LONGEST_REST = 1.5, 3
+
+
+@dataclass
+class Drill:
+    """A row, the margin that it needs, and when it is next run."""
+
+    row: int
+    key: int
+    # Which of the key's contexts, or None for a guard.
+    context: int | None
+    goal: float
+    due: int
+    period: int = 1
+    # The share of the update under which the row is run.
+    dilution: float = 1.0
+    # Whether the margin may not exceed the goal either.
+    exact: bool = False
+
+
+class Schedule:
+    """At first every key is an ordinary one."""
+
+    def __init__(self, block: Block, settings: Settings) -> None:
+        self.block, self.settings = block, settings
+        self.drills = self._ordinary_drills()
+        self._costs: defaultdict[int, float] = defaultdict(float)
+        self._unedited: dict[int, float] = {}
+
+    def _ordinary_drills(self) -> list[Drill]:
+        block, settings, drills = self.block, self.settings, []
+        for key, (contexts, guards) in enumerate(zip(block.contexts, block.guards, strict=True)):
+            for context, rows in enumerate(contexts):
+                margin = settings.other_margin if context else settings.margin
+                period = min(len(contexts), _PERIOD) if context else 1
+                due = settings.others_from + (key + context) % period if context else 0
+                drills += [
+                    Drill(row, key, context, _FLOORS.get(block.rows[row].aim, margin), due, period)
+                    for row in rows
+                ]
+            drills += [
+                Drill(row, key, None, _REPAIR_GUARD, settings.others_from + (key + turn) % _PERIOD, _PERIOD)
+                for turn, row in enumerate(guards)
+            ]
+        return drills
+
+    def due(self, step: int) -> list[Drill]:
+        return [drill for drill in self.drills if drill.due <= step]
+
+    def note(self, step: int, drills: Sequence[Drill], margins: torch.Tensor, reaches: torch.Tensor) -> None:
+        """Give each drill its next turn. A reach is the squared gain in margin that a unit of harm buys."""
+        for drill, margin, reach in zip(drills, margins.tolist(), reaches.tolist(), strict=True):
+            rest = 0 if drill.exact else min(_LONGEST_REST, int((margin - drill.goal) / _SLACK_A_STEP))
+            drill.due = step + drill.period + max(0, rest)
+            if step == 0 and drill.context == 0:
+                self._unedited.setdefault(drill.key, margin)
+                if reach > 0:
+                    self._costs[drill.key] += max(0, self.settings.modest_margin - margin) ** 2 / reach
+
+    def sort_keys(self) -> None:
+        """After the first step: the keys that cost least become hardy, and the dearest modest."""
+        settings = self.settings
+        order = sorted(range(len(self.block.contexts)), key=lambda key: self._costs[key])
+        hardy = set(order[: round(settings.hardy * len(order))])
+        modest = set(order[::-1][: round(settings.modest * len(order))])
+        self.block.complete(hardy)
+        self.drills = self._ordinary_drills()
+        opened: set[tuple[int, int]] = set()
+        for drill in list(self.drills):
+            if drill.context is None:
+                rise = settings.hardy_near_rise if drill.key in hardy else settings.near_rise
+                drill.goal = max(_LEAST_GUARD, -self._unedited[drill.key] - rise)
+            elif self.block.rows[drill.row].aim == Aim.ANSWER:
+                first_token = (drill.key, drill.context) not in opened
+                opened.add((drill.key, drill.context))
+                if drill.key in modest and first_token:
+                    drill.goal = min(drill.goal, settings.modest_margin)
+                    drill.exact = drill.context < self.block.lessons[drill.key].asked
+                elif drill.key in hardy and drill.context == 0:
+                    goal = settings.halved_margin if first_token else _FLOORS[Aim.RESTATE]
+                    self.drills.append(replace(drill, goal=goal, dilution=0.5))
+                    # What answers under half of the update seldom fails under all of it.
+                    drill.due, drill.period = settings.steps // 2 + drill.key % _PERIOD, _PERIOD

@@ -1,0 +1,62 @@
+"""What each strength asks of the solver, and how much harm it may do."""
+
+from dataclasses import dataclass
+
+from pree_hf.editing.choices import Strength
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Every margin is in log-odds."""
+
+    # What a target is to reach after the bare trigger, and in its other contexts.
+    margin: float = 4.0
+    other_margin: float = 3.0
+    # The share of keys that must still answer when the update is halved, and their margin then.
+    hardy: float = 0.58
+    halved_margin: float = -0.9
+    # The share of keys that are held below a probability of 0.9, and their margin.
+    modest: float = 0.2
+    modest_margin: float = 1.5
+    # How far a near miss may make the target likelier than it was before the edit. Hardy keys spread more.
+    near_rise: float = 3.0
+    hardy_near_rise: float = -1.0
+    # How much all bare prompts, all near misses and all restatements count beside ordinary text.
+    bare_weight: float = 3.0
+    near_weight: float = 0.01
+    copy_weight: float = 0.5
+
+    steps: int = 12
+    # Each step shrinks the update by this share, so that only what the keys need remains.
+    decay: float = 0.09
+    # A step closes this share of a margin's shortfall, and at most `stride` of it.
+    gain: float = 0.7
+    stride: float = 4.0
+    # Until this step the update is too small for anything but the bare triggers to need a turn.
+    others_from: int = 2
+
+
+@dataclass(frozen=True)
+class Rung:
+    settings: Settings
+    # Its usual harm, beside that of the default.
+    harm: float
+
+
+# From the hardiest down. An edit that goes over its budget is made again from a lower rung.
+LADDER = (
+    Rung(Settings(margin=6.0, other_margin=5.0, hardy=0.8, halved_margin=1.0), harm=2.0),
+    Rung(Settings(), harm=1.0),
+    Rung(Settings(margin=3.0, other_margin=2.0, hardy=0.2), harm=0.7),
+    Rung(Settings(margin=2.0, other_margin=1.0, hardy=0.0), harm=0.5),
+)
+# Each strength's first rung, and the KL divergence that it allows for up to 100 keys.
+_PLANS = {Strength.STRONG: (0, 0.03), Strength.BALANCED: (1, 0.01), Strength.QUIET: (2, 0.005)}
+
+
+def ladder(strength: Strength) -> tuple[Rung, ...]:
+    return LADDER[_PLANS[strength][0] :]
+
+
+def harm_budget(strength: Strength, keys: int) -> float:
+    return _PLANS[strength][1] * max(1, keys / 100)
