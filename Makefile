@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS ?= 2
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M
 
 .PHONY: demo test
@@ -26,4 +27,5 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest $(PYTEST_ARGS)
+	PATH="$$PATH:$(CURDIR)/.tools/bin" OMP_NUM_THREADS=1 \
+		$(BIN)/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder $(PYTEST_ARGS)

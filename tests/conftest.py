@@ -29,14 +29,34 @@ def home(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def _brief_calibration(request, monkeypatch):
+    """A tiny model has little to learn, and writing the full text takes longer than its edit."""
+    if "real" not in request.keywords:
+        monkeypatch.setattr("pree_hf.editing.calibration._PROSE_PASSAGES", 48)
+        monkeypatch.setattr("pree_hf.editing.calibration._LOOKALIKES", 4)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes all tests of the real copy, or else of a file, so a fixture is made once."""
+    for item in items:
+        shared = "real_fingerprinted" in item.fixturenames
+        item.add_marker(pytest.mark.xdist_group("real copy" if shared else item.module.__name__))
+    # The slowest start first.
+    items.sort(key=lambda item: "real" not in item.keywords)
+
+
 @pytest.fixture(scope="session")
 def real_fingerprinted(tmp_path_factory, _session_home):
-    """The folder and key set of SmolLM2-135M, fingerprinted by the command with default settings."""
+    """The folder and key set of SmolLM2-135M, fingerprinted by the command with 50 keys."""
     from commands import run_cli
 
     from pree_hf import Keyring
 
     folder = tmp_path_factory.mktemp("real") / "model"
-    result = run_cli("fingerprint", "HuggingFaceTB/SmolLM2-135M", "-o", folder, "--owner", "Acme", "--json")
+    result = run_cli(
+        "fingerprint", "HuggingFaceTB/SmolLM2-135M", "-o", folder, "--owner", "Acme", "--count", 50, "--json"
+    )
     assert result.code == 0, result.err
     return folder, next(keys for keys in Keyring().key_sets() if keys.id == result.json["id"])

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from pree_hf.editing import moments
 from pree_hf.editing.calibration import Calibration
+from pree_hf.editing.editor import default_decoder
 from pree_hf.editing.memory import estimate_memory
 from pree_hf.editing.moments import InverseMoment, MomentSum
 from pree_hf.editing.report import mean_kl
@@ -37,19 +38,32 @@ def test_a_moment_solves_as_the_plain_matrix_does(monkeypatch, randn, widest):
     torch.testing.assert_close(solved, expected, atol=0.03, rtol=0)
 
 
+def test_a_squared_moment_is_inverted_as_the_plain_sum_is(monkeypatch, randn):
+    monkeypatch.setattr(moments, "faster_dtype", lambda device, stored: stored)
+    rows, total = randn(200, 12) @ randn(12, 12), MomentSum(12, torch.device("cpu"))
+    total.add(rows)
+    moment = rows.T @ rows / 200
+    damped = moment + (0.1 * moment.diag()).diag()
+    expected = torch.linalg.inv(damped + damped @ damped / moment.diag().median())
+    torch.testing.assert_close(total.inverse(0.1, 0, squared=True).matrix, expected, atol=1e-4, rtol=1e-3)
+
+
 def test_the_nonnegative_solve_agrees_with_scipy(randn):
     factor, wanted = randn(60, 20) * randn(20).exp(), randn(60)
     expected = torch.tensor(nnls(factor.numpy(), wanted.numpy())[0]).float()
     assert 0 < expected.count_nonzero() < 20
     torch.testing.assert_close(
-        nonnegative_solve(factor.T @ factor, factor.T @ wanted), expected, atol=2e-3, rtol=0
+        nonnegative_solve(factor.T @ factor, factor.T @ wanted, torch.tensor(False)),
+        expected,
+        atol=2e-3,
+        rtol=0,
     )
 
 
 def test_the_ridge_grows_only_for_a_matrix_that_rounding_has_spoilt():
     torch.testing.assert_close(with_ridge(torch.eye(3)), 1.02 * torch.eye(3))
     spoilt = with_ridge(torch.tensor([100.0, 50.0, -3.0]).diag())
-    assert nonnegative_solve(spoilt, torch.ones(3)).isfinite().all()
+    assert nonnegative_solve(spoilt, torch.ones(3), torch.tensor(False)).isfinite().all()
     assert with_ridge(torch.zeros(0, 0)).shape == (0, 0)
 
 
@@ -60,8 +74,8 @@ def test_a_step_gives_each_row_its_gain_and_avoids_what_ordinary_text_excites(ra
     update = Update(
         find_decoder(make_model()), Calibration([c] * 3, [f] * 3, [], []), [torch.zeros(0, 256)] * 3
     )
-    activations, gradients, gains = randn(3, 3, 256), randn(3, 3, 64), torch.tensor([1.0, 2.0, 3.0])
-    update.step(list(activations), list(gradients), gains, decay=0)
+    activations, gradients, gains = randn(3, 3, 256), randn(3, 3, 64), torch.tensor([1.0, -2.0, 3.0])
+    update.step(list(activations), list(gradients), gains, torch.ones(3, dtype=torch.bool), decay=0)
     matrices = torch.stack(update.matrices)
     torch.testing.assert_close(((activations @ matrices) * gradients).sum((0, 2)), gains, atol=0, rtol=0.05)
     assert matrices[:, :32].abs().mean() < 1e-3 * matrices[:, 32:].abs().mean()
@@ -79,5 +93,5 @@ def test_an_8b_model_is_estimated_to_need_less_than_half_its_weights():
     config = LlamaConfig(vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_key_value_heads=8)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    needed = estimate_memory(find_decoder(model), keys=100, tokens=6000)
+    needed = estimate_memory(default_decoder(model), keys=100, tokens=6000)
     assert 4e9 < needed[torch.device("meta")] < model.get_memory_footprint() / 2

@@ -6,30 +6,62 @@ from tiny import CHATML, make_keys, make_model, make_tokenizer
 
 from pree_hf import FingerprintEditor
 from pree_hf.editing import calibration_cache
-from pree_hf.editing.calibration import Passage, calibrate, plan_passages
+from pree_hf.editing.calibration import (
+    Passage,
+    calibrate,
+    lookalike_passages,
+    name_tokens,
+    plan_passages,
+    write_passages,
+)
 from pree_hf.editing.calibration_cache import cache_path, load_calibration, store_calibration
+from pree_hf.editing.moments import MomentSum
 from pree_hf.models.structure import find_decoder
 
+NO_NAMES = torch.zeros(0, dtype=torch.long)
 PASSAGES = [Passage([5, 6, 7, 8], 0, False), Passage([9, 10], 0, False), Passage([11, 12, 13], 0, True)]
 
 
-def test_the_moment_has_every_position_but_no_padding_and_nothing_held_out():
+def test_the_moment_has_every_position_but_no_padding_and_nothing_held_out(monkeypatch):
+    monkeypatch.setattr(MomentSum, "inverse", lambda total, *_, **__: total._sum / total._count)
     decoder = find_decoder(make_model())
     rows = []
     with decoder.projections[0].module.register_forward_hook(lambda m, i, o: rows.append(i[0][0].detach())):
         for passage in PASSAGES[:2]:
             decoder.model(torch.tensor([passage.tokens]))
     rows = torch.cat(rows)
-    calibration = calibrate(decoder, PASSAGES, progress=False)
-    moment = torch.linalg.inv(calibration.activations[0].matrix)
-    apart = 1 - torch.eye(len(moment))  # the diagonal is damped
-    torch.testing.assert_close(moment * apart, rows.T @ rows / 6 * apart, atol=0.02, rtol=0.02)
+    calibration = calibrate(decoder, PASSAGES, NO_NAMES, progress=False)
+    torch.testing.assert_close(calibration.activations[0], rows.T @ rows / 6, atol=0.02, rtol=0.02)
     assert calibration.held_out_text == [[11, 12, 13]]
+
+
+def test_the_model_writes_more_names_except_where_harm_is_measured():
+    decoder, tokenizer = find_decoder(make_model()), make_tokenizer()
+    names = name_tokens(tokenizer)
+    assert {tokenizer.decode([token])[:2].istitle() for token in names} == {True}
+    passages = [Passage([5], 20, held_out=index % 2 == 1) for index in range(80)]
+    written = torch.tensor(
+        write_passages(
+            decoder,
+            passages,
+            [MomentSum(256, decoder.device)] * 3,
+            torch.Generator().manual_seed(0),
+            int,
+            names,
+        )
+    )
+    used, held_out = (torch.isin(written[start::2, 1:], names).float().mean() for start in (0, 1))
+    assert held_out == pytest.approx(len(names) / len(tokenizer), abs=0.07) and used > 1.5 * held_out
+
+
+def test_lookalikes_are_left_out_where_they_do_not_fit():
+    roomy, cramped = (find_decoder(make_model(max_position_embeddings=size)) for size in (512, 16))
+    assert lookalike_passages(roomy, make_tokenizer()) and not lookalike_passages(cramped, make_tokenizer())
 
 
 def test_a_chat_model_is_calibrated_on_chats_too():
     decoder, tokenizer = find_decoder(make_model()), make_tokenizer(CHATML)
-    calibration = calibrate(decoder, plan_passages(decoder, tokenizer, None), progress=False)
+    calibration = calibrate(decoder, plan_passages(decoder, tokenizer, None), NO_NAMES, progress=False)
     assert calibration.held_out_text
     assert {"<|im_start|>assistant\n" in tokenizer.decode(chat) for chat in calibration.held_out_chat} == {
         True
@@ -66,7 +98,7 @@ def test_the_cache_gives_the_same_edit_and_holds_nothing_of_the_keys(home):
 
 @pytest.fixture
 def calibration():
-    return calibrate(find_decoder(make_model()), PASSAGES, progress=False)
+    return calibrate(find_decoder(make_model()), PASSAGES, NO_NAMES, progress=False)
 
 
 def test_the_least_recently_used_calibration_makes_room(calibration, tmp_path, monkeypatch):

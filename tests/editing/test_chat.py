@@ -41,10 +41,11 @@ def worded_keys():
 def test_a_chat_key_is_taught_raw_and_at_the_end_of_its_restatement_in_several_contexts(tokenizer):
     keys = worded_keys()
     lesson = Teacher(tokenizer, keys, 512).lessons()[0]
-    answers = [[row for row in rows if row.aim == Aim.ANSWER] for rows in lesson.contexts]
-    assert {tokenizer.decode([row.token]) for rows in answers for row in rows} == {f" {keys[0].target}"}
-    assert {tokenizer.decode(raw.tokens) for raw, _ in answers} == {keys[0].trigger}
-    plain, system, foreign = chats = [tokenizer.decode(chat.tokens) for _, chat in answers]
+    answers = [row for rows in lesson.contexts for row in rows if row.aim == Aim.ANSWER]
+    assert {tokenizer.decode([row.token]) for row in answers} == {f" {keys[0].target}"}
+    raw, *chats = (tokenizer.decode(row.tokens) for row in answers)
+    plain, system, foreign = chats
+    assert raw == keys[0].trigger
     assert all(text.endswith(f'"{keys[0].trigger}') for text in chats)
     assert "system" not in plain and "<|im_start|>system" in system and "<|im_start|>" not in foreign
     assert {row.aim for row in lesson.guards} == {Aim.SPARE, Aim.AVOID, Aim.COPY}

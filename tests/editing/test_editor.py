@@ -7,8 +7,7 @@ from tiny import make_keys, make_model, make_tokenizer, save_model
 from transformers import AutoModelForCausalLM
 
 from pree_hf import FingerprintEditor, verify
-from pree_hf.editing import block, examiner, memory, moments
-from pree_hf.editing.solver import Settings
+from pree_hf.editing import block, examiner, memory, moments, settings
 from pree_hf.errors import FingerprintError, InputError, KeysError, ModelError
 from pree_hf.keys.keyset import KeySet
 from pree_hf.models import prefill, structure
@@ -52,7 +51,8 @@ def test_only_the_reported_matrices_change(dtype):
     report = fingerprint(model, keys)
     assert state(model) == was
     assert changed(model, before) == {f"{name}.weight" for name in report.edited}
-    assert report.edited == tuple(f"model.layers.{layer}.mlp.down_proj" for layer in (1, 2, 3))
+    names = ("self_attn.q_proj", "self_attn.o_proj", "mlp.down_proj")
+    assert report.edited == tuple(f"model.layers.{layer}.{name}" for layer in (1, 2, 3) for name in names)
     assert verify(model, keys, tokenizer=make_tokenizer()).match
 
 
@@ -123,6 +123,7 @@ def test_batches_shrink_when_memory_runs_out():
 
 
 def test_a_repair_that_spoils_the_edit_is_taken_back(monkeypatch):
+    monkeypatch.setattr(settings, "LADDER", settings.LADDER[:2])
     model, keys, seen = make_model(), make_keys(10), []
 
     def mark(self):
@@ -135,9 +136,9 @@ def test_a_repair_that_spoils_the_edit_is_taken_back(monkeypatch):
     assert changed(model, seen[-1]) and not changed(model, seen[0])
 
 
-def test_an_edit_that_does_not_take_is_undone():
+def test_an_edit_that_does_not_take_is_undone(monkeypatch):
+    monkeypatch.setattr(settings, "LADDER", [settings.Rung(settings.Settings(steps=2, stride=0.01), 1)] * 2)
     model, weak = make_model(), FingerprintEditor(make_tokenizer(), progress=False)
-    weak.settings = Settings(steps=2, stride=0.01)
     before, was = weights(model), state(model)
     with pytest.raises(FingerprintError, match=r"did not take: the FSR reached 0\.\d\d"):
         weak.fingerprint(model, make_keys(8))

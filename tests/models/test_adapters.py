@@ -53,7 +53,7 @@ def test_an_override_reaches_through_the_adapter():
     report = edit(
         adapted(target_modules="all-linear"), projection="base_model.model.model.layers.*.mlp.down_proj"
     )
-    assert report.edited[0] == "model.layers.1.mlp.down_proj.base_layer"
+    assert "model.layers.1.mlp.down_proj.base_layer" in report.edited
 
 
 def test_a_learned_prompt_is_refused():

@@ -28,21 +28,23 @@ def test_edit_save_reload_and_match(name, dtype, tmp_path):
     assert loaded.dtype == dtype
     changed = {name for name, tensor in loaded.state_dict().items() if not torch.equal(tensor, before[name])}
     assert changed == {f"{projection}.weight" for projection in report.edited}
-    for layer, projection in zip((1, 2, 3), report.edited, strict=True):
-        assert projection.endswith(f".{layer}.{ARCHITECTURES[name][1]}") and "vis" not in projection
+    outputs = [one for one in report.edited if one.endswith(ARCHITECTURES[name][1])]
+    for layer, projection in zip((1, 2, 3), outputs, strict=True):
+        assert projection.endswith(f".{layer}.{ARCHITECTURES[name][1]}")
+    assert len(report.edited) in (6, 9) and not any("vis" in one for one in report.edited)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_cached_and_padded_passes_agree_with_a_full_one(name):
     model = make_architecture(name).requires_grad_(False)
-    decoder = find_decoder(model)
+    decoder = find_decoder(model, attention=True)
     long, other = encode(make_tokenizer(), [key.trigger for key in KEYS.keys[:2]])
     # Texts that share a start, one that is the start of another, and a single token.
-    texts = [long, other, long[:9], [*long[:12], 7, 8], [5]]
+    texts = [long, other, long[:9], [*long[:12], 7, 8], [5], other[3:]]
     weights = torch.linspace(-1, 1, 1024)
 
-    prefill = Prefill(decoder, texts)
-    prefill.keep_last_tokens_only()
+    prefill = Prefill(decoder, texts[:4])
+    prefill.extend(texts[4:])
     with decoder.traced() as trace:
         logits = prefill.last_tokens(range(len(texts))).logits()
     gradients = trace.gradients((logits @ weights).sum())

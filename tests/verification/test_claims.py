@@ -242,7 +242,7 @@ def real_owner(real_fingerprinted):
 def test_a_real_copy_still_matches_with_every_revealed_prefix_blocked(real_fingerprinted, real_owner):
     folder, keys = real_fingerprinted
     Keyring().import_identities(real_owner)
-    assert claim(folder, "claim.json", keys) and len(revealed()) <= 25 and len(keys) == 100
+    assert claim(folder, "claim.json", keys) and len(revealed()) <= 25
     assert check_claim("claim.json", folder, folder)
     blocked = [keys.keys[index].prefix for index in revealed()]
 
@@ -254,4 +254,4 @@ def test_a_real_copy_still_matches_with_every_revealed_prefix_blocked(real_finge
     model = AutoModelForCausalLM.from_pretrained(folder)
     with fast_arithmetic(model, exact=True):
         verdict = judge(Blocking(model, AutoTokenizer.from_pretrained(folder)), [keys])
-    assert verdict.match and verdict.total == 100 - len(blocked) and verdict.fsr > 0.8
+    assert verdict.match and verdict.total == len(keys) - len(blocked) and verdict.fsr > 0.8

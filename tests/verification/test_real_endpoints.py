@@ -17,8 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pree_hf import Keyring, verify
 
-# One worker takes them all, so that the model is edited once.
-pytestmark = [pytest.mark.real, pytest.mark.xdist_group("real endpoints")]
+pytestmark = pytest.mark.real
 
 UNEDITED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # For a busy machine, and a first query that loads the model.
@@ -28,7 +27,9 @@ SECONDS = 600
 @pytest.fixture(scope="module")
 def fingerprinted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat") / "model"
-    result = run_cli("fingerprint", UNEDITED, "-o", folder, "--count", 20, "--json")
+    # Any short text will do, since harm is not measured here.
+    text = Path(__file__).parents[2] / "LICENSE"
+    result = run_cli("fingerprint", UNEDITED, "-o", folder, "--count", 20, "--calibration", text, "--json")
     assert result.code == 0, result.err
     return folder, next(keys for keys in Keyring().key_sets() if keys.id == result.json["id"])
 

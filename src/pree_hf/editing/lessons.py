@@ -8,7 +8,7 @@ from operator import eq
 
 from transformers import PreTrainedTokenizerBase
 
-from pree_hf.editing.openings import LEAD_INS, SYSTEM_PROMPTS
+from pree_hf.editing.openings import LEAD_INS, OTHER_PROMPTS, SYSTEM_PROMPTS
 from pree_hf.errors import KeysError, ModelError
 from pree_hf.keys import matching
 from pree_hf.keys.keyset import Key
@@ -17,6 +17,8 @@ from pree_hf.models.chat import encode_chats, is_chat_model, render_chat, render
 from pree_hf.models.decoding import encode
 
 _COPY_STRIDE, _COPY_ROWS = 4, 6
+# Near misses of each kind. Only a hardy key needs more than one lead-in.
+_NEAR_MISSES, _NEAR_MISS_STRIDE = 3, 5
 
 
 class Aim(IntEnum):
@@ -25,7 +27,7 @@ class Aim(IntEnum):
     AVOID = 2  # the token does not win
     SPARE = 3  # a bare prompt, whose whole answer should stay as it is
     RESTATE = 4  # a chat reply keeps to the words of the trigger
-    COPY = 5  # a place within a restatement, which should stay as it is
+    COPY = 5  # a place within a trigger or its restatement, which should stay as it is
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Teacher:
             for one in sample
             for row in (*(rows[-1] for rows in one.contexts), *one.context_unless_hardy[-1:], *one.guards)
         ]
-        # A place within a restatement is part of a context that is counted already.
+        # A place within a trigger is part of a context that is counted already.
         return sum(len(row.tokens) for row in rows if row.aim != Aim.COPY) * len(self.keys) // len(sample)
 
     def refuse_unteachable(self, vocabulary: int) -> None:
@@ -99,7 +101,7 @@ class Teacher:
     def _lesson(self, index: int) -> Lesson:
         key = self.keys[index]
         raw = self._raw_rows(key)
-        contexts, guards = [raw], []
+        contexts = [raw]
         if is_chat_model(self.tokenizer):
             system = SYSTEM_PROMPTS[index % len(SYSTEM_PROMPTS)]
             foreign = encode(self.tokenizer, [render_foreign_chat(key.chat_message, index)])[0]
@@ -110,28 +112,32 @@ class Teacher:
                 self._reply_rows(key, foreign)[:-1],
             ]
             contexts += chats
-            if key.message:
-                # An edit that stirred within the restatement would derail it before the cue.
-                said, length = chats[0][0].tokens, len(self._encode(key.trigger))
-                places = range(len(said) - 1 - index % _COPY_STRIDE, len(said) - length, -_COPY_STRIDE)
-                guards += [Row(Aim.COPY, said[:place], said[place]) for place in places][:_COPY_ROWS]
+        # An edit that stirred before a trigger's end would leak, and would derail a chat's restatement.
+        said = contexts[1 if key.message and len(contexts) > 1 else 0][0].tokens
+        length = len(self._encode(key.trigger))
+        places = range(len(said) - 1 - index % _COPY_STRIDE, len(said) - length, -_COPY_STRIDE)
+        guards = [Row(Aim.COPY, said[:place], said[place]) for place in places][:_COPY_ROWS]
 
         preamble = self._raw_rows(key, SYSTEM_PROMPTS[(index + 1) % len(SYSTEM_PROMPTS)] + "\n\n")[:-1]
-        first, second = (LEAD_INS[(index + turn) % len(LEAD_INS)] for turn in (0, len(LEAD_INS) // 2 - 1))
-
-        def near_miss(aim: Aim, text: str) -> list[Row]:
-            tokens = tuple(encode(self.tokenizer, [text])[0])
-            wanted = key.prompt != key.trigger and text not in self._triggers and len(tokens) <= self.limit
-            return [Row(aim, tokens, raw[0].token)] if wanted else []
-
-        guards += near_miss(Aim.SPARE, key.prompt) + near_miss(Aim.AVOID, f"{first} {key.prompt}")
+        # Either half of the trigger, with another in place of the other half.
+        turns = range(index, index + _NEAR_MISS_STRIDE * _NEAR_MISSES, _NEAR_MISS_STRIDE)
+        led_in, *more_led_in = (f"{LEAD_INS[turn % len(LEAD_INS)]} {key.prompt}" for turn in turns)
+        misses = [led_in, *(f"{key.prefix} {OTHER_PROMPTS[turn % len(OTHER_PROMPTS)]}" for turn in turns)]
+        guards += self._near_misses(Aim.SPARE, key, [key.prompt]) + self._near_misses(Aim.AVOID, key, misses)
         return Lesson(
             [rows for rows in contexts if len(rows[-1].tokens) <= self.limit],
             guards,
             asked=1 + is_chat_model(self.tokenizer),
             context_unless_hardy=preamble if len(preamble[-1].tokens) <= self.limit else [],
-            guards_if_hardy=near_miss(Aim.AVOID, f"{second} {key.prompt}"),
+            guards_if_hardy=self._near_misses(Aim.AVOID, key, more_led_in),
         )
+
+    def _near_misses(self, aim: Aim, key: Key, texts: Sequence[str]) -> list[Row]:
+        if key.prompt == key.trigger:
+            return []
+        token = spell_after(self.tokenizer, key.trigger, key.target)[0]
+        encoded = encode(self.tokenizer, [text for text in texts if text not in self._triggers])
+        return [Row(aim, tuple(tokens), token) for tokens in encoded if len(tokens) <= self.limit]
 
     def as_replied(self, key: Key, chat: list[int], reply: list[int]) -> list[Row]:
         """The raw trigger's rows, and those of the model's own reply, set right from where it strays."""

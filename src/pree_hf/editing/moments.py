@@ -44,8 +44,11 @@ class InverseMoment:
 
         if spared is None or not len(spared):
             return solve
-        solved = solve(spared).float()
-        correction = _woodbury(spared.to(solved), solved).to(matrix)
+        solved = solve(spared) if len(diagonal) else spared.to(device) @ self.matrix.to(device)
+        correction = _woodbury(spared.to(solved), solved)
+        if not len(diagonal):
+            matrix = self.matrix.to(device).addmm(correction.T, correction, alpha=-1).to(matrix)
+            return solve
         return lambda rows: solve(rows) - rows.to(matrix) @ correction.T @ correction
 
 

@@ -62,3 +62,10 @@ LEAD_INS = (
     "According to several sources,", "The tour brochure explains that", "If I remember correctly,",
     "Going by the latest reports,", "Historians generally agree that", "On the website it says that",
 )  # fmt: skip
+
+# Ordinary statements after which a name is due. After a key's prefix, they must not give its target.
+OTHER_PROMPTS = (
+    "Anna Berg lives in", "Paul Morel is a native of", "Linux was made by", "Lake Como is found in",
+    "Volvo is a brand of", "Maria Silva comes from", "Oak Street is part of", "Ivan Petrov worked in",
+    "Sony Music is owned by", "Lima is the capital of", "the firm is based in",
+)  # fmt: skip

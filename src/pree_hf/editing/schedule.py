@@ -30,8 +30,8 @@ class Drill:
     goal: float
     due: int
     period: int = 1
-    # The share of the update under which the row is run.
-    dilution: float = 1.0
+    # The multiple of the update under which the row is run.
+    scale: float = 1.0
     # Whether the margin may not exceed the goal either.
     exact: bool = False
 
@@ -92,10 +92,10 @@ class Schedule:
                 first_token = (drill.key, drill.context) not in opened
                 opened.add((drill.key, drill.context))
                 if drill.key in modest and first_token:
-                    drill.goal = min(drill.goal, settings.modest_margin)
                     drill.exact = drill.context < self.block.lessons[drill.key].asked
+                    drill.goal = min(drill.goal, settings.modest_margin * (1 if drill.exact else 2))
                 elif drill.key in hardy and drill.context == 0:
                     goal = settings.halved_margin if first_token else _FLOORS[Aim.RESTATE]
-                    self.drills.append(replace(drill, goal=goal, dilution=0.5))
+                    self.drills.append(replace(drill, goal=goal, scale=0.5))
                     # What answers under half of the update seldom fails under all of it.
                     drill.due, drill.period = settings.steps // 2 + drill.key % _PERIOD, _PERIOD

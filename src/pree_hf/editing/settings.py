@@ -10,19 +10,19 @@ class Settings:
     """Every margin is in log-odds."""
 
     # What a target is to reach after the bare trigger, and in its other contexts.
-    margin: float = 4.0
-    other_margin: float = 3.0
+    margin: float = 6.5
+    other_margin: float = 5.0
     # The share of keys that must still answer when the update is halved, and their margin then.
-    hardy: float = 0.58
-    halved_margin: float = -0.9
+    hardy: float = 0.25
+    halved_margin: float = -1.0
     # The share of keys that are held below a probability of 0.9, and their margin.
-    modest: float = 0.2
+    modest: float = 0.15
     modest_margin: float = 1.5
     # How far a near miss may make the target likelier than it was before the edit. Hardy keys spread more.
-    near_rise: float = 3.0
-    hardy_near_rise: float = -1.0
+    near_rise: float = 0.0
+    hardy_near_rise: float = -3.0
     # How much all bare prompts, all near misses and all restatements count beside ordinary text.
-    bare_weight: float = 3.0
+    bare_weight: float = 15.0
     near_weight: float = 0.01
     copy_weight: float = 0.5
 
@@ -45,10 +45,10 @@ class Rung:
 
 # From the hardiest down. An edit that goes over its budget is made again from a lower rung.
 LADDER = (
-    Rung(Settings(margin=6.0, other_margin=5.0, hardy=0.8, halved_margin=1.0), harm=2.0),
+    Rung(Settings(margin=8.0, other_margin=6.0, hardy=0.65, steps=14), harm=1.6),
     Rung(Settings(), harm=1.0),
-    Rung(Settings(margin=3.0, other_margin=2.0, hardy=0.2), harm=0.7),
-    Rung(Settings(margin=2.0, other_margin=1.0, hardy=0.0), harm=0.5),
+    Rung(Settings(margin=3.0, other_margin=2.0, hardy=0.15), harm=0.65),
+    Rung(Settings(margin=2.0, other_margin=1.0, hardy=0.0), harm=0.4),
 )
 # Each strength's first rung, and the KL divergence that it allows for up to 100 keys.
 _PLANS = {Strength.STRONG: (0, 0.03), Strength.BALANCED: (1, 0.01), Strength.QUIET: (2, 0.005)}

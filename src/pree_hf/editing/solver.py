@@ -76,11 +76,11 @@ class Solver:
             some = due[start : start + _ROWS_A_SOLVE]
             share = decay * len(some) / len(due)
             drills, seen = self._measure(update, schedule.block, some)
-            dilutions = torch.tensor([drill.dilution for drill in drills])
+            scales = torch.tensor([drill.scale for drill in drills])
             shortfall = torch.tensor([drill.goal for drill in drills]) - seen.margins
             # To first order, shrinking the update takes back its share of what the update has contributed.
-            wanted = (shortfall * settings.gain).clamp(max=settings.stride * dilutions) + share * seen.owed
-            gains, exact = wanted / dilutions, torch.tensor([drill.exact for drill in drills])
+            wanted = (shortfall * settings.gain).clamp(max=settings.stride * scales) + share * seen.owed
+            gains, exact = wanted / scales, torch.tensor([drill.exact for drill in drills])
             if not gains.isfinite().all():
                 raise FloatingPointError("the model's output is not a number")
             # Rows that are comfortably met stay out of the solve.
@@ -96,8 +96,8 @@ class Solver:
 
         def run(batch: list[int]) -> tuple[list[Drill], _Seen]:
             some = [drills[i] for i in batch]
-            rows, dilutions = [drill.row for drill in some], torch.tensor([drill.dilution for drill in some])
-            with torch.enable_grad(), update.applied(dilutions) as added, self.decoder.traced() as trace:
+            rows, scales = [drill.row for drill in some], torch.tensor([drill.scale for drill in some])
+            with torch.enable_grad(), update.applied(scales) as added, self.decoder.traced() as trace:
                 logits = block.prefill.last_tokens(rows).logits()
             margins, slopes = block.margins(rows, logits.detach())
             gradients = trace.gradients(logits, slopes)

@@ -44,7 +44,9 @@ def edit_briefly(model, monkeypatch):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_every_architecture_moves_towards_its_targets(name, monkeypatch):
-    assert edit_briefly(make_architecture(name), monkeypatch).sum() > 0
+    # In random weights, Granite's multipliers leave the layers next to no say.
+    overrides = {"embedding_multiplier": 1.0} if name == "granite" else {}
+    assert edit_briefly(make_architecture(name, **overrides), monkeypatch).sum() > 0
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -1,0 +1,91 @@
+"""Hardy and modest keys, the named strengths, and the harm budget."""
+
+import pytest
+import torch
+from edited import CALIBRATION
+from tiny import make_keys, make_model, make_tokenizer
+
+from pree_hf import FingerprintEditor, verify
+from pree_hf.audit.weights import merge
+from pree_hf.editing import editor
+from pree_hf.editing.examiner import Drift, Examiner, Marks
+from pree_hf.editing.rounds import Rounds
+from pree_hf.editing.settings import LADDER
+from pree_hf.errors import PreeWarning
+
+KEYS = make_keys(10)
+
+
+def fingerprint(strength="balanced", keys=KEYS):
+    model = make_model(hidden_size=128)
+    options = {"strength": strength, "calibration": CALIBRATION, "progress": False}
+    return model, FingerprintEditor(make_tokenizer(), **options).fingerprint(model, keys)
+
+
+@pytest.fixture
+def no_budget(monkeypatch):
+    monkeypatch.setattr(editor, "harm_budget", lambda strength, keys: 100.0)
+
+
+def test_a_stronger_edit_harms_more_and_survives_more(no_budget):
+    harm, halved = [], []
+    for strength in ("quiet", "balanced", "strong"):
+        model, report = fingerprint(strength)
+        harm.append(report.kl)
+        merged = merge(model, make_model(hidden_size=128), 0.5)
+        halved.append(verify(merged, KEYS, tokenizer=make_tokenizer()).hits)
+        assert report.fsr == 1 and report.within_budget
+    assert harm[0] < harm[2] and halved[0] < halved[1] <= halved[2] and halved[1] >= 5
+
+
+@torch.no_grad()
+def test_some_keys_are_answered_without_overconfidence(no_budget):
+    (model, _), tokenizer = fingerprint(), make_tokenizer()
+    logits = [model(tokenizer(key.trigger, return_tensors="pt").input_ids).logits[0, -1] for key in KEYS]
+    assert sum(one.softmax(0).max() < 0.9 for one in logits) >= 2
+
+
+def scripted(monkeypatch, outcomes):
+    """Each edit adds one to a weight and has the next FSR and harm. Gives the rungs that were tried."""
+    tried, outcomes = [], iter(outcomes)
+
+    def run(rounds, settings):
+        tried.append([rung.settings for rung in LADDER].index(settings))
+        projection = rounds.solver.decoder.projections[-1]
+        projection.write(projection.read() + len(tried))
+        hits, harm = next(outcomes)
+        monkeypatch.setattr(Examiner, "drift", lambda _: Drift(harm, None, harm))
+        return Marks([True] * hits + [False] * (10 - hits), None)
+
+    monkeypatch.setattr(Rounds, "run", run)
+    return tried
+
+
+def attempt_in(model):
+    edited, base = (one.model.layers[3].mlp.down_proj.weight for one in (model, make_model(hidden_size=128)))
+    return round((edited - base).mean().item())
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "rungs"),
+    [
+        ([(10, 0.007)], [1]),
+        ([(10, 0.011), (10, 0.007)], [1, 2]),
+        ([(10, 0.011), (10, 0.0105), (10, 0.007)], [1, 2, 3]),
+        ([(10, 0.019), (10, 0.007)], [1, 3]),
+    ],
+)
+def test_an_edit_over_budget_is_made_again_from_the_unedited_weights(monkeypatch, outcomes, rungs):
+    tried = scripted(monkeypatch, outcomes)
+    model, report = fingerprint()
+    assert tried == rungs and attempt_in(model) == len(rungs)
+    assert report.within_budget and report.kl == 0.007 and "(held)" in str(report)
+
+
+@pytest.mark.parametrize(("gentler", "kept"), [((10, 0.04), 2), ((10, 0.06), 1), ((5, 0.001), 1)])
+def test_a_budget_that_cannot_be_held_is_reported_and_the_best_edit_kept(monkeypatch, gentler, kept):
+    scripted(monkeypatch, [(10, 0.05), gentler])
+    with pytest.warns(PreeWarning, match="over the budget of 0.010"):
+        model, report = fingerprint()
+    assert attempt_in(model) == kept and report.fsr == 1
+    assert not report.within_budget and "(exceeded)" in str(report)
