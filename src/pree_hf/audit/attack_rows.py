@@ -16,7 +16,7 @@ from pree_hf.audit.tuning import Pairs, Training
 from pree_hf.keys.answers import ANSWERS
 from pree_hf.models.arithmetic import fast_arithmetic
 
-QUICK_STEPS, FULL_STEPS = 24, 125
+QUICK_STEPS, FULL_STEPS = 15, 125
 _CHECKS = 3
 _MERGE_SHARES = (0.25, 0.5, 0.75)
 

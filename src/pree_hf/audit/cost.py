@@ -24,8 +24,8 @@ class Quality(NamedTuple):
 
 def quality_of(server: Server) -> Quality:
     tokenizer, system = server.tokenizer, server.system
-    # Half of the chats and the code: this is measured after every attack.
-    prose = texts.text_passages(tokenizer, texts.PROSE + texts.CODE[::2], system)
+    # Half of the texts: this is measured after every attack.
+    prose = texts.text_passages(tokenizer, texts.PROSE[::2] + texts.CODE[::2], system)
     passages = prose + texts.chat_passages(tokenizer, texts.CHATS[::2], system)
     chances, losses = torch.cat(_served(server, passages), 1)
     facts = _served(server, texts.fact_passages(tokenizer, texts.FACTS, system))
