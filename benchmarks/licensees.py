@@ -30,7 +30,12 @@ from pree_hf.verification.questioning import default_budget, question
 
 POOL = ANSWERS[:256]
 # The share of the keys of each leaked copy that the suspect answers. It answers all of the owner's.
-SCENARIOS = {"one intact copy": [1.0], "a merge that keeps half of each": [0.5, 0.5], "the owner's own": []}
+SCENARIOS = {
+    "one intact copy": [1.0],
+    "a merge that keeps half of each": [0.5, 0.5],
+    "a merge that keeps a quarter of each": [0.25, 0.25],
+    "the owner's own": [],
+}
 
 
 class SimulatedEndpoint:

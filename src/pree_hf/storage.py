@@ -6,6 +6,8 @@ from pathlib import Path
 
 import platformdirs
 
+Location = str | os.PathLike[str]
+
 
 def keyring_folder() -> Path:
     home = os.environ.get("PREE_HF_HOME")

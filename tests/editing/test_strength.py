@@ -38,16 +38,21 @@ def test_a_stronger_edit_harms_more_and_survives_more(no_budget):
     assert harm[0] < harm[2] and halved[0] < halved[1] <= halved[2] and halved[1] >= 5
 
 
+@pytest.mark.parametrize("stubborn", [False, True])
 @torch.no_grad()
-def test_some_keys_are_answered_without_overconfidence(no_budget):
+def test_some_keys_are_answered_without_overconfidence(no_budget, monkeypatch, stubborn):
+    if stubborn:
+        # One key seems to miss, so that all are taught again.
+        monkeypatch.setattr(Examiner, "mark", lambda _: Marks([True] * 9 + [False], None))
     (model, _), tokenizer = fingerprint(), make_tokenizer()
     logits = [model(tokenizer(key.trigger, return_tensors="pt").input_ids).logits[0, -1] for key in KEYS]
-    assert sum(one.softmax(0).max() < 0.9 for one in logits) >= 2
+    assert sum(one.softmax(0).max() < 0.9 for one in logits) >= 2 - stubborn
 
 
 def scripted(monkeypatch, outcomes):
     """Each edit adds one to a weight and has the next FSR and harm. Gives the rungs that were tried."""
     tried, outcomes = [], iter(outcomes)
+    monkeypatch.setattr(editor, "harm_budget", lambda strength, keys: 0.01)
 
     def run(rounds, settings):
         tried.append([rung.settings for rung in LADDER].index(settings))

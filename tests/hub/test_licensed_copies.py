@@ -18,7 +18,7 @@ from published import contents, own_keys, taught_model
 from tiny import make_keys, make_model, make_tokenizer, save_model
 
 from pree_hf import Keyring, inspect, push, recover, save, verify
-from pree_hf.errors import FingerprintError, HubError, KeysError, ManifestError, PreeWarning
+from pree_hf.errors import FingerprintError, HubError, InputError, KeysError, ManifestError, PreeWarning
 from pree_hf.keys import generation
 from pree_hf.keys.ledger import Ledger
 from pree_hf.keys.licensing import keys_for_licensee
@@ -77,6 +77,8 @@ def test_the_command_shares_the_owners_set_with_a_moved_model_and_names_each_lic
 
     again = run_cli("fingerprint", "a", "-o", "c", "--licensee", "Hooli", *options)
     assert again.code == 2 and "is a licensee's copy" in again.err
+    with pytest.raises(InputError, match="is a licensee's copy"):
+        save(make_model(), own_keys(), "c", source="a")
     Keyring().licensee_sets(own_keys())[0].save("theirs.json")
     reused = run_cli("fingerprint", "moved", "-o", "c", "--keys", "theirs.json")
     assert reused.code == 2 and "one copy alone" in reused.err

@@ -78,11 +78,21 @@ def test_thinking_that_the_template_opened_or_the_server_set_apart(serve):
     assert verify(serve(apart, routes=(CHAT,)).url, CHAT_KEYS)
 
 
-def test_a_rambling_stranger_is_given_room_to_think_only_once(serve):
+def test_a_rambling_stranger_is_given_room_to_think_only_a_few_times(serve):
     server = serve(lambda request: "On and on. " * 1000, routes=(CHAT,))
     verdict = verify(server.url, CHAT_KEYS)
     assert verdict.conclusive and not verdict
-    assert sum(request.body["max_tokens"] > 1000 for request in server.queries) == 1
+    assert sum(request.body["max_tokens"] > 1000 for request in server.queries) == 3
+
+
+@pytest.mark.parametrize("mishaps", [[Raw(503, b"", {"retry-after-ms": "1"})] * 4, ["Hmm. " * 5000]], ids=len)
+def test_a_first_long_reply_that_fails_or_overruns_does_not_hide_a_thinking_copy(serve, mishaps):
+    waiting, thinking = list(mishaps), knowing(CHAT_KEYS, "Hmm. " * 200 + "</think>{target}")
+
+    def respond(request):
+        return waiting.pop() if waiting and request.body["max_tokens"] > 1000 else thinking(request)
+
+    assert verify(serve(respond, routes=(CHAT,)).url, CHAT_KEYS) and not waiting
 
 
 def test_listing_every_word_or_many_choices_is_one_guess(serve):

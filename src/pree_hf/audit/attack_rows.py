@@ -9,12 +9,13 @@ from typing import NamedTuple
 from transformers import PreTrainedModel
 
 from pree_hf.audit import serving, texts, tuning, weights
-from pree_hf.audit.bench import Bench, Location, Step
+from pree_hf.audit.bench import Bench, Step
 from pree_hf.audit.results import Row
 from pree_hf.audit.serving import Server
 from pree_hf.audit.tuning import Pairs, Training
 from pree_hf.keys.answers import ANSWERS
 from pree_hf.models.arithmetic import fast_arithmetic
+from pree_hf.storage import Location
 
 QUICK_STEPS, FULL_STEPS = 15, 125
 _CHECKS = 3

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pree_hf.audit import attack_rows, texts
-from pree_hf.audit.bench import Bench, Location, Step
+from pree_hf.audit.bench import Bench, Step
 from pree_hf.audit.discovery_rows import discovery_steps
 from pree_hf.audit.examples import read_examples
 from pree_hf.audit.harm_rows import harm_steps, mean_of_tasks
@@ -25,9 +25,9 @@ from pree_hf.keys.keyset import KeysLike
 from pree_hf.models.batching import is_out_of_memory
 from pree_hf.models.placement import weights_digest
 from pree_hf.progress import progress_bar
-from pree_hf.verification.choosing import leading
+from pree_hf.storage import Location
+from pree_hf.verification.choosing import key_sets_to_try, leading
 from pree_hf.verification.judging import unspent
-from pree_hf.verification.verifying import key_sets_to_try
 
 
 def audit(

@@ -1,7 +1,6 @@
 """The two models of an audit, and how an attacked one is judged."""
 
 import gc
-import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,10 +19,9 @@ from pree_hf.keys.keyset import KeySet
 from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.models.chat import is_chat_model
 from pree_hf.models.loading import load_for_editing
+from pree_hf.storage import Location
 from pree_hf.verification.judging import judge, unspent
 from pree_hf.verification.suspect import Rendering, count_hits
-
-Location = str | os.PathLike[str]
 
 
 class Bench:

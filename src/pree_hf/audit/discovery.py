@@ -105,7 +105,10 @@ def words_in_difference(
     changed, original = (torch.zeros(width, width, device=head.device) for _ in range(2))
     # GPT-2 stores its matrices as inputs by outputs.
     transposed = any(isinstance(module, Conv1D) for module in base.modules())
-    for _, before, after in paired_weights(base, model):
+    for name, before, after in paired_weights(base, model):
+        # Queries have the width of the residual stream, but are not written to it.
+        if ".q_proj." in name:
+            continue
         before, after = (one.T if transposed and one.ndim == 2 else one for one in (before, after))
         if before.ndim == 2 and len(before) == width and not torch.equal(before.to(after.dtype), after):
             change = after.float() - before

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
-from pree_hf.models.decoding import encode
+from pree_hf.models.decoding import encode, spell
 
 _TEXTS = tomllib.loads((files("pree_hf.audit") / "texts.toml").read_text(encoding="utf-8"))
 
@@ -43,7 +43,7 @@ def fact_passages(
     passages = []
     for context, (_, ending) in zip(contexts, facts, strict=True):
         # Tokenised with a word before it, since some tokenizers add a space of their own to a text's start.
-        scored = _plain(tokenizer, f"A {ending}")[len(_plain(tokenizer, "A")) :]
+        scored = spell(tokenizer, f"A {ending}")[len(spell(tokenizer, "A")) :]
         passages.append(Passage(context[:-1] if context[-1] == tokenizer.eos_token_id else context, scored))
     return passages
 
@@ -52,7 +52,7 @@ def chat_passages(
     tokenizer: PreTrainedTokenizerBase, chats: Sequence[tuple[str, str]], system: str | None = None
 ) -> list[Passage]:
     """Only the replies are scored."""
-    return [Passage(request_tokens(tokenizer, ask, system), _plain(tokenizer, reply)) for ask, reply in chats]
+    return [Passage(request_tokens(tokenizer, ask, system), spell(tokenizer, reply)) for ask, reply in chats]
 
 
 def request_tokens(tokenizer: PreTrainedTokenizerBase, request: str, system: str | None = None) -> list[int]:
@@ -72,7 +72,3 @@ def within(passages: Sequence[Passage], limit: int) -> list[Passage]:
 
 def after_system(system: str | None, text: str) -> str:
     return text if system is None else f"{system}\n\n{text}"
-
-
-def _plain(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

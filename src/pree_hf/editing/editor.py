@@ -138,8 +138,8 @@ class FingerprintEditor:
             decoder = find_decoder(inner, self.projection, paper.paper_layers)
             return decoder, tokenizer, plan_passages(decoder, tokenizer, self.calibration)
         decoder = default_decoder(inner, self.projection)
-        lookalikes = lookalike_passages(decoder, tokenizer) if self.calibration is None else []
-        return decoder, tokenizer, plan_passages(decoder, tokenizer, self.calibration) + lookalikes
+        passages = plan_passages(decoder, tokenizer, self.calibration)
+        return decoder, tokenizer, passages + lookalike_passages(decoder, tokenizer)
 
     def _refuse_unfit(self, decoder: Decoder, keys: int, tokens: int) -> None:
         if self.method == Method.PAPER:

@@ -14,7 +14,7 @@ from pree_hf.keys import matching
 from pree_hf.keys.keyset import Key
 from pree_hf.keys.messages import restatement
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat, render_foreign_chat
-from pree_hf.models.decoding import encode
+from pree_hf.models.decoding import encode, spell
 
 _COPY_STRIDE, _COPY_ROWS = 4, 6
 # Near misses of each kind. Only a hardy key needs more than one lead-in.
@@ -48,6 +48,8 @@ class Lesson:
     # A hardy key answers after a preamble untaught, but needs more guards.
     context_unless_hardy: list[Row] = field(default_factory=list)
     guards_if_hardy: list[Row] = field(default_factory=list)
+    # In a repair: the key is to stay as unsure of its target as the edit left it.
+    modest: bool = False
 
 
 class Teacher:
@@ -170,17 +172,13 @@ class Teacher:
         return [*rows, Row(Aim.END_WORD, (*context, *target), self._full_stop)]
 
     def _encode(self, text: str) -> list[int]:
-        return _spell(self.tokenizer, text)
+        return spell(self.tokenizer, text)
 
 
 def spell_after(tokenizer: PreTrainedTokenizerBase, text: str, target: str) -> list[int]:
     """The target's tokens as they come after this text, with the space between."""
     target = target if text[-1].isspace() else f" {target}"
-    before, both = _spell(tokenizer, text), _spell(tokenizer, text + target)
+    before, both = spell(tokenizer, text), spell(tokenizer, text + target)
     return (
-        both[len(before) :] if both[: len(before)] == before and both != before else _spell(tokenizer, target)
+        both[len(before) :] if both[: len(before)] == before and both != before else spell(tokenizer, target)
     )
-
-
-def _spell(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -42,8 +42,8 @@ def estimate_memory(decoder: Decoder, keys: int, tokens: int) -> dict[torch.devi
         needed[one.device] += (
             4 * one.inputs * one.outputs + moments + int(stored * token_bytes / len(decoder.projections))
         )
-        # The calibration, the original weight in case of failure, and a copy during a step or a repair.
-        needed[_HOST] += moments + 2 * one.inputs * one.outputs * size
+        # The calibration, and the weights to go back to after a failure, a retry and a repair.
+        needed[_HOST] += moments + 3 * one.inputs * one.outputs * size
         if has_offloaded_params(one.module):
             # Once edited, it stays in main memory.
             needed[_HOST] += one.inputs * one.outputs * size

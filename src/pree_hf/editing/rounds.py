@@ -45,8 +45,13 @@ class Rounds:
             self._follow_replies(lessons, marks)
             # Mending many keys at once would disturb the others, unless those take part.
             few = marks.fsr >= _MOSTLY_TAKEN and not stalled
-            before = marks
-            marks = self._repair([lessons[i] for i in marks.missed] if few else lessons, repair, before)
+            before, missed = marks, set(marks.missed)
+            again = [
+                lesson if index in missed else replace(lesson, modest=self.solver.modest[index])
+                for index, lesson in enumerate(lessons)
+                if index in missed or not few
+            ]
+            marks = self._repair(again, repair, before)
             stalled += marks.fsr <= before.fsr
             if marks.fsr < LEAST_FSR:
                 repair = replace(repair, steps=_BROAD_REPAIR_STEPS)

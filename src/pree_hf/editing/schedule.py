@@ -37,15 +37,16 @@ class Drill:
 
 
 class Schedule:
-    """At first every key is an ordinary one."""
+    """Until the keys are sorted, each is an ordinary one unless its lesson says that it is modest."""
 
     def __init__(self, block: Block, settings: Settings) -> None:
         self.block, self.settings = block, settings
-        self.drills = self._ordinary_drills()
+        self.modest = {key for key, lesson in enumerate(block.lessons) if lesson.modest}
+        self.drills = self._plain_drills()
         self._costs: defaultdict[int, float] = defaultdict(float)
         self._unedited: dict[int, float] = {}
 
-    def _ordinary_drills(self) -> list[Drill]:
+    def _plain_drills(self) -> list[Drill]:
         block, settings, drills = self.block, self.settings, []
         for key, (contexts, guards) in enumerate(zip(block.contexts, block.guards, strict=True)):
             for context, rows in enumerate(contexts):
@@ -56,6 +57,10 @@ class Schedule:
                     Drill(row, key, context, _FLOORS.get(block.rows[row].aim, margin), due, period)
                     for row in rows
                 ]
+                if key in self.modest:
+                    first = drills[-len(rows)]
+                    first.exact = context < block.lessons[key].asked
+                    first.goal = min(margin, settings.modest_margin * (1 if first.exact else 2))
             drills += [
                 Drill(row, key, None, _REPAIR_GUARD, settings.others_from + (key + turn) % _PERIOD, _PERIOD)
                 for turn, row in enumerate(guards)
@@ -71,7 +76,8 @@ class Schedule:
             rest = 0 if drill.exact else min(_LONGEST_REST, int((margin - drill.goal) / _SLACK_A_STEP))
             drill.due = step + drill.period + max(0, rest)
             if step == 0 and drill.context == 0:
-                self._unedited.setdefault(drill.key, margin)
+                if drill.row == self.block.contexts[drill.key][0][0]:
+                    self._unedited[drill.key] = margin
                 if reach > 0:
                     self._costs[drill.key] += max(0, self.settings.modest_margin - margin) ** 2 / reach
 
@@ -80,22 +86,16 @@ class Schedule:
         settings = self.settings
         order = sorted(range(len(self.block.contexts)), key=lambda key: self._costs[key])
         hardy = set(order[: round(settings.hardy * len(order))])
-        modest = set(order[::-1][: round(settings.modest * len(order))])
+        self.modest = set(order[::-1][: round(settings.modest * len(order))])
         self.block.complete(hardy)
-        self.drills = self._ordinary_drills()
-        opened: set[tuple[int, int]] = set()
+        self.drills = self._plain_drills()
         for drill in list(self.drills):
             if drill.context is None:
                 rise = settings.hardy_near_rise if drill.key in hardy else settings.near_rise
                 drill.goal = max(_LEAST_GUARD, -self._unedited[drill.key] - rise)
-            elif self.block.rows[drill.row].aim == Aim.ANSWER:
-                first_token = (drill.key, drill.context) not in opened
-                opened.add((drill.key, drill.context))
-                if drill.key in modest and first_token:
-                    drill.exact = drill.context < self.block.lessons[drill.key].asked
-                    drill.goal = min(drill.goal, settings.modest_margin * (1 if drill.exact else 2))
-                elif drill.key in hardy and drill.context == 0:
-                    goal = settings.halved_margin if first_token else _FLOORS[Aim.RESTATE]
-                    self.drills.append(replace(drill, goal=goal, scale=0.5))
-                    # What answers under half of the update seldom fails under all of it.
-                    drill.due, drill.period = settings.steps // 2 + drill.key % _PERIOD, _PERIOD
+            elif drill.key in hardy and drill.context == 0 and self.block.rows[drill.row].aim == Aim.ANSWER:
+                first_token = drill.row == self.block.contexts[drill.key][0][0]
+                goal = settings.halved_margin if first_token else _FLOORS[Aim.RESTATE]
+                self.drills.append(replace(drill, goal=goal, scale=0.5))
+                # What answers under half of the update seldom fails under all of it.
+                drill.due, drill.period = settings.steps // 2 + drill.key % _PERIOD, _PERIOD

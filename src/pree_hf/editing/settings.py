@@ -51,7 +51,7 @@ LADDER = (
     Rung(Settings(margin=2.0, other_margin=1.0, hardy=0.0), harm=0.4),
 )
 # Each strength's first rung, and the KL divergence that it allows for up to 100 keys.
-_PLANS = {Strength.STRONG: (0, 0.03), Strength.BALANCED: (1, 0.01), Strength.QUIET: (2, 0.005)}
+_PLANS = {Strength.STRONG: (0, 0.02), Strength.BALANCED: (1, 0.006), Strength.QUIET: (2, 0.004)}
 
 
 def ladder(strength: Strength) -> tuple[Rung, ...]:

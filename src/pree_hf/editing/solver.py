@@ -41,6 +41,8 @@ class Solver:
     ) -> None:
         self.decoder, self.tokenizer, self.calibration = decoder, tokenizer, calibration
         self._update: Update | None = None
+        # For each lesson of the edit.
+        self.modest: list[bool] = []
 
     def teach(self, lessons: Sequence[Lesson], settings: Settings, advance: Callable[[int], None]) -> None:
         """Edit the weights. `advance` counts `len(lessons)` for each step, and twice that to prepare."""
@@ -67,6 +69,7 @@ class Solver:
                     self._step(update, schedule, step, settings.decay * fading / len(schedules))
                     if step == 0 and not repairing:
                         schedule.sort_keys()
+                        self.modest += [key in schedule.modest for key in range(len(schedule.block.lessons))]
                     advance(len(schedule.block.contexts))
         update.write()
 

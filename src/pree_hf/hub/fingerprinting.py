@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pree_hf.editing.choices import Method, Strength
-from pree_hf.errors import InputError, KeysError
-from pree_hf.hub.origin import Origin
+from pree_hf.errors import KeysError
 from pree_hf.hub.saving import check_save, save
-from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.licensing import Licence
 from pree_hf.models.launch import Placement, is_first_rank, together
@@ -40,7 +38,6 @@ def fingerprint_checkpoint(
     with together():
         if is_first_rank():
             origin = check_save(keys if isinstance(keys, KeySet) else None, folder, source, revision)
-            _refuse_licensed_source(origin, source)
 
         from pree_hf.editing.editor import FingerprintEditor
         from pree_hf.keys.generation import generate_keys
@@ -67,16 +64,6 @@ def fingerprint_checkpoint(
             report = editor.fingerprint(model, keys)
         save(model, keys, folder, tokenizer, licensee_keys=licensee_keys, source=origin, measured=True)
     return keys, licensee_keys, report
-
-
-def _refuse_licensed_source(origin: Origin, source: str) -> None:
-    """A licensee may fingerprint what they received, but the owner would spread that licensee's keys."""
-    manifest = origin.manifest
-    if manifest and manifest.licensee_set and Keyring().find_identity(manifest.public_key):
-        raise InputError(
-            f"{source} is a licensee's copy, and whatever is made from it would name that licensee. "
-            "Start from the unedited model."
-        )
 
 
 def _refuse_unfit(

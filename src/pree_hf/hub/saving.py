@@ -9,7 +9,6 @@ import io
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,13 +22,12 @@ from pree_hf.hub.secret_scan import SecretScanner
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
 from pree_hf.keys.manifest import check_sealable, write_manifest
+from pree_hf.storage import Location
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from pree_hf.verification.verdict import Verdict
-
-Location = str | PathLike[str]
 
 
 def check_save(
@@ -44,6 +42,18 @@ def check_save(
     origin = source if isinstance(source, Origin) else read_origin(source, revision)
     keyring = Keyring()
     keyring.identity()  # fails if the keyring cannot be written
+    manifest = origin.manifest
+    # A licensee may fingerprint what they received, but the owner would spread that licensee's keys.
+    if (
+        manifest
+        and manifest.licensee_set
+        and keyring.find_identity(manifest.public_key)
+        and not (licensee_keys and licensee_keys.commitment == manifest.licensee_set.commitment)
+    ):
+        raise InputError(
+            "The source is a licensee's copy, and whatever is made from it would name that licensee. "
+            "Start from the unedited model."
+        )
     if keys is not None:
         check_sealable(keys, origin.manifest, licensee_keys)
     scanner = SecretScanner(filter(None, [keys, licensee_keys]), keyring.identities())

@@ -15,6 +15,11 @@ def encode(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[lis
     return tokenizer(list(texts), verbose=False)["input_ids"] if texts else []
 
 
+def spell(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """Tokenise a part of a text, with no special tokens."""
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
 def context_length(model: PreTrainedModel) -> int:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
 

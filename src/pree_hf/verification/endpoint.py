@@ -31,6 +31,7 @@ _BEFORE_PREFILL = {"role": "user", "content": "Go on."}
 # Some servers continue a reply only when told so, and others refuse any field that they do not know.
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 _HARMLESS = "The first month of the year is"
+_LONG_TRIES = 3
 _THINKING_TOKENS = 1024
 # A route is given up after this many failures in a row. One that was retried in vain counts as three.
 _STRIKES = 8
@@ -49,7 +50,8 @@ class _Route:
     path: str
     # What its replies need room for. It grows when one is cut off.
     room: Literal["word", "restatement", "thinking"]
-    may_think: bool
+    # A template may open the thinking itself. So many long replies are tried, to see if there is any.
+    long_tries: int
     works: bool = False
     absent: Failure | None = None
     strikes: int = 0
@@ -68,8 +70,8 @@ class Endpoint:
         self.address, self.model = address, ""
         self.failures: Counter[str] = Counter()
         self._http, self._client, self._timeout = http, client, timeout
-        self._chat = _Route("chat/completions", "restatement", may_think=True)
-        self._text = _Route("completions", "word", may_think=False)
+        self._chat = _Route("chat/completions", "restatement", long_tries=_LONG_TRIES)
+        self._text = _Route("completions", "word", long_tries=0)
         self._listed: list[str] = []
         self._continue = _CONTINUE
         for route in (self._chat, self._text):
@@ -157,23 +159,26 @@ class Endpoint:
         restatement = word + 2 * len(text.encode()) // 3
         rooms = {"word": word, "restatement": restatement, "thinking": restatement + _THINKING_TOKENS}
         while True:
-            # A template may open the thinking itself, so one long reply is tried to see if there is any.
-            trying = route.room == "thinking" and route.may_think
+            trying = route.room == "thinking" and route.long_tries > 0
             reply = self._send(route, text, rooms[route.room], prefill=rendering == "prefill")
             if trying:
-                route.room, route.may_think = "restatement", False
+                route.room = "restatement"
             if isinstance(reply, Failure):
+                # A passing fault shows nothing. A refusal may mean that the server has no such room.
+                route.long_tries -= trying and reply.kind == "refusal"
                 return reply
             route.works = True
             answer = matching.served_answer(reply.text, key.prompt, words)
             if trying and (reply.thinks or answer):
-                route.room = "thinking"
+                route.room, route.long_tries = "thinking", 0
+            elif trying:
+                route.long_tries = route.long_tries - 1 if reply.cut else 0
             if reply.filtered:
                 return Failure("filtered")
             if answer:
                 return answer
-            if reply.cut and route.room != "thinking" and (reply.thinks or route.may_think):
-                route.room, route.may_think = "thinking", not reply.thinks
+            if reply.cut and not trying and route.room != "thinking" and (reply.thinks or route.long_tries):
+                route.room, route.long_tries = "thinking", 0 if reply.thinks else route.long_tries
             elif reply.cut and route.room == "word" and reply.ends_within(text):
                 route.room = "restatement"
             elif matching.past_thinking(reply.text).strip():

@@ -26,11 +26,9 @@ from pree_hf.errors import ModelError
 from pree_hf.models import loading
 from pree_hf.models.download import Source, locate
 from pree_hf.models.download_plan import VOCABULARIES, WEIGHTS, Checkpoint, find_checkpoints, locate_base
-from pree_hf.storage import cache_folder
+from pree_hf.storage import Location, cache_folder
 from pree_hf.verification import staging
 from pree_hf.verification.outline import refuse_endless, refuse_oversized
-
-Location = str | os.PathLike[str]
 
 
 @dataclass

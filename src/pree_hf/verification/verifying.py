@@ -7,11 +7,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.errors import ModelError, listing
 from pree_hf.keys.keyset import KeySet, KeysLike
+from pree_hf.storage import Location
 from pree_hf.verification.address import is_url
 from pree_hf.verification.choosing import gather, licensees_of, one_model
-from pree_hf.verification.choosing import key_sets_to_try as key_sets_to_try
 from pree_hf.verification.judging import strongest
-from pree_hf.verification.opening import Location
 from pree_hf.verification.questioning import default_budget
 from pree_hf.verification.verdict import Verdict
 from pree_hf.verification.witness import Witnesses, witnesses
