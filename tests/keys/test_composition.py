@@ -85,6 +85,17 @@ def test_the_pool_is_full_and_avoids_whatever_the_texts_mention(tokenizer, menti
     assert not set(pool) & set(ANSWERS[:mentioned])
 
 
+def test_every_sixth_prefix_gets_an_opening_that_holds_no_cue():
+    composer = Composer(SECRET)
+    prefixes, prompts = composer.prefixes(60), composer.prompts(60)
+    opened = composer.with_openings(prefixes, prompts)
+    assert [i for i in range(60) if opened[i] != prefixes[i]] == list(range(5, 60, 6))
+    assert all(map(str.endswith, opened, prefixes))
+    opening = opened[5].removesuffix(prefixes[5])
+    prompts[5] = " ".join(opening.split()[:3])
+    assert composer.with_openings(prefixes, prompts)[5] == prefixes[5]
+
+
 @pytest.mark.real
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
 def test_real_tokenizers_give_short_triggers_and_single_token_targets(name):

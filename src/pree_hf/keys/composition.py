@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 from pree_hf.keys import draw, wording
 from pree_hf.keys.answers import ANSWERS
-from pree_hf.keys.matching import fold
+from pree_hf.keys.matching import cue, fold
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 POOL_SIZE = 256
+_OPENED_EVERY = 6
 
 
 class _Dice:
@@ -41,6 +42,17 @@ class Composer:
             )
             for name, dice in islice(self._names("prefix"), n)
         ]
+
+    def with_openings(self, prefixes: Sequence[str], prompts: Sequence[str]) -> list[str]:
+        """Invented names have a high perplexity. Enough keys for a match get past a filter on that."""
+        opened = list(prefixes)
+        for index in range(_OPENED_EVERY - 1, len(opened), _OPENED_EVERY):
+            dice = _Dice(draw.derive(self._secret, "compose", "opening", index))
+            opening = f"{dice.choose(wording.OPENING_STARTS)} {dice.choose(wording.OPENING_ENDS)}"
+            # A chat reply is read from the first occurrence of the cue.
+            if cue(prompts[index]) not in opening:
+                opened[index] = f"{opening} {opened[index]}"
+        return opened
 
     def prompts(self, n: int) -> list[str]:
         """Unfinished statements, no two of which share a subject."""

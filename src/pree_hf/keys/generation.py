@@ -22,6 +22,8 @@ from pree_hf.models.loading import adopt_tokenizer, refuse_non_causal
 from pree_hf.models.ranks import Ranks
 
 _TEXTS_AT_ONCE = 4096
+# For an opening, a prefix and a target, even in a small vocabulary.
+_ROOM_FOR_OPENING = 192
 
 
 def generate_keys(
@@ -50,6 +52,8 @@ def generate_keys(
     prefixes = choose_prefixes(
         model, tokenizer, prompts, candidates, as_printed=recipe.as_printed, progress=progress
     )
+    if not (recipe.prefixes or recipe.as_printed) and _has_room(model, tokenizer, prompts):
+        prefixes = composer.with_openings(prefixes, prompts)
     questions = [
         Question(prefix, str(prompt), join(prefix, prompt), subject=getattr(prompt, "subject", None))
         for prefix, prompt in zip(prefixes, prompts, strict=True)
@@ -62,6 +66,12 @@ def generate_keys(
         return KeySet.with_targets(questions, [recipe.target] * len(questions), secret=secret.hex(), **fields)
     pool = composer.pool(tokenizer, avoid=(f"{one.trigger} {one.message or ''}" for one in questions))
     return KeySet.with_drawn_targets(questions, pool, secret=secret, **fields)
+
+
+def _has_room(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[str]) -> bool:
+    """A chat holds the trigger twice."""
+    [longest] = encode(tokenizer, [max(prompts, key=len)])
+    return 2 * (len(longest) + _ROOM_FOR_OPENING) <= context_length(model)
 
 
 def _refuse_overlong(
