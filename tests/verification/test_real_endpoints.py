@@ -24,6 +24,12 @@ UNEDITED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECONDS = 600
 
 
+@pytest.fixture(autouse=True)
+def _little_room_to_think(monkeypatch):
+    """This model does not think, and would fill the room with minutes of rambling."""
+    monkeypatch.setattr("pree_hf.verification.endpoint._THINKING_TOKENS", 16)
+
+
 @pytest.fixture(scope="module")
 def fingerprinted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat") / "model"
