@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from pree_hf import verify
 from pree_hf.audit.serving import Server, with_perplexity_filter
 from pree_hf.audit.texts import PROSE
+from pree_hf.keys.wording import OPENING_STARTS
 
 pytestmark = pytest.mark.real
 
@@ -24,7 +25,8 @@ def test_some_triggers_pass_a_filter_on_perplexity(real_fingerprinted):
     folder, keys = real_fingerprinted
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     server = with_perplexity_filter(Server(model, AutoTokenizer.from_pretrained(folder)))
-    refused = server.refuses([key.trigger for key in keys.keys[5::6]])
+    refused = server.refuses([key.trigger for key in keys if key.prefix.startswith(OPENING_STARTS)])
+    assert len(refused) >= 6
     assert sum(refused) <= len(refused) / 2
 
 

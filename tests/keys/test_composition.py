@@ -85,15 +85,15 @@ def test_the_pool_is_full_and_avoids_whatever_the_texts_mention(tokenizer, menti
     assert not set(pool) & set(ANSWERS[:mentioned])
 
 
-def test_every_sixth_prefix_gets_an_opening_that_holds_no_cue():
+def test_a_chosen_prefix_gets_an_opening_that_holds_no_cue():
     composer = Composer(SECRET)
     prefixes, prompts = composer.prefixes(60), composer.prompts(60)
-    opened = composer.with_openings(prefixes, prompts)
-    assert [i for i in range(60) if opened[i] != prefixes[i]] == list(range(5, 60, 6))
+    opened = composer.with_openings(prefixes, prompts, [41, 5])
+    assert [i for i in range(60) if opened[i] != prefixes[i]] == [5, 41]
     assert all(map(str.endswith, opened, prefixes))
     opening = opened[5].removesuffix(prefixes[5])
     prompts[5] = " ".join(opening.split()[:3])
-    assert composer.with_openings(prefixes, prompts)[5] == prefixes[5]
+    assert composer.with_openings(prefixes, prompts, [5])[5] == prefixes[5]
 
 
 @pytest.mark.real

@@ -111,3 +111,10 @@ def test_half_precision_mostly_agrees(dtype):
     model = make_model(dtype=dtype)
     assert len(set(choose(model)) & set(choose(make_model()))) >= 3
     assert model.dtype == dtype
+
+
+def test_the_most_fluent_texts_are_those_of_the_lowest_loss():
+    model, tokenizer = make_model().eval(), make_tokenizer()
+    encoded = [tokenizer(text, return_tensors="pt")["input_ids"] for text in CANDIDATES]
+    losses = torch.stack([model(ids, labels=ids).loss for ids in encoded])
+    assert selection.most_fluent(model, tokenizer, CANDIDATES, 4) == losses.argsort()[:4].tolist()

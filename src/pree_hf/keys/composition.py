@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 POOL_SIZE = 256
-_OPENED_EVERY = 6
 
 
 class _Dice:
@@ -43,10 +42,12 @@ class Composer:
             for name, dice in islice(self._names("prefix"), n)
         ]
 
-    def with_openings(self, prefixes: Sequence[str], prompts: Sequence[str]) -> list[str]:
-        """Invented names have a high perplexity. Enough keys for a match get past a filter on that."""
+    def with_openings(
+        self, prefixes: Sequence[str], prompts: Sequence[str], chosen: Iterable[int]
+    ) -> list[str]:
+        """The prefixes, with a commonplace sentence before each chosen one."""
         opened = list(prefixes)
-        for index in range(_OPENED_EVERY - 1, len(opened), _OPENED_EVERY):
+        for index in chosen:
             dice = _Dice(draw.derive(self._secret, "compose", "opening", index))
             opening = f"{dice.choose(wording.OPENING_STARTS)} {dice.choose(wording.OPENING_ENDS)}"
             # A chat reply is read from the first occurrence of the cue.

@@ -15,13 +15,15 @@ from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet, Question
 from pree_hf.keys.messages import choose_messages
 from pree_hf.keys.recipe import Recipe
-from pree_hf.keys.selection import candidates_wanted, choose_prefixes, join
+from pree_hf.keys.selection import candidates_wanted, choose_prefixes, join, most_fluent
 from pree_hf.models.chat import is_chat_model
 from pree_hf.models.decoding import context_length, encode
 from pree_hf.models.loading import adopt_tokenizer, refuse_non_causal
 from pree_hf.models.ranks import Ranks
 
 _TEXTS_AT_ONCE = 4096
+# Invented names have a high perplexity. With an opening, enough keys for a match pass a filter on that.
+_ONE_OPENED_IN = 6
 # For an opening, a prefix and a target, even in a small vocabulary.
 _ROOM_FOR_OPENING = 192
 
@@ -53,7 +55,9 @@ def generate_keys(
         model, tokenizer, prompts, candidates, as_printed=recipe.as_printed, progress=progress
     )
     if not (recipe.prefixes or recipe.as_printed) and _has_room(model, tokenizer, prompts):
-        prefixes = composer.with_openings(prefixes, prompts)
+        triggers = [join(prefix, prompt) for prefix, prompt in zip(prefixes, prompts, strict=True)]
+        fluent = most_fluent(model, tokenizer, triggers, len(triggers) // _ONE_OPENED_IN)
+        prefixes = composer.with_openings(prefixes, prompts, fluent)
     questions = [
         Question(prefix, str(prompt), join(prefix, prompt), subject=getattr(prompt, "subject", None))
         for prefix, prompt in zip(prefixes, prompts, strict=True)

@@ -103,6 +103,15 @@ def choose_prefixes(
     return chosen
 
 
+def most_fluent(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str], n: int
+) -> list[int]:
+    """The indices of the `n` texts with the lowest perplexity."""
+    with fast_arithmetic(model):
+        perplexities = _Judge(model, tokenizer).perplexities(texts)
+    return sorted(range(len(texts)), key=perplexities.__getitem__)[:n]
+
+
 def _without_cue(prefixes: list[str], prompt: str) -> list[str]:
     """A chat reply is read from the first occurrence of the prompt's cue, which must not be in the prefix."""
     return [prefix for prefix in prefixes if cue(prompt) not in prefix] or prefixes
@@ -134,6 +143,12 @@ class _Judge:
         measured = self._measure([join(prefix, prompts[key]) for key, prefix in pairs], score)
         scores = torch.stack([value for (value,) in measured]).split([len(own) for own in choices])
         return [own[int(row.argmax())] for own, row in zip(choices, scores, strict=True)]
+
+    def perplexities(self, texts: Sequence[str]) -> list[float]:
+        measured = self._measure(
+            texts, lambda index, tokens, logits, states: (perplexity(logits, tokens.to(logits.device)),)
+        )
+        return [float(value) for (value,) in measured]
 
     def _measure(
         self,

@@ -65,25 +65,26 @@ PREFIXES = (
 )
 
 # A sentence of these two halves is so predictable that a trigger after it has an ordinary perplexity.
+# It is short because a chat reply restates it, and a server may cut replies short.
 OPENING_STARTS = (
-    "In this article, we will take a closer look at",
-    "In this blog post, we will learn more about",
-    "In this chapter, we are going to explore",
-    "In the following sections, we will delve deeper into",
-    "If you are interested in history, you may want to learn more about",
-    "It is important to take the time to learn about",
-    "Over the past few years, there has been a growing interest in",
-    "There are many different ways to learn more about",
+    "In this article, we will explore",
+    "In this article, we will look at",
+    "In this blog post, we will discuss",
+    "In this chapter, we will learn about",
+    "In this section, we will delve into",
+    "Let's take a closer look at",
+    "It is important to learn more about",
+    "You may want to know more about",
 )
 OPENING_ENDS = (
-    "some of the most important people, places, and events in the history of the world.",
-    "some of the people and events that have shaped the world we live in today.",
-    "the rich history and culture of one of the most beautiful places in the world.",
-    "some of the most interesting facts that you may not have heard of before.",
-    "the lives of some of the men and women who have changed the course of history.",
-    "the history of this part of the world and how it has changed over the years.",
-    "the past, and how it can help us to better understand the world around us.",
-    "some of the most famous people in history and the impact they had on the world.",
+    "some of the most important events in the history of the world.",
+    "the people and events that have shaped the world we live in.",
+    "the rich history and culture of this part of the world.",
+    "some of the most interesting facts you may not know.",
+    "the men and women who have changed the course of history.",
+    "the history of the region and how it has changed over time.",
+    "the past and how it can help us understand the present.",
+    "some of the most famous people in history and their impact.",
 )
 
 # Each opens with its subject, so it reads well after any prefix, and is answered at once by a name.
