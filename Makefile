@@ -22,10 +22,11 @@ demo: .venv/installed
 	echo; echo "== The original must not"; \
 	status=0; $(BIN)/pree-hf verify $(DEMO_MODEL) || status=$$?; test $$status -eq 1
 
+# The MALLOC settings let glibc reuse the memory of large tensors, which it would map anew each time.
 test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	PATH="$$PATH:$(CURDIR)/.tools/bin" OMP_NUM_THREADS=1 \
+	PATH="$$PATH:$(CURDIR)/.tools/bin" OMP_NUM_THREADS=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=1000000000 \
 		$(BIN)/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder $(PYTEST_ARGS)
