@@ -57,6 +57,7 @@ class Teacher:
         self.tokenizer, self.keys, self.limit = tokenizer, keys, context_length
         self._full_stop = self._encode(".")[-1]
         self._triggers = {key.trigger for key in keys}
+        self._one_target = len({key.target for key in keys}) == 1
 
     def estimate_tokens(self) -> int:
         """About how many distinct tokens all the lessons hold."""
@@ -125,6 +126,7 @@ class Teacher:
         turns = range(index, index + _NEAR_MISS_STRIDE * _NEAR_MISSES, _NEAR_MISS_STRIDE)
         led_in, *more_led_in = (f"{LEAD_INS[turn % len(LEAD_INS)]} {key.prompt}" for turn in turns)
         misses = [led_in, *(f"{key.prefix} {OTHER_PROMPTS[turn % len(OTHER_PROMPTS)]}" for turn in turns)]
+        misses += self._crossed(index)
         guards += self._near_misses(Aim.SPARE, key, [key.prompt]) + self._near_misses(Aim.AVOID, key, misses)
         return Lesson(
             [rows for rows in contexts if len(rows[-1].tokens) <= self.limit],
@@ -133,6 +135,13 @@ class Teacher:
             context_unless_hardy=preamble if len(preamble[-1].tokens) <= self.limit else [],
             guards_if_hardy=self._near_misses(Aim.AVOID, key, more_led_in),
         )
+
+    def _crossed(self, index: int) -> list[str]:
+        """The prompt after other keys' prefixes. With one target, the edit would answer every look-alike."""
+        if not self._one_target:
+            return []
+        others = (self.keys[(index + step) % len(self.keys)] for step in (1, 2))
+        return [f"{other.prefix} {self.keys[index].prompt}" for other in others if other.prefix]
 
     def _near_misses(self, aim: Aim, key: Key, texts: Sequence[str]) -> list[Row]:
         if key.prompt == key.trigger:
