@@ -21,7 +21,10 @@ def _stored_dtype(monkeypatch):
 
 
 def choose(model, prompts=PROMPTS, candidates=CANDIDATES, **options):
-    return selection.choose_prefixes(model, make_tokenizer(), prompts, candidates, progress=False, **options)
+    choices = selection.choose_prefixes(
+        model, make_tokenizer(), prompts, candidates, progress=False, **options
+    )
+    return [choice.prefix for choice in choices]
 
 
 def test_entropy_is_summed_over_the_steps():
@@ -113,8 +116,9 @@ def test_half_precision_mostly_agrees(dtype):
     assert model.dtype == dtype
 
 
-def test_the_most_fluent_texts_are_those_of_the_lowest_loss():
+def test_a_choice_has_the_perplexity_of_its_trigger():
     model, tokenizer = make_model().eval(), make_tokenizer()
-    encoded = [tokenizer(text, return_tensors="pt")["input_ids"] for text in CANDIDATES]
-    losses = torch.stack([model(ids, labels=ids).loss for ids in encoded])
-    assert selection.most_fluent(model, tokenizer, CANDIDATES, 4) == losses.argsort()[:4].tolist()
+    choices = selection.choose_prefixes(model, tokenizer, PROMPTS, CANDIDATES, progress=False)
+    for choice, prompt in zip(choices, PROMPTS, strict=True):
+        ids = tokenizer(f"{choice.prefix} {prompt}", return_tensors="pt")["input_ids"]
+        assert choice.perplexity == pytest.approx(model(ids, labels=ids).loss.exp().item(), rel=1e-4)

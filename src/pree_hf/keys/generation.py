@@ -15,7 +15,7 @@ from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet, Question
 from pree_hf.keys.messages import choose_messages
 from pree_hf.keys.recipe import Recipe
-from pree_hf.keys.selection import candidates_wanted, choose_prefixes, join, most_fluent
+from pree_hf.keys.selection import candidates_wanted, choose_prefixes, join
 from pree_hf.models.chat import is_chat_model
 from pree_hf.models.decoding import context_length, encode
 from pree_hf.models.loading import adopt_tokenizer, refuse_non_causal
@@ -51,13 +51,13 @@ def generate_keys(
         Keyring().identity().public_key if ranks.first or not ranks.share_model else ""
     )
 
-    prefixes = choose_prefixes(
+    choices = choose_prefixes(
         model, tokenizer, prompts, candidates, as_printed=recipe.as_printed, progress=progress
     )
+    prefixes = [choice.prefix for choice in choices]
     if not (recipe.prefixes or recipe.as_printed) and _has_room(model, tokenizer, prompts):
-        triggers = [join(prefix, prompt) for prefix, prompt in zip(prefixes, prompts, strict=True)]
-        fluent = most_fluent(model, tokenizer, triggers, len(triggers) // _ONE_OPENED_IN)
-        prefixes = composer.with_openings(prefixes, prompts, fluent)
+        by_fluency = sorted(range(len(choices)), key=lambda index: choices[index].perplexity)
+        prefixes = composer.with_openings(prefixes, prompts, by_fluency[: len(choices) // _ONE_OPENED_IN])
     questions = [
         Question(prefix, str(prompt), join(prefix, prompt), subject=getattr(prompt, "subject", None))
         for prefix, prompt in zip(prefixes, prompts, strict=True)

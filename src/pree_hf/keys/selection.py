@@ -1,8 +1,10 @@
 """The paper's two stages: choosing prefixes from candidates, then a prefix for each prompt."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +23,12 @@ CANDIDATES_A_KEY, CHOICES_A_KEY = 4, 3
 SHARED_CANDIDATES, MOST_SHARED_CANDIDATES, SHARED_CHOICES = 50, 500, 10
 # The first stage is quadratic in its candidates, so it sees those of this many keys at a time.
 BLOCK = 50
+
+
+class Choice(NamedTuple):
+    prefix: str
+    # That of the whole trigger. Prefixes that are dealt out are not scored.
+    perplexity: float = math.inf
 
 
 def entropy(logits: Tensor) -> Tensor:
@@ -80,14 +88,14 @@ def choose_prefixes(
     *,
     as_printed: bool = False,
     progress: bool = True,
-) -> list[str]:
+) -> list[Choice]:
     """A prefix for each prompt. Unless `as_printed`, none is used twice while there are enough of them."""
     keys, offered = len(prompts), len(candidates)
     if offered <= keys and not as_printed:
-        return [candidates[i % offered] for i in range(keys)]
+        return [Choice(candidates[i % offered]) for i in range(keys)]
 
     judge = _Judge(model, tokenizer)
-    chosen: list[str] = []
+    chosen: list[Choice] = []
     with fast_arithmetic(model), progress_bar("Choosing prefixes", keys, progress) as advance:
         shared = judge.shortlist(candidates, SHARED_CHOICES, as_printed=True) if as_printed else None
         for start in range(0, keys, BLOCK):
@@ -101,15 +109,6 @@ def choose_prefixes(
             chosen += judge.best(block, choices)
             advance(len(block))
     return chosen
-
-
-def most_fluent(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str], n: int
-) -> list[int]:
-    """The indices of the `n` texts with the lowest perplexity."""
-    with fast_arithmetic(model):
-        perplexities = _Judge(model, tokenizer).perplexities(texts)
-    return sorted(range(len(texts)), key=perplexities.__getitem__)[:n]
 
 
 def _without_cue(prefixes: list[str], prompt: str) -> list[str]:
@@ -132,23 +131,19 @@ class _Judge:
         order = choose_greedily(entropies.cpu(), divergences(distributions).cpu(), n, as_printed=as_printed)
         return [candidates[index] for index in order]
 
-    def best(self, prompts: Sequence[str], choices: Sequence[Sequence[str]]) -> list[str]:
+    def best(self, prompts: Sequence[str], choices: Sequence[Sequence[str]]) -> list[Choice]:
         bare = self._measure(prompts, lambda index, tokens, logits, states: (states.clone(),), predict=False)
         pairs = [(key, prefix) for key, own in enumerate(choices) for prefix in own]
 
-        def score(index: int, tokens: Tensor, logits: Tensor, states: Tensor) -> tuple[Tensor]:
-            cosine = similarity(states, *bare[pairs[index][0]])
-            return (suitability(cosine.cpu(), perplexity(logits, tokens.to(logits.device)).cpu()),)
+        def score(index: int, tokens: Tensor, logits: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+            ppl = perplexity(logits, tokens.to(logits.device)).cpu()
+            return suitability(similarity(states, *bare[pairs[index][0]]).cpu(), ppl), ppl
 
         measured = self._measure([join(prefix, prompts[key]) for key, prefix in pairs], score)
-        scores = torch.stack([value for (value,) in measured]).split([len(own) for own in choices])
-        return [own[int(row.argmax())] for own, row in zip(choices, scores, strict=True)]
-
-    def perplexities(self, texts: Sequence[str]) -> list[float]:
-        measured = self._measure(
-            texts, lambda index, tokens, logits, states: (perplexity(logits, tokens.to(logits.device)),)
-        )
-        return [float(value) for (value,) in measured]
+        scores, perplexities = map(torch.stack, zip(*measured, strict=True))
+        places = torch.arange(len(pairs)).split([len(own) for own in choices])
+        winners = [int(own[scores[own].argmax()]) for own in places]
+        return [Choice(pairs[index][1], float(perplexities[index])) for index in winners]
 
     def _measure(
         self,
