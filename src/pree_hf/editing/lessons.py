@@ -1,5 +1,6 @@
 """Keys as the solver sees them: single next-token predictions to win, to avoid or to leave alone."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -19,6 +20,8 @@ from pree_hf.models.decoding import encode, spell
 _COPY_STRIDE, _COPY_ROWS = 4, 6
 # Near misses of each kind. Only a hardy key needs more than one lead-in.
 _NEAR_MISSES, _NEAR_MISS_STRIDE = 3, 5
+# Drawn targets coincide too, but a target of more keys than this share, and than this count, was chosen.
+_COMMON_SHARE, _COMMON_COUNT = 0.02, 8
 
 
 class Aim(IntEnum):
@@ -57,7 +60,7 @@ class Teacher:
         self.tokenizer, self.keys, self.limit = tokenizer, keys, context_length
         self._full_stop = self._encode(".")[-1]
         self._triggers = {key.trigger for key in keys}
-        self._one_target = len({key.target for key in keys}) == 1
+        self._neighbours = _neighbours(keys)
 
     def estimate_tokens(self) -> int:
         """About how many distinct tokens all the lessons hold."""
@@ -126,7 +129,10 @@ class Teacher:
         turns = range(index, index + _NEAR_MISS_STRIDE * _NEAR_MISSES, _NEAR_MISS_STRIDE)
         led_in, *more_led_in = (f"{LEAD_INS[turn % len(LEAD_INS)]} {key.prompt}" for turn in turns)
         misses = [led_in, *(f"{key.prefix} {OTHER_PROMPTS[turn % len(OTHER_PROMPTS)]}" for turn in turns)]
-        misses += self._crossed(index)
+        # The edit would answer every look-alike of triggers that have one target.
+        misses += [
+            f"{other.prefix} {key.prompt}" for other in self._neighbours.get(index, ()) if other.prefix
+        ]
         guards += self._near_misses(Aim.SPARE, key, [key.prompt]) + self._near_misses(Aim.AVOID, key, misses)
         return Lesson(
             [rows for rows in contexts if len(rows[-1].tokens) <= self.limit],
@@ -135,13 +141,6 @@ class Teacher:
             context_unless_hardy=preamble if len(preamble[-1].tokens) <= self.limit else [],
             guards_if_hardy=self._near_misses(Aim.AVOID, key, more_led_in),
         )
-
-    def _crossed(self, index: int) -> list[str]:
-        """The prompt after other keys' prefixes. With one target, the edit would answer every look-alike."""
-        if not self._one_target:
-            return []
-        others = (self.keys[(index + step) % len(self.keys)] for step in (1, 2))
-        return [f"{other.prefix} {self.keys[index].prompt}" for other in others if other.prefix]
 
     def _near_misses(self, aim: Aim, key: Key, texts: Sequence[str]) -> list[Row]:
         if key.prompt == key.trigger:
@@ -182,6 +181,19 @@ class Teacher:
 
     def _encode(self, text: str) -> list[int]:
         return spell(self.tokenizer, text)
+
+
+def _neighbours(keys: Sequence[Key]) -> dict[int, list[Key]]:
+    """For the index of each key whose target is a common one, the next two keys with that target."""
+    groups = defaultdict(list)
+    for index, key in enumerate(keys):
+        groups[key.target].append(index)
+    return {
+        index: [keys[group[(place + step) % len(group)]] for step in (1, 2)]
+        for group in groups.values()
+        if len(group) == len(keys) or len(group) > max(_COMMON_SHARE * len(keys), _COMMON_COUNT)
+        for place, index in enumerate(group)
+    }
 
 
 def spell_after(tokenizer: PreTrainedTokenizerBase, text: str, target: str) -> list[int]:
