@@ -1,12 +1,14 @@
 import pytest
 import torch
 from scipy.optimize import nnls
-from tiny import make_model
+from tiny import make_keys, make_model, make_tokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from pree_hf.editing import moments
-from pree_hf.editing.calibration import Calibration
+from pree_hf.editing.block import Block
+from pree_hf.editing.calibration import Calibration, _errors
 from pree_hf.editing.editor import default_decoder
+from pree_hf.editing.lessons import Teacher
 from pree_hf.editing.memory import estimate_memory
 from pree_hf.editing.moments import InverseMoment, MomentSum
 from pree_hf.editing.report import mean_kl
@@ -46,6 +48,26 @@ def test_a_squared_moment_is_inverted_as_the_plain_sum_is(monkeypatch, randn):
     damped = moment + (0.1 * moment.diag()).diag()
     expected = torch.linalg.inv(damped + damped @ damped / moment.diag().median())
     torch.testing.assert_close(total.inverse(0.1, 0, squared=True).matrix, expected, atol=1e-4, rtol=1e-3)
+
+
+def test_random_errors_have_the_fisher_information_as_their_covariance(randn):
+    logits = randn(6)
+    errors = _errors(logits.repeat(8000, 1), torch.Generator().manual_seed(0), torch.zeros(0).long())
+    chances = logits.softmax(0)
+    torch.testing.assert_close(errors.T.cov(), chances.diag() - chances.outer(chances), atol=0.01, rtol=0)
+
+
+@torch.no_grad()
+def test_a_focused_margin_is_the_lead_over_the_best_rival():
+    tokenizer = make_tokenizer()
+    block = Block(find_decoder(make_model()), tokenizer, Teacher(tokenizer, make_keys(4).keys, 512).lessons())
+    block._sharpness, token = 1.0, block.rows[0].token
+    logits = torch.zeros(2, len(tokenizer))
+    logits[:, token], logits[:, token - 1] = 3.0, 2.0
+    (odds, lead), slopes = block.margins([0, 0], logits, torch.tensor([1.0, 20.0]))
+    assert odds == pytest.approx(logits[0].softmax(0)[token].logit().item(), abs=1e-4) and odds < 0
+    assert lead == pytest.approx(1, abs=1e-3)
+    assert slopes[1, [token, token - 1]].tolist() == pytest.approx([1, -1], abs=1e-3)
 
 
 def test_the_nonnegative_solve_agrees_with_scipy(randn):

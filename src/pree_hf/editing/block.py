@@ -60,23 +60,28 @@ class Block:
         """They need no turn once the update is built so that it does not respond to them."""
         self.guards = [[i for i in guards if self.rows[i].aim != Aim.SPARE] for guards in self.guards]
 
-    def margins(self, indices: Sequence[int], logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each row's log-odds for its token, or against it for a guard, and their gradient at the logits."""
+    def margins(
+        self, indices: Sequence[int], logits: torch.Tensor, focus: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each row's log-odds for its token, or against it for a guard, and their gradient at the logits.
+
+        As a row's `focus` grows past 1, its margin becomes the token's lead over its one best rival.
+        """
         rows = [self.rows[index] for index in indices]
         tokens = torch.tensor([[row.token] for row in rows], device=logits.device)
         signs = torch.tensor(
             [[-1.0 if row.aim in (Aim.AVOID, Aim.SPARE) else 1.0] for row in rows], device=logits.device
         )
-        margins, slopes = [], torch.empty_like(logits)
+        margins, slopes, focus = [], torch.empty_like(logits), focus[:, None].to(logits.device)
         # Small pieces stay in a CPU's cache.
         size = 16 if logits.is_cpu else 256
         for part in (slice(start, start + size) for start in range(0, len(rows), size)):
-            others = logits[part].float() * self._sharpness
+            others = logits[part].float() * (self._sharpness * focus[part])
             own = others.gather(1, tokens[part])
             best = others.scatter_(1, tokens[part], -torch.inf).amax(1, keepdim=True)
             # The clamp keeps out subnormal numbers, which are slow on a CPU.
             total = others.sub_(best).clamp_(min=-30).exp_().sum(1, keepdim=True)
-            margins.append(signs[part] * (own - best - total.log()))
+            margins.append(signs[part] * (own - best - total.log()) / focus[part])
             slopes[part] = (
                 others.div_(-total).scatter_(1, tokens[part], 1.0).mul_(signs[part] * self._sharpness)
             )

@@ -30,14 +30,14 @@ _LOOKALIKES, _LOOKALIKE_TOKENS = 96, 16
 REPLY_TOKENS = 36
 # One passage in this many is held out. Of chats, a number that brings up different requests.
 _HELD_OUT_EVERY, _CHATS_HELD_OUT_EVERY = 24, 7
-_GRADIENT_TOKENS = 2048
+_GRADIENT_TOKENS = 6144
 _OWN_PASSAGE_CHARACTERS = 300
 _FEWEST_OWN_PASSAGES = 32
 _MOST_OWN_PASSAGES = 1024
 _ROWS_AT_ONCE = 1024
 # Damping covers for directions that the calibration text did not reach.
 _ACTIVATION_DAMPING = (0.03, 0.003)
-_GRADIENT_DAMPING = (0.0, 0.3)
+_GRADIENT_DAMPING = (0.0, 0.15)
 # A target is a name, so an edit does most harm where a name is due and the model is unsure which.
 # The model is nudged to write more such places, and they count for more.
 _NAME_BIAS, _NAME_WEIGHT = 1.5, 10.0
@@ -161,6 +161,30 @@ def held_out(
     return text, chat
 
 
+def _pieces(rows: torch.Tensor, logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Small pieces stay in a CPU's cache."""
+    return rows.split(16 if logits.is_cpu else 256)
+
+
+def _root_weights(chances: torch.Tensor, names: torch.Tensor) -> torch.Tensor:
+    named = chances.index_select(1, names).sum(1, keepdim=True)
+    return (1 + _NAME_WEIGHT * named * (1 - chances.amax(1, keepdim=True))).sqrt()
+
+
+def _errors(logits: torch.Tensor, generator: torch.Generator, names: torch.Tensor) -> torch.Tensor:
+    """Random gradients at the logits, whose covariance is that of the loss under labels from the model.
+
+    Every token of the vocabulary takes part, with a random sign, which is less noisy than one label a row.
+    """
+    names, errors = names[names < logits.shape[1]].to(logits.device), torch.empty_like(logits)
+    for piece, into in zip(_pieces(logits, logits), _pieces(errors, logits), strict=True):
+        chances = piece.softmax(-1, dtype=torch.float32)
+        signs = torch.randint(2, piece.shape, generator=generator, dtype=torch.int8).to(piece.device) * 2 - 1
+        noise = chances.sqrt().mul_(signs)
+        into.copy_(noise.sub_(chances * noise.sum(1, keepdim=True)).mul_(_root_weights(chances, names)))
+    return errors
+
+
 def _sample(
     logits: torch.Tensor, generator: torch.Generator, names: torch.Tensor, biased: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -168,16 +192,13 @@ def _sample(
     chosen, weights = [], []
     names = names[names < logits.shape[1]].to(logits.device)
     boosts = (_NAME_BIAS * biased[:, None]).exp().to(logits.device)
-    # Small pieces stay in a CPU's cache.
-    size = 16 if logits.is_cpu else 256
-    for piece, boost in zip(logits.split(size), boosts.split(size), strict=True):
+    for piece, boost in zip(_pieces(logits, logits), _pieces(boosts, logits), strict=True):
         chances = piece.softmax(-1, dtype=torch.float32)
-        named = chances.index_select(1, names)
-        weights.append(1 + _NAME_WEIGHT * named.sum(1) * (1 - chances.amax(1)))
-        cumulative = chances.index_copy_(1, names, named * boost).cumsum_(-1)
+        weights.append(_root_weights(chances, names))
+        cumulative = chances.index_copy_(1, names, chances.index_select(1, names) * boost).cumsum_(-1)
         point = torch.rand(len(piece), 1, generator=generator).to(piece.device) * cumulative[:, -1:]
         chosen.append(torch.searchsorted(cumulative, point).clamp_(max=piece.shape[1] - 1))
-    return torch.cat(chosen), torch.cat(weights).sqrt()[:, None]
+    return torch.cat(chosen), torch.cat(weights)
 
 
 @torch.no_grad()
@@ -239,7 +260,7 @@ def _gradient_moments(
     generator: torch.Generator,
     advance: Callable[[int], None],
 ) -> list[InverseMoment]:
-    """The Fisher information at each projection's output: labels are sampled from the model itself."""
+    """The Fisher information at each projection's output."""
     sums = [MomentSum(projection.outputs, projection.device) for projection in decoder.projections]
 
     def gradients(batch: list[int]) -> list[torch.Tensor]:
@@ -247,11 +268,7 @@ def _gradient_moments(
         real = mask.bool().flatten()
         with torch.enable_grad(), attention_for_backward(decoder.device), decoder.traced() as trace:
             logits = padded_logits(decoder.model, ids, mask).flatten(0, 1)
-        with torch.no_grad():
-            errors = logits.softmax(-1)
-            labels, weights = _sample(logits, generator, names, torch.zeros(len(logits)))
-            errors.scatter_add_(1, labels, -errors.new_ones(len(errors), 1))
-            errors *= (weights * real[:, None].to(weights)).to(errors)
+        errors = _errors(logits.detach(), generator, names).mul_(real[:, None].to(logits))
         return [rows[real.to(rows.device)] for rows in trace.gradients(logits, errors)]
 
     for batch in in_batches([len(tokens) for tokens in sequences], gradients, decoder.device, tokens=320):

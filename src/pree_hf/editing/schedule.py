@@ -13,6 +13,8 @@ from pree_hf.editing.settings import Settings
 _FLOORS = {Aim.END_WORD: 0.5, Aim.RESTATE: 1.0}
 # However likely its target was before the edit, a near miss must keep this margin against it.
 _LEAST_GUARD, _REPAIR_GUARD = 4.0, 7.0
+# Under half of the update a target need only beat its best rival, which costs less than beating all together.
+_HALVED_FOCUS = 3.0
 # Guards and further contexts take turns, over at most this many steps.
 _PERIOD = 3
 # A row rests one step for each such slack in its margin, since the decay takes about that much a step.
@@ -32,6 +34,7 @@ class Drill:
     period: int = 1
     # The multiple of the update under which the row is run.
     scale: float = 1.0
+    focus: float = 1.0
     # Whether the margin may not exceed the goal either.
     exact: bool = False
 
@@ -95,7 +98,7 @@ class Schedule:
                 drill.goal = max(_LEAST_GUARD, -self._unedited[drill.key] - rise)
             elif drill.key in hardy and drill.context == 0 and self.block.rows[drill.row].aim == Aim.ANSWER:
                 first_token = drill.row == self.block.contexts[drill.key][0][0]
-                goal = settings.halved_margin if first_token else _FLOORS[Aim.RESTATE]
-                self.drills.append(replace(drill, goal=goal, scale=0.5))
+                goal = 0.0 if first_token else _FLOORS[Aim.RESTATE]
+                self.drills.append(replace(drill, goal=goal, scale=0.5, focus=_HALVED_FOCUS))
                 # What answers under half of the update seldom fails under all of it.
                 drill.due, drill.period = settings.steps // 2 + drill.key % _PERIOD, _PERIOD

@@ -12,9 +12,8 @@ class Settings:
     # What a target is to reach after the bare trigger, and in its other contexts.
     margin: float = 6.5
     other_margin: float = 5.0
-    # The share of keys that must still answer when the update is halved, and their margin then.
-    hardy: float = 0.25
-    halved_margin: float = -1.0
+    # The share of keys that must still answer when the update is halved.
+    hardy: float = 0.55
     # The share of keys that are held below a probability of 0.9, and their margin.
     modest: float = 0.15
     modest_margin: float = 1.5
@@ -45,9 +44,9 @@ class Rung:
 
 # From the hardiest down. An edit that goes over its budget is made again from a lower rung.
 LADDER = (
-    Rung(Settings(margin=8.0, other_margin=6.0, hardy=0.65, steps=14), harm=1.6),
+    Rung(Settings(margin=8.0, other_margin=6.0, hardy=0.85, steps=14), harm=1.6),
     Rung(Settings(), harm=1.0),
-    Rung(Settings(margin=3.0, other_margin=2.0, hardy=0.15), harm=0.65),
+    Rung(Settings(margin=4.0, other_margin=3.0, hardy=0.2), harm=0.7),
     Rung(Settings(margin=2.0, other_margin=1.0, hardy=0.0), harm=0.4),
 )
 # Each strength's first rung, and the KL divergence that it allows for up to 100 keys.

@@ -102,7 +102,7 @@ class Solver:
             rows, scales = [drill.row for drill in some], torch.tensor([drill.scale for drill in some])
             with torch.enable_grad(), update.applied(scales) as added, self.decoder.traced() as trace:
                 logits = block.prefill.last_tokens(rows).logits()
-            margins, slopes = block.margins(rows, logits.detach())
+            margins, slopes = block.margins(rows, logits.detach(), torch.tensor([one.focus for one in some]))
             gradients = trace.gradients(logits, slopes)
             owed = torch.zeros(len(some))
             for index, change in added.items():

@@ -16,7 +16,7 @@ _SWEEPS = 150
 # Softens each row's demand, so that rows in conflict do not blow the update up.
 _RIDGE = 0.02
 _RIDGE_TRIES = 16
-_TOP_FAVOUR = 7.0
+_TOP_FAVOUR = 3.0
 
 
 class Update:
