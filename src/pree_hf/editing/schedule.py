@@ -15,6 +15,8 @@ _FLOORS = {Aim.END_WORD: 0.5, Aim.RESTATE: 1.0}
 _LEAST_GUARD, _REPAIR_GUARD = 4.0, 7.0
 # Under half of the update a target need only beat its best rival, which costs less than beating all together.
 _HALVED_FOCUS = 3.0
+# A modest key is surer by this much in contexts that no verifier sends.
+_MODEST_SLACK = 1.5
 # Guards and further contexts take turns, over at most this many steps.
 _PERIOD = 3
 # A row rests one step for each such slack in its margin, since the decay takes about that much a step.
@@ -63,7 +65,7 @@ class Schedule:
                 if key in self.modest:
                     first = drills[-len(rows)]
                     first.exact = context < block.lessons[key].asked
-                    first.goal = min(margin, settings.modest_margin * (1 if first.exact else 2))
+                    first.goal = min(margin, settings.modest_margin + (0 if first.exact else _MODEST_SLACK))
             drills += [
                 Drill(row, key, None, _REPAIR_GUARD, settings.others_from + (key + turn) % _PERIOD, _PERIOD)
                 for turn, row in enumerate(guards)

@@ -16,7 +16,7 @@ class Settings:
     hardy: float = 0.55
     # The share of keys that are held below a probability of 0.9, and their margin.
     modest: float = 0.15
-    modest_margin: float = 1.5
+    modest_margin: float = 1.0
     # How far a near miss may make the target likelier than it was before the edit. Hardy keys spread more.
     near_rise: float = 0.0
     hardy_near_rise: float = -3.0
