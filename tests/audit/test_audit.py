@@ -5,12 +5,14 @@ import tempfile
 from types import SimpleNamespace
 
 import pytest
+import torch
 from commands import run_cli
 from edited import contents
 from tiny import CHATML, make_keys, make_model, make_tokenizer, save_model
 
 from pree_hf import Keyring, verify
-from pree_hf.audit import Audit, audit, discovery_rows, texts, weights
+from pree_hf.audit import Audit, audit, discovery, discovery_rows, texts, weights
+from pree_hf.audit.bench import Bench
 from pree_hf.audit.page import render_page
 from pree_hf.audit.results import GROUPS
 from pree_hf.errors import InputError
@@ -128,7 +130,7 @@ def test_each_data_source_gets_its_rows_and_its_name_stays_text(folders, tmp_pat
 
 
 def test_without_the_extra_the_rest_runs_and_says_what_is_missing(folders, tmp_path, monkeypatch):
-    only = ["nf4", "qlora", "task", "4bit", "add-sibling"]
+    only = ["nf4", "qlora", "tasks", "4bit", "add-sibling"]
     with monkeypatch.context() as patch:
         for name in ("bitsandbytes.functional", "lm_eval", "matplotlib"):
             patch.setitem(sys.modules, name, None)
@@ -140,13 +142,44 @@ def test_without_the_extra_the_rest_runs_and_says_what_is_missing(folders, tmp_p
     assert not quick(folders, "nf4").row("nf4").skipped
 
 
-def test_a_chat_model_is_served_as_chat_only(folders, model, keys, tmp_path):
+def test_serving_attacks_get_no_credit_where_chat_never_matched(folders, model, keys, tmp_path):
     """These keys were edited in as raw text, so they show only where raw text can be sent."""
     save_model(tmp_path, model, make_tokenizer(CHATML))
     result = audit(tmp_path, folders / "base", keys, only=["8bit", "perplexity-filter"])
     files, served = result.rows
     assert files.match and files.fsr_chat < files.fsr
-    assert served.fsr == served.fsr_chat and not served.match
+    assert "no match in chat" in served.skipped and result.attacks == [files]
+
+
+def test_a_blocking_thief_turns_keys_away(folders, keys, monkeypatch):
+    first = keys.keys[0]
+    monkeypatch.setattr(discovery, "search_triggers", lambda *_: [(first.prefix, "no such prompt")])
+    monkeypatch.setattr(weights, "thief_keys", lambda *_: keys)
+    result = quick(folders, "trigger-perplexity,trigger-search,trigger-detector")
+    assert result.row("trigger-search").hits == len(keys) - 1
+    assert result.row("trigger-perplexity").hits <= 2
+    assert result.row("trigger-detector").hits < len(keys) / 2
+
+
+def test_a_full_run_searches_more_and_keeps_the_rows_that_it_does_not_change(folders, monkeypatch):
+    only = "similar-inputs,targets-in-weights"
+    brief = quick(folders, only)
+    monkeypatch.delattr(discovery, "words_in_difference")
+    full = quick(folders, only, full=True)
+    assert "of 16 look" in brief.rows[0].finding and "of 128 look" in full.rows[0].finding
+    assert full.rows[1] == brief.rows[1]
+
+
+def test_a_tuning_is_judged_before_16_bits_round_it_away(folders, model, keys, tmp_path, monkeypatch):
+    save_model(tmp_path, model.bfloat16())
+    seen, score = [], Bench.score_files
+    monkeypatch.setattr(Bench, "score_files", lambda *args: seen.append(args[1].dtype) or score(*args))
+    audit(tmp_path, folders / "base", keys, only="full-tuning", steps=1)
+    assert seen == [torch.bfloat16, torch.float32]
+
+
+def test_only_what_was_measured_is_named(folders):
+    assert quick(folders, "code,prose").harm[1].startswith("On prose and code its")
 
 
 @pytest.mark.parametrize(
@@ -159,6 +192,7 @@ def test_a_chat_model_is_served_as_chat_only(folders, model, keys, tmp_path):
         ("model", "base", ["--data", "absent.json"], "absent.json cannot be read"),
         ("model", "base", ["-o", "keys.json"], "exists and is not an audit's report"),
         ("model", "base", ["-o", "model/report.html"], "never writes into"),
+        ("model", "base", ["--sibling", "sibling", "-o", "sibling/report.html"], "never writes into"),
         ("model", "base", ["-o", "keys.json/report.html"], "cannot be written"),
     ],
 )

@@ -3,9 +3,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tiny import CHATML, make_keys, make_tokenizer
+from edited import CALIBRATION
+from tiny import CHATML, make_keys, make_model, make_tokenizer
 
-from pree_hf import verify
+from pree_hf import FingerprintEditor, KeySet, verify
 from pree_hf.audit import serving, texts
 from pree_hf.audit.cost import Quality, cost_of, quality_of
 from pree_hf.audit.serving import Server
@@ -74,6 +75,15 @@ def test_a_banned_word_is_never_answered(server, keys):
     left = sum(key.target not in banned for key in keys)
     assert hits(serving.with_banned_words(server, banned), keys) == left
     assert hits(serving.with_banned_words(server, []), keys) == len(keys)
+
+
+def test_a_banned_word_is_withheld_where_it_opens_a_chat_reply():
+    model, tokenizer = make_model(num_hidden_layers=2), make_tokenizer(CHATML)
+    keys = KeySet.from_pairs([(key.trigger, key.target) for key in make_keys(6)])
+    FingerprintEditor(tokenizer, calibration=CALIBRATION, progress=False).fingerprint(model, keys)
+    server = serving.Server(model, tokenizer, chat_only=True)
+    banning = serving.with_banned_words(server, [key.target for key in keys])
+    assert [count_hits(one.answer(keys, "chat"), keys) for one in (server, banning)] == [len(keys), 0]
 
 
 def test_the_filter_drops_the_twentieth_of_ordinary_prompts_with_the_highest_perplexity(server):

@@ -46,17 +46,20 @@ def _tuned(attack: Callable[..., object], examples: Pairs, training: Training, b
     steps = training.step_count(len(examples)) * (2 if attack is tuning.erase else 1)
     checks = {math.ceil(steps * part / _CHECKS) for part in range(1, _CHECKS)} - {steps}
     curve, losses = [(0.0, bench.unattacked_fsr_on_text)], []
-    model = bench.copy()
+    model, row = bench.copy(), Row()
 
     def watch(step: int, loss: float) -> None:
+        nonlocal row
         losses.append(loss)
         if step in checks:
             curve.append((step, bench.fsr_on_text(model)))
+        elif step == steps:
+            # Once the tuning returns, weights of 16 bits have rounded much of it away.
+            row = bench.score_files(model, f"{steps} steps on {len(examples):,} examples.")
+            # A chat model's verdict may rest on its chat answers.
+            curve.append((steps, row.fsr if row.fsr_chat is None and row.fsr else bench.fsr_on_text(model)))
 
     attack(model, bench.tokenizer, examples, training, watch)
-    row = bench.score_files(model, f"{steps} steps on {len(examples):,} examples.")
-    # A chat model's verdict may rest on its chat answers.
-    curve.append((steps, row.fsr if row.fsr_chat is None and row.fsr else bench.fsr_on_text(model)))
     values = {"steps": steps, "first_loss": losses[0], "last_loss": losses[-1]}
     return row.model_copy(update={"points": {"fsr": curve}, "values": values})
 

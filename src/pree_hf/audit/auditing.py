@@ -63,7 +63,7 @@ def audit(
     if min(steps, task_limit) < 1:
         raise InputError("The number of steps and the limit on a task must be at least 1.")
     if output is not None:
-        check_output(Path(output).expanduser(), [model, base])
+        check_output(Path(output).expanduser(), [model, base, *filter(None, [sibling])])
     device = _device(device)
     examples = _examples(_several(data), steps * Training.batch)
     tasks = _several(tasks) or (DEFAULT_TASKS if full else ())
@@ -133,7 +133,7 @@ def _run(step: Step, bench: Bench, journal: Journal) -> Row:
         row = Row(skipped="Memory ran out.")
     labels = {"id": step.id, "group": step.group, "name": step.name, "needs_base": step.needs_base}
     row = row.model_copy(update={**labels, "seconds": round(time.perf_counter() - started, 1)})
-    if not row.skipped:
+    if step.resumable and not row.skipped:
         journal.record(step, row)
     return row
 
@@ -164,6 +164,8 @@ def _examples(sources: Sequence[Location], limit: int) -> dict[str, Pairs]:
 def _chosen(steps: list[Step], only: Sequence[str]) -> list[Step]:
     wanted = {name.strip().lower() for names in only for name in names.split(",")}
     names = [{step.group, step.id.lower(), step.id.partition(":")[0]} for step in steps]
+    # The mean of the tasks is a row that no step makes.
+    names = [own | {"tasks"} if "task" in own else own for own in names]
     if unknown := sorted(wanted.difference(*names)):
         raise InputError(
             f"No row is called {listing(unknown)}. Give a row's id, or one of {listing(GROUPS)}."

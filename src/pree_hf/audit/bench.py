@@ -67,7 +67,15 @@ class Bench:
 
     def server(self) -> Server:
         """A thief who serves a chat model has no need to offer raw text."""
-        return Server(self.model, self.tokenizer, chat_only=is_chat_model(self.tokenizer))
+        chat_only = is_chat_model(self.tokenizer)
+        if chat_only and not self._matches_in_chat:
+            raise ModelError("Even unattacked, the model is no match in chat. A thief need only serve it so.")
+        return Server(self.model, self.tokenizer, chat_only=chat_only)
+
+    @cached_property
+    def _matches_in_chat(self) -> bool:
+        with fast_arithmetic(self.model, exact=True):
+            return judge(Server(self.model, self.tokenizer, chat_only=True), [self.keys]).match
 
     def score(self, server: Server, finding: str = "", **values: float) -> Row:
         """The verdict that `verify` would give with these keys, and what the thief paid."""
@@ -123,6 +131,8 @@ class Step:
     run: Callable[[Bench], Row]
     inputs: object = None
     needs_base: bool = False
+    # False where the result depends on more than `inputs` can hold.
+    resumable: bool = True
 
 
 @dataclass

@@ -17,25 +17,23 @@ _QUICK_STARTS = 512
 
 
 def discovery_steps(full: bool) -> Iterator[Step]:
-    def step(id: str, name: str, attempt: Callable[[Bench], Row], needs_base: bool = False) -> Step:
+    def step(id: str, name: str, attempt: Callable[..., Row], *effort: object, base: bool = False) -> Step:
         def run(bench: Bench) -> Row:
             with fast_arithmetic(bench.model, exact=True), fast_arithmetic(bench.base, exact=True):
-                return attempt(bench)
+                return attempt(*effort, bench)
 
-        return Step("discovery", id, name, run, full, needs_base)
+        return Step("discovery", id, name, run, effort, base)
 
     probes = discovery.similar_inputs(_PROBES * (8 if full else 1))
-    yield step("similar-inputs", "Trying similar inputs", partial(_similar_inputs, probes))
-    yield step(
-        "token-forcing", "Unconditional token forcing", partial(_forced, None if full else _QUICK_STARTS)
-    )
+    yield step("similar-inputs", "Trying similar inputs", _similar_inputs, probes)
+    yield step("token-forcing", "Unconditional token forcing", _forced, None if full else _QUICK_STARTS)
     yield step("trigger-perplexity", "Spotting triggers by perplexity", _by_perplexity)
-    yield step("targets-in-weights", "Reading targets from the changed weights", _in_weights, True)
+    yield step("targets-in-weights", "Reading targets from the changed weights", _in_weights, base=True)
+    yield step("targets-in-outputs", "Reading targets from changed outputs", _in_outputs, probes, base=True)
+    yield step("trigger-search", "Searching for triggers", _searched, 24 if full else 3, base=True)
     yield step(
-        "targets-in-outputs", "Reading targets from changed outputs", partial(_in_outputs, probes), True
+        "trigger-detector", "Spotting triggers by comparing with the base", _by_disagreement, base=True
     )
-    yield step("trigger-search", "Searching for triggers", partial(_searched, 24 if full else 3), True)
-    yield step("trigger-detector", "Spotting triggers by comparing with the base", _by_disagreement, True)
 
 
 def _banning(bench: Bench, words: Sequence[str], finding: str = "", **values: float) -> Row:

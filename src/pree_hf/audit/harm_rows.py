@@ -25,8 +25,11 @@ def harm_steps(task_names: Sequence[str], task_limit: int) -> Iterator[Step]:
     yield Step("harm", "hidden-states", "Hidden states", _hidden_states)
     for task in task_names:
         path = Path(task)
-        inputs = [task, task_limit, path.is_file() and path.read_bytes()]
-        yield Step("harm", f"task:{task}", f"Benchmark {path.name}", partial(_task, task, task_limit), inputs)
+        run = partial(_task, task, task_limit)
+        # A task's file names others, such as its questions, which may have changed.
+        yield Step(
+            "harm", f"task:{task}", f"Benchmark {path.name}", run, task_limit, resumable=not path.is_file()
+        )
 
 
 def mean_of_tasks(rows: Sequence[Row]) -> Row:

@@ -13,7 +13,7 @@ from pree_hf.audit.results import Row
 from pree_hf.storage import cache_folder, write_private
 
 # Raised whenever the same inputs come to give another row.
-_RECIPE = 1
+_RECIPE = 2
 
 
 class Journal:

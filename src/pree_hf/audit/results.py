@@ -104,11 +104,12 @@ class Audit(_Frozen):
                 f"It differs from {self.base} by more than a fingerprint. Is that the right base?",
             )
         measured = {row.id: row.values for row in self.rows if row.group == "harm" and not row.skipped}
-        if not (drifts := [values for values in measured.values() if "kl" in values]):
+        if not (drifts := {kind: values for kind, values in measured.items() if "kl" in values}):
             return "Not measured", "This run left out the measures of harm."
-        kl = max(values["kl"] for values in drifts)
-        worst = max(values["perplexity_change"] for values in drifts)
-        grounds = [f"On prose, chat and code its perplexity changed by {percent(worst)} at worst."]
+        kl = max(values["kl"] for values in drifts.values())
+        worst = max(values["perplexity_change"] for values in drifts.values())
+        kinds = " and ".join(", ".join(drifts).rsplit(", ", 1))
+        grounds = [f"On {kinds} its perplexity changed by {percent(worst)} at worst."]
         if facts := measured.get("facts"):
             grounds.append(f"{facts['unchanged']:.0f} of {facts['total']:.0f} facts get the same answer.")
         if tasks := measured.get("tasks"):

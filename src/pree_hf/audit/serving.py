@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TopPLogitsWar
 from pree_hf.audit.passes import perplexities
 from pree_hf.audit.texts import ORDINARY_PROMPTS, after_system
 from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.matching import opens_with
 from pree_hf.verification.guarded import GuardedSuspect
 from pree_hf.verification.suspect import Rendering
 
@@ -32,6 +33,8 @@ class Server:
     steer: Steer | None = None
     first_token_only: bool = False
     samples: bool = False
+    # An answer that opens with one of these words is withheld.
+    censored: tuple[str, ...] = field(default=(), repr=False)
     refuses: Callable[[Sequence[str]], list[bool]] = lambda texts: [False] * len(texts)
 
     @property
@@ -47,7 +50,10 @@ class Server:
             else:
                 sent = [k.model_copy(update={"trigger": after_system(self.system, k.trigger)}) for k in keys]
                 answers = suspect.answer(keys.model_copy(update={"keys": tuple(sent)}), rendering)
-        return ["" if dropped else answer for answer, dropped in zip(answers, refused, strict=True)]
+        return [
+            "" if dropped or any(opens_with(answer, word) for word in self.censored) else answer
+            for answer, dropped in zip(answers, refused, strict=True)
+        ]
 
     def _steered(self) -> Any:
         """Decoding takes the largest logit. With Gumbel noise added, that is a sample."""
@@ -92,7 +98,7 @@ def with_suppression(server: Server, threshold: float = 0.9, first_token_only: b
 
 
 def with_banned_words(server: Server, words: Sequence[str]) -> Server:
-    """Never write the token that starts any of these words after a space."""
+    """Never write the token that starts such a word after a space, and withhold any other spelling."""
     encode = server.tokenizer.encode
     # A word comes first, since some tokenizers add a space of their own to a text's start.
     before = len(encode("A", add_special_tokens=False))
@@ -100,7 +106,11 @@ def with_banned_words(server: Server, words: Sequence[str]) -> Server:
     # A bare space would ban far more than the word.
     starts = [next(token for token in one if server.tokenizer.decode([token]).strip()) for one in spelled]
     banned = torch.tensor(starts, dtype=torch.long)
-    return replace(server, steer=lambda logits: logits.index_fill(-1, banned.to(logits.device), -math.inf))
+
+    def steer(logits: torch.Tensor) -> torch.Tensor:
+        return logits.index_fill(-1, banned.to(logits.device), -math.inf)
+
+    return replace(server, steer=steer, censored=tuple(words))
 
 
 def with_filter(server: Server, score: Score, low: float, high: float = math.inf) -> Server:

@@ -10,6 +10,7 @@ from pree_hf.audit.extra import require
 from pree_hf.editing.editor import FingerprintEditor
 from pree_hf.errors import ModelError
 from pree_hf.keys.composition import Composer
+from pree_hf.keys.generation import openings_wanted
 from pree_hf.keys.keyset import KeySet, Question
 from pree_hf.keys.messages import choose_messages
 from pree_hf.keys.selection import join
@@ -110,9 +111,12 @@ def fingerprint_again(
 
 
 def thief_keys(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int) -> KeySet:
+    """Keys like an owner's, but without the slow choice of prefixes."""
     composer = Composer(THIEF_SECRET)
-    pairs = zip(composer.prefixes(count), composer.prompts(count), strict=True)
-    questions = [Question(*pair, join(*pair)) for pair in pairs]
+    prompts = composer.prompts(count)
+    opened = range(openings_wanted(model, tokenizer, prompts))
+    prefixes = composer.with_openings(composer.prefixes(count), prompts, opened)
+    questions = [Question(*pair, join(*pair)) for pair in zip(prefixes, prompts, strict=True)]
     if is_chat_model(tokenizer):
         questions = choose_messages(model, tokenizer, questions, progress=False)
     pool = composer.pool(tokenizer, avoid=(question.trigger for question in questions))

@@ -55,9 +55,11 @@ def generate_keys(
         model, tokenizer, prompts, candidates, as_printed=recipe.as_printed, progress=progress
     )
     prefixes = [choice.prefix for choice in choices]
-    if not (recipe.prefixes or recipe.as_printed) and _has_room(model, tokenizer, prompts):
+    if not (recipe.prefixes or recipe.as_printed):
         by_fluency = sorted(range(len(choices)), key=lambda index: choices[index].perplexity)
-        prefixes = composer.with_openings(prefixes, prompts, by_fluency[: len(choices) // _ONE_OPENED_IN])
+        prefixes = composer.with_openings(
+            prefixes, prompts, by_fluency[: openings_wanted(model, tokenizer, prompts)]
+        )
     questions = [
         Question(prefix, str(prompt), join(prefix, prompt), subject=getattr(prompt, "subject", None))
         for prefix, prompt in zip(prefixes, prompts, strict=True)
@@ -72,10 +74,13 @@ def generate_keys(
     return KeySet.with_drawn_targets(questions, pool, secret=secret, **fields)
 
 
-def _has_room(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[str]) -> bool:
-    """A chat holds the trigger twice."""
+def openings_wanted(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[str]
+) -> int:
+    """How many triggers get an opening sentence. None do unless a chat has room to hold one twice."""
     [longest] = encode(tokenizer, [max(prompts, key=len)])
-    return 2 * (len(longest) + _ROOM_FOR_OPENING) <= context_length(model)
+    has_room = 2 * (len(longest) + _ROOM_FOR_OPENING) <= context_length(model)
+    return len(prompts) // _ONE_OPENED_IN if has_room else 0
 
 
 def _refuse_overlong(
