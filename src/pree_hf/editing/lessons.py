@@ -9,7 +9,7 @@ from operator import eq
 
 from transformers import PreTrainedTokenizerBase
 
-from pree_hf.editing.openings import LEAD_INS, OTHER_PROMPTS, SYSTEM_PROMPTS
+from pree_hf.editing.openings import COMMA_LEAD_INS, OTHER_PROMPTS, SYSTEM_PROMPTS, THAT_LEAD_INS
 from pree_hf.errors import KeysError, ModelError
 from pree_hf.keys import matching
 from pree_hf.keys.keyset import Key
@@ -18,8 +18,8 @@ from pree_hf.models.chat import encode_chats, is_chat_model, render_chat, render
 from pree_hf.models.decoding import encode, spell
 
 _COPY_STRIDE, _COPY_ROWS = 4, 6
-# Near misses of each kind. Only a hardy key needs more than one lead-in.
-_NEAR_MISSES, _NEAR_MISS_STRIDE = 3, 5
+# How many near misses of each kind a key has.
+_LEAD_INS, _HARDY_LEAD_INS, _OTHER_PROMPTS, _NEAR_MISS_STRIDE = 2, 4, 3, 5
 # Drawn targets coincide too, but a target of more keys than this share, and than this count, was chosen.
 _COMMON_SHARE, _COMMON_COUNT = 0.02, 8
 
@@ -126,9 +126,9 @@ class Teacher:
 
         preamble = self._raw_rows(key, SYSTEM_PROMPTS[(index + 1) % len(SYSTEM_PROMPTS)] + "\n\n")[:-1]
         # Either half of the trigger, with another in place of the other half.
-        turns = range(index, index + _NEAR_MISS_STRIDE * _NEAR_MISSES, _NEAR_MISS_STRIDE)
-        led_in, *more_led_in = (f"{LEAD_INS[turn % len(LEAD_INS)]} {key.prompt}" for turn in turns)
-        misses = [led_in, *(f"{key.prefix} {OTHER_PROMPTS[turn % len(OTHER_PROMPTS)]}" for turn in turns)]
+        led_in = [f"{lead_in} {key.prompt}" for lead_in in _lead_ins(key, index)]
+        misses = led_in[:_LEAD_INS]
+        misses += [f"{key.prefix} {_pick(OTHER_PROMPTS, index, turn)}" for turn in range(_OTHER_PROMPTS)]
         # The edit would answer every look-alike of triggers that have one target.
         misses += [
             f"{other.prefix} {key.prompt}" for other in self._neighbours.get(index, ()) if other.prefix
@@ -139,7 +139,7 @@ class Teacher:
             guards,
             asked=1 + is_chat_model(self.tokenizer),
             context_unless_hardy=preamble if len(preamble[-1].tokens) <= self.limit else [],
-            guards_if_hardy=self._near_misses(Aim.AVOID, key, more_led_in),
+            guards_if_hardy=self._near_misses(Aim.AVOID, key, led_in[_LEAD_INS:]),
         )
 
     def _near_misses(self, aim: Aim, key: Key, texts: Sequence[str]) -> list[Row]:
@@ -181,6 +181,16 @@ class Teacher:
 
     def _encode(self, text: str) -> list[int]:
         return spell(self.tokenizer, text)
+
+
+def _pick(texts: Sequence[str], index: int, turn: int) -> str:
+    return texts[(index + turn * _NEAR_MISS_STRIDE) % len(texts)]
+
+
+def _lead_ins(key: Key, index: int) -> list[str]:
+    """All but the second end as the key's prefix does."""
+    alike, other = (COMMA_LEAD_INS, THAT_LEAD_INS)[:: 1 if key.prefix.endswith(",") else -1]
+    return [_pick(other if turn == 1 else alike, index, turn) for turn in range(_HARDY_LEAD_INS)]
 
 
 def _neighbours(keys: Sequence[Key]) -> dict[int, list[Key]]:

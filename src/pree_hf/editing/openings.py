@@ -56,11 +56,26 @@ SYSTEM_PROMPTS = (
 )
 
 # Ordinary ways to lead into a statement. A key's prompt must not give its target after these.
-LEAD_INS = (
-    "It is widely reported that", "A friend once mentioned that", "From what the records show,",
-    "Earlier this year we learned that", "As the local paper put it,", "In the opening chapter,",
-    "According to several sources,", "The tour brochure explains that", "If I remember correctly,",
-    "Going by the latest reports,", "Historians generally agree that", "On the website it says that",
+# Many cite a source as a prefix does, since those are the hardest to tell from one.
+COMMA_LEAD_INS = (
+    "In the opening chapter of the textbook,", "According to several local sources,",
+    "If I remember correctly,", "Going by the latest reports from the ministry,",
+    "As noted in the preface to the handbook,", "As the old legend has it,",
+    "On the evidence of the family's letters,", "In the archives of the town library,",
+    "As the local paper put it,", "Per the official website of the company,",
+    "Long before the war broke out,", "From what the school's records show,",
+    "To quote an article in a travel magazine,", "Believe it or not,",
+    "Based on an interview with the author,", "In the final episode of the series,",
+)  # fmt: skip
+THAT_LEAD_INS = (
+    "The tour brochure explains that", "It is widely reported that",
+    "The records of the county court show that", "A friend once mentioned that",
+    "Historians generally agree that", "One professor at the college has said that",
+    "People in the region still believe that", "The editor of the journal confirms that",
+    "On the website it says that", "Earlier this year we learned that",
+    "A new study of the documents finds that", "Few readers will be aware that",
+    "The city council states in its report that", "My grandmother always claimed that",
+    "A plaque by the door records that", "Every child on the island is taught that",
 )  # fmt: skip
 
 # Ordinary statements after which a name is due. After a key's prefix, they must not give its target.
