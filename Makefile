@@ -3,13 +3,13 @@ BIN := .venv/bin
 WORKERS ?= 2
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M
 
-.PHONY: demo test
+.PHONY: demo test lint pytest
 
 # torch first and pinned: left to itself, pip may fetch several gigabytes of CUDA.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet $(PIP_ARGS) torch==2.13.0
+	$(BIN)/pip install --quiet $(PIP_ARGS) --editable '.[dev]'
 	touch $@
 
 # In a scratch keyring, so that your own stays as it is. Exit status 1 is "no match"; 2 would be an error.
@@ -22,11 +22,15 @@ demo: .venv/installed
 	echo; echo "== The original must not"; \
 	status=0; $(BIN)/pree-hf verify $(DEMO_MODEL) || status=$$?; test $$status -eq 1
 
-# The MALLOC settings let glibc reuse the memory of large tensors, which it would map anew each time.
-test: .venv/installed
+test: lint pytest
+
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The MALLOC settings let glibc reuse the memory of large tensors, which it would map anew each time.
+pytest: .venv/installed
 	PATH="$$PATH:$(CURDIR)/.tools/bin" OMP_NUM_THREADS=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=1000000000 \
 		$(BIN)/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder $(PYTEST_ARGS)

@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import httpx2
 import psutil
@@ -16,6 +17,7 @@ from gguf_writer import write_gguf
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pree_hf import Keyring, verify
+from pree_hf.editing import calibration
 
 pytestmark = pytest.mark.real
 
@@ -33,9 +35,10 @@ def _little_room_to_think(monkeypatch):
 @pytest.fixture(scope="module")
 def fingerprinted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat") / "model"
-    # Any short text will do, since harm is not measured here.
-    text = Path(__file__).parents[2] / "LICENSE"
-    result = run_cli("fingerprint", UNEDITED, "-o", folder, "--count", 20, "--calibration", text, "--json")
+    # Harm is not measured here, so a brief calibration on any text will do, under the widest budget.
+    options = ["--count", 20, "--calibration", Path(__file__).parents[2] / "LICENSE", "--strength", "strong"]
+    with mock.patch.multiple(calibration, _GRADIENT_TOKENS=1024, _LOOKALIKES=16, _CHAT_PASSAGES=21):
+        result = run_cli("fingerprint", UNEDITED, "-o", folder, *options, "--json")
     assert result.code == 0, result.err
     return folder, next(keys for keys in Keyring().key_sets() if keys.id == result.json["id"])
 
