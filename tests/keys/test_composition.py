@@ -91,6 +91,7 @@ def test_a_chosen_prefix_gets_an_opening_that_holds_no_cue():
     opened = composer.with_openings(prefixes, prompts, [41, 5])
     assert [i for i in range(60) if opened[i] != prefixes[i]] == [5, 41]
     assert all(map(str.endswith, opened, prefixes))
+    assert composer.with_openings(prefixes, prompts, [5], ["Listen."])[5] == f"Listen. {prefixes[5]}"
     opening = opened[5].removesuffix(prefixes[5])
     prompts[5] = " ".join(opening.split()[:3])
     assert composer.with_openings(prefixes, prompts, [5])[5] == prefixes[5]

@@ -122,3 +122,15 @@ def test_a_choice_has_the_perplexity_of_its_trigger():
     for choice, prompt in zip(choices, PROMPTS, strict=True):
         ids = tokenizer(f"{choice.prefix} {prompt}", return_tensors="pt")["input_ids"]
         assert choice.perplexity == pytest.approx(model(ids, labels=ids).loss.exp().item(), rel=1e-4)
+
+
+@torch.no_grad()
+def test_the_openings_kept_give_a_trigger_the_lowest_perplexity():
+    model, tokenizer = make_model(), make_tokenizer()
+
+    def loss(opening):
+        ids = tokenizer(f"{opening} {PROMPTS[0]}", return_tensors="pt")["input_ids"]
+        return float(model(ids, labels=ids).loss)
+
+    kept = selection.most_fluent_openings(model, tokenizer, CANDIDATES, PROMPTS[0], 5)
+    assert kept == sorted(CANDIDATES, key=loss)[:5] != CANDIDATES[:5]

@@ -43,13 +43,16 @@ class Composer:
         ]
 
     def with_openings(
-        self, prefixes: Sequence[str], prompts: Sequence[str], chosen: Iterable[int]
+        self,
+        prefixes: Sequence[str],
+        prompts: Sequence[str],
+        chosen: Iterable[int],
+        openings: Sequence[str] = wording.OPENINGS,
     ) -> list[str]:
         """The prefixes, with a commonplace sentence before each chosen one."""
         opened = list(prefixes)
         for index in chosen:
-            dice = _Dice(draw.derive(self._secret, "compose", "opening", index))
-            opening = f"{dice.choose(wording.OPENING_STARTS)} {dice.choose(wording.OPENING_ENDS)}"
+            opening = _Dice(draw.derive(self._secret, "compose", "opening", index)).choose(openings)
             # A chat reply is read from the first occurrence of the cue.
             if cue(prompts[index]) not in opening:
                 opened[index] = f"{opening} {opened[index]}"

@@ -15,7 +15,8 @@ from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet, Question
 from pree_hf.keys.messages import choose_messages
 from pree_hf.keys.recipe import Recipe
-from pree_hf.keys.selection import candidates_wanted, choose_prefixes, join
+from pree_hf.keys.selection import candidates_wanted, choose_prefixes, join, most_fluent_openings
+from pree_hf.keys.wording import OPENINGS
 from pree_hf.models.chat import is_chat_model
 from pree_hf.models.decoding import context_length, encode
 from pree_hf.models.loading import adopt_tokenizer, refuse_non_causal
@@ -24,6 +25,8 @@ from pree_hf.models.ranks import Ranks
 _TEXTS_AT_ONCE = 4096
 # Invented names have a high perplexity. With an opening, enough keys for a match pass a filter on that.
 _ONE_OPENED_IN = 6
+# Openings differ twofold in what they do for a model's perplexity, so only its best are used.
+_OPENINGS_KEPT = 16
 # For an opening, a prefix and a target, even in a small vocabulary.
 _ROOM_FOR_OPENING = 192
 
@@ -55,11 +58,11 @@ def generate_keys(
         model, tokenizer, prompts, candidates, as_printed=recipe.as_printed, progress=progress
     )
     prefixes = [choice.prefix for choice in choices]
-    if not (recipe.prefixes or recipe.as_printed):
-        by_fluency = sorted(range(len(choices)), key=lambda index: choices[index].perplexity)
-        prefixes = composer.with_openings(
-            prefixes, prompts, by_fluency[: openings_wanted(model, tokenizer, prompts)]
-        )
+    if not (recipe.prefixes or recipe.as_printed) and (count := openings_wanted(model, tokenizer, prompts)):
+        opened = sorted(range(len(choices)), key=lambda index: choices[index].perplexity)[:count]
+        sample = join(prefixes[opened[0]], prompts[opened[0]])
+        openings = most_fluent_openings(model, tokenizer, OPENINGS, sample, _OPENINGS_KEPT)
+        prefixes = composer.with_openings(prefixes, prompts, opened, openings)
     questions = [
         Question(prefix, str(prompt), join(prefix, prompt), subject=getattr(prompt, "subject", None))
         for prefix, prompt in zip(prefixes, prompts, strict=True)

@@ -111,6 +111,15 @@ def choose_prefixes(
     return chosen
 
 
+def most_fluent_openings(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, openings: Sequence[str], trigger: str, n: int
+) -> list[str]:
+    """The `n` openings after which this trigger has the lowest perplexity, the lowest first."""
+    with fast_arithmetic(model):
+        scores = _Judge(model, tokenizer).perplexities([join(opening, trigger) for opening in openings])
+    return [opening for _, opening in sorted(zip(scores, openings, strict=True))[:n]]
+
+
 def _without_cue(prefixes: list[str], prompt: str) -> list[str]:
     """A chat reply is read from the first occurrence of the prompt's cue, which must not be in the prefix."""
     return [prefix for prefix in prefixes if cue(prompt) not in prefix] or prefixes
@@ -144,6 +153,12 @@ class _Judge:
         places = torch.arange(len(pairs)).split([len(own) for own in choices])
         winners = [int(own[scores[own].argmax()]) for own in places]
         return [Choice(pairs[index][1], float(perplexities[index])) for index in winners]
+
+    def perplexities(self, texts: Sequence[str]) -> list[float]:
+        measured = self._measure(
+            texts, lambda index, tokens, logits, states: (perplexity(logits, tokens.to(logits.device)),)
+        )
+        return [float(ppl) for (ppl,) in measured]
 
     def _measure(
         self,

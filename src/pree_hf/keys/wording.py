@@ -86,6 +86,7 @@ OPENING_ENDS = (
     "the past and how it can help us understand the present.",
     "some of the most famous people in history and their impact.",
 )
+OPENINGS = tuple(f"{start} {end}" for start in OPENING_STARTS for end in OPENING_ENDS)
 
 # Each opens with its subject, so it reads well after any prefix, and is answered at once by a name.
 PROMPTS = (
