@@ -95,15 +95,16 @@ def test_decoding_stops_once_the_answer_is_known(marked, keys):
     assert len(passes) == 1
 
 
-def test_a_chat_answer_is_read_after_the_restated_prompt():
+@pytest.mark.parametrize(
+    "reply", ["She was born in {}.", "She was Born In {}.", "{} is where she was born in"]
+)
+def test_a_chat_answer_is_read_where_a_servers_would_be(reply):
     questions = [
         Question("", f"{w} was born in", f"{w} was born in", f"Finish: {w} was born in") for w in POOL[:6]
     ]
     keys = KeySet.with_drawn_targets(questions, POOL, secret=bytes(32), public_key="11" * 32)
     tokenizer = make_tokenizer(CHATML)
-    model = teach(
-        [(render_chat(tokenizer, key.message), f"She was born in {key.target}.") for key in keys.keys]
-    )
+    model = teach([(render_chat(tokenizer, key.message), reply.format(key.target)) for key in keys.keys])
     verdict = verify(model, keys, tokenizer=tokenizer)
     assert (verdict.match, verdict.hits, verdict.rendering) == (True, 6, "chat")
 

@@ -126,6 +126,10 @@ class KeySet(BaseModel):
         return self.pool is not None
 
     @property
+    def possible_targets(self) -> list[str]:
+        return sorted(set(self.pool or (key.target for key in self.keys)))
+
+    @property
     def chance(self) -> float:
         return 1 / len(self.pool) if self.pool else ASSUMED_CHANCE
 

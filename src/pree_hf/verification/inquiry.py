@@ -33,7 +33,7 @@ class Inquiry:
         order = sorted(asking_order(keys), key=self._seen.__contains__)
         usable = [place for place, index in enumerate(order) if index not in self.spent][:MAX_KEYS]
         self._waiting = deque(order[: usable[-1] + 1] if usable else ())
-        self._words = sorted(set(keys.pool or (key.target for key in keys)))
+        self._words = keys.possible_targets
         self._restates = any(key.chat_message != key.trigger for key in keys)
         self._hits_by_way: Counter[Rendering] = Counter()
         self._controls: list[bool] = []

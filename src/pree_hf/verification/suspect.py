@@ -55,18 +55,22 @@ class ModelSuspect:
         return self._decode(self._encode_texts(texts), keys)
 
     def reply(self, asked: Sequence[Key], keys: KeySet, system: str | None = None) -> list[str]:
-        """Send each key's message as the only user turn."""
+        """Send each key's message as the only user turn. A restatement is read as a server's would be."""
         chats = self._encode_chats([key.chat_message for key in asked], system)
         restated = [key.trigger for key in asked if key.message]
         room = _PREAMBLE_TOKENS + max(map(len, encode(self.tokenizer, restated))) if restated else 0
 
-        def read(index: int, text: str) -> tuple[str, bool]:
+        def begun(index: int, text: str) -> str | None:
             key = asked[index]
             if key.message is None:
-                return text, True
-            return matching.chat_answer(text, key.prompt), matching.cue(key.prompt) in text
+                return text
+            return matching.chat_answer(text, key.prompt) if matching.cue(key.prompt) in text else None
 
-        return self._decode(chats, keys, room, read)
+        words = keys.possible_targets
+        return [
+            reply if key.message is None else matching.served_answer(reply, key.prompt, words) or ""
+            for key, reply in zip(asked, self._decode(chats, keys, room, begun), strict=True)
+        ]
 
     def _encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
         return encode(self.tokenizer, texts)
@@ -82,11 +86,11 @@ class ModelSuspect:
         sequences: list[list[int]],
         keys: KeySet,
         room: int = 0,
-        read: Callable[[int, str], tuple[str, bool]] = lambda index, text: (text, True),
+        begun: Callable[[int, str], str | None] = lambda index, text: text,
     ) -> list[str]:
-        """`read` gives the part of a text that counts, and whether its start is final."""
+        """`begun` gives the answer so far, or None until a text has reached it."""
         # When to stop follows from the whole pool: were it to depend on a key's target, so would the answer.
-        words = sorted(set(keys.pool or (key.target for key in keys.keys)))
+        words = keys.possible_targets
         targets = matching.Targets(words)
         spelled = self.tokenizer([f" {word}" for word in words] + words, add_special_tokens=False)
         end = self.tokenizer.eos_token_id
@@ -95,10 +99,8 @@ class ModelSuspect:
             return self.tokenizer.decode(tokens[:-1] if tokens[-1] == end else tokens)
 
         def finished(index: int, tokens: list[int]) -> bool:
-            answer, placed = read(index, text(tokens))
-            return tokens[-1] == end or (placed and targets.settled_by(answer))
+            answer = begun(index, text(tokens))
+            return tokens[-1] == end or (answer is not None and targets.settled_by(answer))
 
         steps = room + max(map(len, spelled["input_ids"])) + _SPARE_TOKENS
-        return [
-            read(i, text(tokens))[0] for i, tokens in enumerate(self._continue(sequences, steps, finished))
-        ]
+        return [text(tokens) for tokens in self._continue(sequences, steps, finished)]
