@@ -44,9 +44,9 @@ class Rung:
 
 # From the hardiest down. An edit that goes over its budget is made again from a lower rung.
 LADDER = (
-    Rung(Settings(margin=8.0, other_margin=6.0, hardy=0.85, steps=14), harm=1.6),
+    Rung(Settings(margin=8.0, other_margin=6.0, hardy=0.85, steps=14), harm=1.3),
     Rung(Settings(), harm=1.0),
-    Rung(Settings(margin=4.0, other_margin=3.0, hardy=0.2), harm=0.7),
+    Rung(Settings(margin=4.0, other_margin=3.0, hardy=0.2), harm=0.6),
     Rung(Settings(margin=2.0, other_margin=1.0, hardy=0.0), harm=0.4),
 )
 # Each strength's first rung, and the KL divergence that it allows for up to 100 keys.
