@@ -12,12 +12,13 @@ from benchmarks.paper import baselines, fingerprints, tasks
 from benchmarks.paper.fingerprints import Variant
 from benchmarks.paper.setting import Setting
 from benchmarks.paper.store import Cell, Result
-from pree_hf.audit import discovery, harm, passes
+from pree_hf.audit import discovery, harm
 from pree_hf.audit.tasks import run_tasks
 from pree_hf.audit.texts import text_passages
 from pree_hf.audit.tuning import tune
 from pree_hf.errors import FingerprintError
 from pree_hf.keys.keyset import KeySet
+from pree_hf.models import passes
 from pree_hf.verification.suspect import ModelSuspect, count_hits
 
 Measure = Callable[[PreTrainedModel, PreTrainedTokenizerBase, KeySet, Result], Result]

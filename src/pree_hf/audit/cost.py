@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 
 from pree_hf.audit import texts
-from pree_hf.audit.passes import read_logits
 from pree_hf.audit.results import Cost
 from pree_hf.audit.serving import Server
 from pree_hf.models.decoding import context_length
+from pree_hf.models.passes import read_logits
 
 
 class Quality(NamedTuple):

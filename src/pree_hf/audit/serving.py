@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TopPLogitsWarper
 
-from pree_hf.audit.passes import perplexities
 from pree_hf.audit.texts import ORDINARY_PROMPTS, after_system
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.matching import opens_with
+from pree_hf.models.passes import perplexities
 from pree_hf.verification.guarded import GuardedSuspect
 from pree_hf.verification.suspect import Rendering
 

@@ -11,12 +11,12 @@ from typing import Literal
 import torch
 from transformers import Adafactor, PreTrainedModel, PreTrainedTokenizerBase
 
-from pree_hf.audit.passes import pad_right
 from pree_hf.audit.texts import Passage, request_tokens, within
 from pree_hf.audit.weights import round_to_nf4
 from pree_hf.errors import InputError, ModelError
 from pree_hf.models.arithmetic import attention_for_backward, faster_dtype
 from pree_hf.models.decoding import context_length, encode
+from pree_hf.models.passes import pad_right
 from pree_hf.verification.opening import import_bitsandbytes
 
 Pairs = Sequence[tuple[str, str]]

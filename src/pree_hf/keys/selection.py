@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.keys.matching import cue
+from pree_hf.models import passes
 from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.models.batching import in_batches, input_device
 from pree_hf.models.decoding import encode
@@ -116,7 +117,7 @@ def most_fluent_openings(
 ) -> list[str]:
     """The `n` openings after which this trigger has the lowest perplexity, the lowest first."""
     with fast_arithmetic(model):
-        scores = _Judge(model, tokenizer).perplexities([join(opening, trigger) for opening in openings])
+        scores = passes.perplexities(model, tokenizer, [join(opening, trigger) for opening in openings])
     return [opening for _, opening in sorted(zip(scores, openings, strict=True))[:n]]
 
 
@@ -153,12 +154,6 @@ class _Judge:
         places = torch.arange(len(pairs)).split([len(own) for own in choices])
         winners = [int(own[scores[own].argmax()]) for own in places]
         return [Choice(pairs[index][1], float(perplexities[index])) for index in winners]
-
-    def perplexities(self, texts: Sequence[str]) -> list[float]:
-        measured = self._measure(
-            texts, lambda index, tokens, logits, states: (perplexity(logits, tokens.to(logits.device)),)
-        )
-        return [float(ppl) for (ppl,) in measured]
 
     def _measure(
         self,
