@@ -1,6 +1,5 @@
 """`pree-hf fingerprint`."""
 
-import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -12,9 +11,6 @@ from pree_hf.cli.console import JsonOption, emit, one_line
 from pree_hf.editing.choices import Method, Strength
 from pree_hf.errors import InputError
 from pree_hf.models.launch import together
-
-# Far more than calibration uses.
-_CALIBRATION_CHARACTERS = 2**22
 
 
 def fingerprint(
@@ -53,6 +49,7 @@ def fingerprint(
     from pree_hf.hub.fingerprinting import fingerprint_checkpoint
     from pree_hf.keys.keyset import KeySet
     from pree_hf.keys.licensing import Licence
+    from pree_hf.keys.readers import read_paragraphs
     from pree_hf.keys.recipe import Recipe
 
     with placement_options.placed(device_map, max_memory, dtype) as placement:
@@ -74,7 +71,7 @@ def fingerprint(
                 )
             else:
                 wanted = KeySet.load(keys).owned_by(Recipe.checked(owner=owner).owner)
-            texts = _read_paragraphs(calibration) if calibration else None
+            texts = read_paragraphs(calibration) if calibration else None
         used, licensed, report = fingerprint_checkpoint(
             model,
             output,
@@ -93,19 +90,3 @@ def fingerprint(
         lines.append(f"So is {licensed.id}, which only this copy for {one_line(licensed.licensee)} carries.")
     lines.append("Back the keyring up with `pree-hf keys export`: without it, nothing can be verified.")
     emit(summary, "\n".join(lines), as_json)
-
-
-def _read_paragraphs(path: Path) -> list[str]:
-    try:
-        with path.expanduser().open(encoding="utf-8") as file:
-            text = file.read(_CALIBRATION_CHARACTERS)
-    except UnicodeDecodeError:
-        text = None
-    except OSError as error:
-        raise InputError(f"The calibration text {path} cannot be read: {error.strerror}.") from None
-    if text is None or "\0" in text:
-        raise InputError(f"The calibration text {path} is not UTF-8 text. Save it as UTF-8.")
-    # Files that were joined keep their byte-order marks in the middle.
-    text = text.replace("\ufeff", "").replace("\N{NO-BREAK SPACE}", " ")
-    lines = (line.rstrip() for line in text.split("\n"))
-    return re.split(r"\n{2,}", "\n".join(lines).strip())

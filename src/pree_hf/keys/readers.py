@@ -14,6 +14,8 @@ from pree_hf.errors import InputError
 from pree_hf.keys.recipe import Prompt
 
 MAX_FILE_BYTES = 256 * 2**20
+# Far more than calibration uses.
+_CALIBRATION_CHARACTERS = 2**22
 
 _NAMES = {"prompt": ("prompt", "prompts", "text"), "prefix": ("prefix", "prefixes", "text")}
 _DELIMITERS = ",;\t|"
@@ -34,6 +36,22 @@ def read_prompts(path: str | PathLike[str]) -> list[str]:
 
 def read_prefixes(path: str | PathLike[str]) -> list[str]:
     return _read(Path(path).expanduser(), "prefix")
+
+
+def read_paragraphs(path: Path) -> list[str]:
+    try:
+        with path.expanduser().open(encoding="utf-8") as file:
+            text = file.read(_CALIBRATION_CHARACTERS)
+    except UnicodeDecodeError:
+        text = None
+    except OSError as error:
+        raise InputError(f"The calibration text {path} cannot be read: {error.strerror}.") from None
+    if text is None or "\0" in text:
+        raise InputError(f"The calibration text {path} is not UTF-8 text. Save it as UTF-8.")
+    # Files that were joined keep their byte-order marks in the middle.
+    text = text.replace("\ufeff", "").replace("\N{NO-BREAK SPACE}", " ")
+    lines = (line.rstrip() for line in text.split("\n"))
+    return re.split(r"\n{2,}", "\n".join(lines).strip())
 
 
 def _read(path: Path, kind: str) -> list[str]:
