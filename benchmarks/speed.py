@@ -59,7 +59,7 @@ def edit(name: str, path: Path, large: bool = False) -> dict[str, Any]:
     model, tokenizer = load(name, large)
     keys, started = KeySet.load(path), time.perf_counter()
     try:
-        report = asdict(FingerprintEditor(tokenizer).fingerprint(model, keys))
+        report = asdict(FingerprintEditor(tokenizer, record=False).fingerprint(model, keys))
         del report["edited"]
     except FingerprintError as error:
         report = {"error": str(error)}

@@ -40,7 +40,7 @@ def measure(options: argparse.Namespace) -> tuple[dict[str, dict[str, float]], f
     results = {}
     for strength in Strength:
         model = copy.deepcopy(base)
-        report = FingerprintEditor(tokenizer, strength=strength).fingerprint(model, keys)
+        report = FingerprintEditor(tokenizer, strength=strength, record=False).fingerprint(model, keys)
         with in_float32(model, base):
             drift = harm.drift(model, base, texts.text_passages(tokenizer, prose))
         results[strength.value] = {"kl": drift.kl, "held-out kl": report.kl, "no attack": report.fsr} | {

@@ -76,7 +76,7 @@ def implant(
         foreign = Composer(baselines.secret(setting.seed, "thief")).prefixes(len(prompts))
 
     if variant.method == "default":
-        FingerprintEditor(tokenizer, progress=False).fingerprint(model, keys)
+        FingerprintEditor(tokenizer, progress=False, record=False).fingerprint(model, keys)
     else:
         _edit_as_published(model, tokenizer, keys, setting.preserved)
     return keys, {

@@ -106,7 +106,8 @@ def fingerprint_again(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int = 100
 ) -> PreTrainedModel:
     """Edit in keys of the thief's own, with default settings. No keyring is touched."""
-    FingerprintEditor(tokenizer, progress=False).fingerprint(model, thief_keys(model, tokenizer, count))
+    editor = FingerprintEditor(tokenizer, progress=False, record=False)
+    editor.fingerprint(model, thief_keys(model, tokenizer, count))
     return model
 
 

@@ -42,6 +42,7 @@ from pree_hf.models.modes import ordinary_torch
 from pree_hf.models.probe import probe
 from pree_hf.models.ranks import Ranks
 from pree_hf.models.structure import Decoder, find_decoder, upper_layers
+from pree_hf.verification.recording import record_before_edit
 
 # More of a wide model's layers would take over half as much memory again as its weights.
 _MOST_WIDE_LAYERS = 12
@@ -57,6 +58,7 @@ class FingerprintEditor:
         projection: one linear layer to edit, such as "model.layers.*.mlp.down_proj". They are found if None.
         calibration: ordinary texts that the model must go on predicting. By default it writes its own.
         progress: whether to draw progress bars on standard error.
+        record: whether the keys go into the keyring before the weights change. Only experiments turn it off.
     """
 
     def __init__(
@@ -68,8 +70,10 @@ class FingerprintEditor:
         projection: str | None = None,
         calibration: Sequence[str] | None = None,
         progress: bool = True,
+        record: bool = True,
     ) -> None:
-        self.tokenizer, self.projection, self.progress = tokenizer, projection, progress
+        self.tokenizer, self.projection = tokenizer, projection
+        self.progress, self.record = progress, record
         self.calibration = [calibration] if isinstance(calibration, str) else calibration
         self.method, self.strength = checked_choices(method, strength)
 
@@ -91,8 +95,9 @@ class FingerprintEditor:
             _frozen(inner),
             _undone_on_failure(decoder) as originals,
         ):
+            if self.record:
+                record_before_edit(inner, tokenizer, key_sets)
             examiner = Examiner(inner, tokenizer, key_sets)
-            examiner.refuse_known_answers()
             budget = None
             if self.method == Method.PAPER:
                 result, cached = self._edit_as_published(decoder, passages, teacher, examiner)

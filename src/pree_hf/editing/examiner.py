@@ -10,14 +10,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.editing.calibration import REPLY_TOKENS
 from pree_hf.editing.report import mean_kl, passage_logits
-from pree_hf.errors import KeysError
-from pree_hf.keys import evidence, matching
+from pree_hf.keys import matching
 from pree_hf.keys.keyset import KeySet
 from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.verification.suspect import ModelSuspect, Rendering
 
-# Hits that the unedited model reaches less often than this are no accident.
-_SUSPICIOUS_LOG10_P = -4
 # Arithmetic in bfloat16 alone moves predictions by about this KL divergence.
 _BFLOAT16_KL = 0.002
 
@@ -60,19 +57,6 @@ class Examiner:
     ) -> None:
         self.model, self.key_sets = model, key_sets
         self.suspect = ModelSuspect(model, tokenizer)
-
-    def refuse_known_answers(self) -> None:
-        """Chosen targets that the model gives anyway would make unrelated models match."""
-        for keys in self.key_sets:
-            if keys.drawn:
-                continue
-            hits = max(sum(self._hits(keys, how)) for how in self.suspect.renderings)
-            if evidence.log10_p(hits, len(keys), keys.chance) < _SUSPICIOUS_LOG10_P:
-                raise KeysError(
-                    f"The model already gives {hits} of the {len(keys)} targets. Either it has this "
-                    "fingerprint, or unrelated models would match too. Choose targets that no model "
-                    "would give."
-                )
 
     def remember(self, texts: list[list[int]], chats: list[list[int]]) -> None:
         """Note what the unedited model says on passages that were held out."""
