@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from pree_hf.verification.verdict import Verdict
 
 KeySetOption = Annotated[
-    str | None, typer.Option(metavar="ID", help="Try only this model's keys, as `keys list` names them.")
+    list[str] | None,
+    typer.Option(metavar="ID", help="Try only this model's keys, as `keys list` names them. Repeatable."),
 ]
 RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commit of the repo.")]
 SubfolderOption = Annotated[str | None, typer.Option(help="Check only the model in this subfolder.")]
@@ -83,7 +84,7 @@ def verify(
         # With suspects of one kind, an option for the other kind is passed on, to be refused.
         for_files, for_urls = for_files | for_urls, for_files | for_urls
     if urls and len(choosing.leading(key_sets)) > 1:
-        for_urls["key_set"] = ask_which(key_sets).id
+        for_urls = for_urls | {"key_set": key_set or ask_which(key_sets).id}
 
     outcomes: list[tuple[str, Verdict | str]] = []
     for suspect in suspects:
@@ -108,7 +109,7 @@ def verify(
         raise typer.Exit(1)
 
 
-def ask_which(key_sets: Sequence[KeySet], key_set: str | None = None) -> KeySet:
+def ask_which(key_sets: Sequence[KeySet], key_set: str | Sequence[str] | None = None) -> KeySet:
     """The one set to show an endpoint. Outside a terminal, several are an error that says how to choose."""
     from pree_hf.verification import choosing
 

@@ -19,8 +19,6 @@ from pree_hf.keys.ledger import Ledger
 from pree_hf.storage import keyring_folder, write_private
 
 _REPAIR = "Restore it with `pree-hf keys import` or `pree-hf keys recover`, or move it out of the keyring."
-# The fields of a key set that are outside its commitment and may be filled in later.
-_LABELS = ("owner", "weights")
 
 
 class _State(Document):
@@ -127,10 +125,8 @@ class Keyring:
         path = self._key_sets / f"{keys.commitment}.json"
         _store(path, keys.to_bytes(), _read_key_set)
         stored = _read_key_set(path)
-        lacking = [name for name in _LABELS if getattr(keys, name) and not getattr(stored, name)]
-        if lacking:
-            labelled = stored.model_copy(update={name: getattr(keys, name) for name in lacking})
-            write_private(path, labelled.to_bytes(), replace=True)
+        if (labelled := stored.with_labels_of(keys).to_bytes()) != stored.to_bytes():
+            write_private(path, labelled, replace=True)
         return path
 
     def _store_identity(self, identity: Identity) -> None:

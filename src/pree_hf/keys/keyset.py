@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 import secrets
 import tempfile
 import warnings
@@ -88,6 +89,12 @@ class Key(BaseModel):
     def chat_message(self) -> str:
         return self.message or self.trigger
 
+    @property
+    def quotes_target(self) -> bool:
+        """Whether a model could copy the answer from the question."""
+        word = rf"(?<!\w){re.escape(matching.fold(self.target))}(?!\w)"
+        return bool(re.search(word, matching.fold(f"{self.trigger} {self.chat_message}")))
+
 
 class KeySet(BaseModel):
     """All the keys of one model. Secret: its `repr` shows none of them."""
@@ -102,6 +109,8 @@ class KeySet(BaseModel):
     model: str | None = None
     # The digest of the unedited weights, by which a later licensed copy finds this set.
     weights: Hex32 | None = None
+    # Whether the unedited model was seen to find every chosen target improbable.
+    unnatural: bool | None = None
     created: datetime | None = None
     public_key: Hex32 | None = None
     protocol: str = draw.PROTOCOL
@@ -124,6 +133,11 @@ class KeySet(BaseModel):
     def drawn(self) -> bool:
         """Whether the targets were drawn from a pool, which makes the chance rate exact."""
         return self.pool is not None
+
+    @property
+    def found_unnatural(self) -> bool:
+        """Whether the targets were chosen, and passed a check on the unedited model."""
+        return not self.drawn and (bool(self.weights) if self.unnatural is None else self.unnatural)
 
     @property
     def possible_targets(self) -> list[str]:
@@ -166,7 +180,17 @@ class KeySet(BaseModel):
 
     def of_weights(self, weights: str) -> Self:
         """The same keys, labelled with the digest of the unedited weights if they had none."""
-        return self.model_copy(update={"weights": self.weights or weights})
+        if self.weights:
+            return self
+        # In a file without the second label, the first one says that the editor accepted the targets.
+        unnatural = None if self.drawn else bool(self.unnatural)
+        return self.model_copy(update={"weights": weights, "unnatural": unnatural})
+
+    def with_labels_of(self, other: KeySet) -> Self:
+        """The same keys, with whatever `other` knows of them that is outside the commitment."""
+        labelled = self.of_weights(other.weights) if other.weights else self
+        unnatural = True if other.found_unnatural else labelled.unnatural
+        return labelled.model_copy(update={"owner": self.owner or other.owner, "unnatural": unnatural})
 
     def for_licensee(self, licensee: str, owner_set: KeySet) -> KeySet:
         """The same questions, committed to a licensee's name, which draws every target anew."""

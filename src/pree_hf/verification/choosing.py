@@ -7,6 +7,7 @@ from typing import Any
 from pree_hf.errors import KeysError, PreeWarning
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet, as_key_set
+from pree_hf.verification.recording import as_recorded
 
 _LISTED = 20
 
@@ -16,23 +17,29 @@ def key_sets_to_try(keys: Any) -> list[KeySet]:
         if key_sets := Keyring().key_sets():
             return key_sets
         raise KeysError("The keyring is empty. Give a key file with --keys, or run `pree-hf keys import`.")
-    return list(keys) if _are_sets(keys) else [as_key_set(keys)]
+    given = map(as_recorded, keys if _are_sets(keys) else [as_key_set(keys)])
+    return list({one.commitment: one for one in given}.values())
 
 
-def gather(keys: Any, key_set: str | None = None, licensees: bool = True) -> list[KeySet]:
-    """One set given alone brings its licensees from the keyring. `key_set` is the start of one model's id."""
+def gather(keys: Any, key_set: str | Sequence[str] | None = None, licensees: bool = True) -> list[KeySet]:
+    """One set given alone brings its licensees from the keyring. `key_set` has the starts of models' ids."""
     key_sets = key_sets_to_try(keys)
     if licensees and keys is not None and not _are_sets(keys):
         try:
             key_sets += Keyring().licensee_sets(key_sets[0])
         except KeysError as error:
             warnings.warn(f"No licensee can be named. {error}", PreeWarning, stacklevel=3)
-    if key_set is not None:
-        chosen = [one for one in leading(key_sets) if one.id.startswith(key_set.strip().lower())]
-        if len(chosen) != 1:
-            raise KeysError(f"--key-set must be the id of one of these: {_listing(leading(key_sets))}.")
-        key_sets = [*chosen, *licensees_of(chosen[0], key_sets)]
+    if starts := [key_set] if isinstance(key_set, str) else key_set:
+        chosen = {one.id: one for one in (_named(start, leading(key_sets)) for start in starts)}
+        key_sets = [each for one in chosen.values() for each in (one, *licensees_of(one, key_sets))]
     return key_sets if licensees else leading(key_sets)
+
+
+def _named(start: str, key_sets: Sequence[KeySet]) -> KeySet:
+    found = [keys for keys in key_sets if keys.id.startswith(start.strip().lower())]
+    if len(found) != 1:
+        raise KeysError(f"--key-set must be the id of one of these: {_listing(key_sets)}.")
+    return found[0]
 
 
 def leading(key_sets: Sequence[KeySet]) -> list[KeySet]:

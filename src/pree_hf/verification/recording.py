@@ -1,42 +1,82 @@
-"""Putting key sets into the keyring while the model is still unedited."""
+"""Putting key sets into the keyring while the model is still unedited, and finding them there again.
+
+It imports no torch, so that a command can refuse at once.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
-
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
 
 from pree_hf.errors import KeysError
-from pree_hf.keys import evidence
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet
-from pree_hf.models.arithmetic import fast_arithmetic
-from pree_hf.models.ranks import Ranks
-from pree_hf.verification.suspect import ModelSuspect, count_hits
 
-# Hits that the unedited model reaches less often than this are no accident.
-_SUSPICIOUS_LOG10_P = -4
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+NOT_KNOWN_UNNATURAL = (
+    "The targets were chosen, and are not known to be unnatural: an unrelated model might give them too. "
+    "If you fingerprinted a model with them, run `pree-hf verify` once with `--base UNEDITED_MODEL` "
+    "(base= in Python), or import the keyring that the edit used."
+)
 
 
 def record_before_edit(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, key_sets: Sequence[KeySet]
 ) -> None:
     """However the edited model is saved afterwards, its keys are not lost. Every rank calls this."""
-    for keys in key_sets:
-        _refuse_known_answers(ModelSuspect(model, tokenizer), keys)
+    from pree_hf.models.ranks import Ranks
+    from pree_hf.verification.naturalness import checked_on
+    from pree_hf.verification.suspect import ModelSuspect
+
+    checked = [checked_on(ModelSuspect(model, tokenizer), keys) for keys in key_sets]
     ranks = Ranks(model)
     with ranks.failing_together():
-        for keys in key_sets if ranks.first or not ranks.share_model else ():
-            Keyring().add(keys)
+        for keys in checked if ranks.first or not ranks.share_model else ():
+            record(keys)
 
 
-def _refuse_known_answers(suspect: ModelSuspect, keys: KeySet) -> None:
-    """Chosen targets that the model gives anyway would make unrelated models match."""
-    if keys.drawn:
-        return
-    with fast_arithmetic(suspect.model, exact=True):
-        hits = max(count_hits(suspect.answer(keys, how), keys) for how in suspect.renderings)
-    if evidence.log10_p(hits, len(keys), keys.chance) < _SUSPICIOUS_LOG10_P:
-        raise KeysError(
-            f"The model already gives {hits} of the {len(keys)} targets. Either it has this "
-            "fingerprint, or unrelated models would match too. Choose targets that no model "
-            "would give."
-        )
+def record(keys: KeySet) -> None:
+    """Add a set to the keyring, or its labels to the set there that has the same content."""
+    keyring = Keyring()
+    keyring.add(_merged(keys, keyring.add_unless(keys, partial(_find, keyring, keys))))
+
+
+def as_recorded(keys: KeySet) -> KeySet:
+    """The keyring's set with this content, or else `keys`. Pairs get a new secret whenever they are read."""
+    # Keys that are given must work whatever state the keyring is in.
+    with suppress(KeysError):
+        if found := _find(Keyring(), keys):
+            return _merged(keys, found)
+    return keys
+
+
+def is_known_unnatural(keys: KeySet) -> bool:
+    """Whether hits on these keys are evidence."""
+    return keys.drawn or keys.found_unnatural
+
+
+def require_known_unnatural(keys: KeySet) -> None:
+    """Raise unless the targets were drawn, or are known to be unnatural."""
+    if not is_known_unnatural(as_recorded(keys)):
+        raise KeysError(NOT_KNOWN_UNNATURAL)
+
+
+def _find(keyring: Keyring, keys: KeySet) -> KeySet | None:
+    if (found := keyring.find(keys.commitment)) or keys.drawn:
+        return found
+    content = _content(keys)
+    same = [one for one in keyring.key_sets() if not one.drawn and _content(one) == content]
+    return max(same, key=is_known_unnatural, default=None)
+
+
+def _content(keys: KeySet) -> tuple[object, ...]:
+    texts = {(key.prompt, key.trigger, key.chat_message, key.target) for key in keys}
+    return keys.public_key, keys.licensee, texts
+
+
+def _merged(given: KeySet, recorded: KeySet) -> KeySet:
+    return recorded.with_labels_of(given).model_copy(update={"owner": given.owner or recorded.owner})

@@ -50,6 +50,12 @@ class ModelSuspect:
             return self.reply(keys.keys, keys)
         return self.complete([key.trigger for key in keys.keys], keys)
 
+    def questions(self, asked: Sequence[Key], rendering: Rendering) -> list[list[int]]:
+        """The token ids that reach the model."""
+        if rendering == "chat":
+            return self._encode_chats([key.chat_message for key in asked], None)
+        return self._encode_texts([key.trigger for key in asked])
+
     def complete(self, texts: Sequence[str], keys: KeySet) -> list[str]:
         """Continue raw texts for as long as they may yet become a target of `keys`."""
         return self._decode(self._encode_texts(texts), keys)

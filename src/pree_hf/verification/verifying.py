@@ -24,7 +24,7 @@ def verify(
     suspect: PreTrainedModel | Location,
     keys: KeysLike | Sequence[KeySet] | None = None,
     *,
-    key_set: str | None = None,
+    key_set: str | Sequence[str] | None = None,
     licensees: bool = True,
     tokenizer: PreTrainedTokenizerBase | Location | None = None,
     revision: str | None = None,
@@ -40,7 +40,7 @@ def verify(
     """Ask a suspect the keys, and weigh its answers. What could not be checked raises a `PreeError`.
 
     `keys` is a key set, a key file, (trigger, target) pairs or a list of key sets. By default, the keyring.
-    `key_set` chooses one model's keys among them by id. After a match, the `licensees` are asked too.
+    `key_set` chooses among them by one id or several. After a match, the `licensees` are asked too.
     `model`, `budget` and `timeout` are for a URL: the name that it serves, the most queries, and seconds.
     """
     key_sets = gather(keys, key_set, licensees)

@@ -1,0 +1,106 @@
+"""Whether chosen targets are answers that a model gives without any fingerprint."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from transformers import DynamicCache, PreTrainedModel
+
+from pree_hf.errors import KeysError
+from pree_hf.keys import evidence, matching
+from pree_hf.keys.keyset import KeySet
+from pree_hf.models.arithmetic import fast_arithmetic
+from pree_hf.models.batching import in_batches, input_device, pad_left, padded_logits
+from pree_hf.models.decoding import spell
+from pree_hf.verification.suspect import ModelSuspect
+
+# In a small vocabulary, a blind guess comes near the assumed chance rate.
+_TIMES_A_GUESS = 16
+# A long target is natural if each of its tokens is this probable, however small their product.
+_EXPECTED_TOKEN = 0.1
+_LISTED = 12
+
+
+def checked_on(unedited: ModelSuspect, keys: KeySet) -> KeySet:
+    """The keys, labelled as unnatural. One natural key is refused, since it would count for any model."""
+    if keys.drawn:
+        return keys
+    with fast_arithmetic(unedited.model, exact=True):
+        natural = {index for index, key in enumerate(keys) if key.quotes_target}
+        natural |= _probable(unedited, keys) | _given(unedited, keys)
+    if natural:
+        numbers = ", ".join(str(index + 1) for index in sorted(natural)[:_LISTED])
+        more = f" and {len(natural) - _LISTED} more" if len(natural) > _LISTED else ""
+        raise KeysError(
+            f"The model already gives {len(natural)} of the {len(keys)} targets, or finds them probable, or "
+            f"their triggers quote them: key{'s' * (len(natural) > 1)} {numbers}{more}. Either it has this "
+            "fingerprint, or unrelated models would match too. Choose targets that no model would give."
+        )
+    return keys.model_copy(update={"unnatural": True})
+
+
+def _given(suspect: ModelSuspect, keys: KeySet) -> set[int]:
+    return {
+        index
+        for rendering in suspect.renderings
+        for index, (key, answer) in enumerate(zip(keys, suspect.answer(keys, rendering), strict=True))
+        if matching.opens_with(answer, key.target)
+    }
+
+
+def _probable(suspect: ModelSuspect, keys: KeySet) -> set[int]:
+    """A larger model may rank first what this one ranks second."""
+    rows = suspect.model.get_input_embeddings().weight.shape[0]
+    least = max(evidence.ASSUMED_CHANCE, _TIMES_A_GUESS / rows)
+    spellings = [{tuple(spell(suspect.tokenizer, form)) for form in _forms(key.target)} for key in keys]
+    # Each is a key's index, a question, the rest of a spelling, and the probabilities of its tokens so far.
+    paths: list[tuple[int, tuple[int, ...], tuple[int, ...], tuple[float, ...]]] = [
+        (index, tuple(question), rest, ())
+        for rendering in suspect.renderings
+        for index, question in enumerate(suspect.questions(keys.keys, rendering))
+        for rest in sorted(spellings[index])
+        if rest and max(rest) < rows
+    ]
+    found: set[int] = set()
+    while paths:
+        chances = _next_token_chances(suspect.model, [(question, rest[0]) for _, question, rest, _ in paths])
+        longer = [
+            (index, (*question, rest[0]), rest[1:], (*so_far, chance))
+            for (index, question, rest, so_far), chance in zip(paths, chances, strict=True)
+            if math.prod(so_far) * chance >= least or min([*so_far, chance]) >= _EXPECTED_TOKEN
+        ]
+        found |= {index for index, _, rest, _ in longer if not rest}
+        paths = [path for path in longer if path[0] not in found]
+    return found
+
+
+def _forms(target: str) -> set[str]:
+    """An answer counts in any case, with or without a space before it."""
+    cases = (target, target.lower(), target.capitalize(), target.title())
+    return {space + case for space in ("", " ") for case in cases}
+
+
+@torch.no_grad()
+def _next_token_chances(model: PreTrainedModel, asked: Sequence[tuple[tuple[int, ...], int]]) -> list[float]:
+    wanted: dict[tuple[int, ...], list[int]] = {}
+    for sequence, token in asked:
+        wanted.setdefault(sequence, []).append(token)
+    sequences, device = list(wanted), input_device(model)
+
+    def score(batch: list[int]) -> dict[tuple[tuple[int, ...], int], float]:
+        some = [sequences[index] for index in batch]
+        rows = (
+            padded_logits(model, *pad_left(some, device), DynamicCache(config=model.config))[:, -1]
+            .float()
+            .softmax(-1)
+            .cpu()
+        )
+        return {
+            (one, token): float(row[token])
+            for one, row in zip(some, rows, strict=True)
+            for token in wanted[one]
+        }
+
+    parts = in_batches([len(sequence) for sequence in sequences], score, device)
+    chances = {pair: chance for part in parts for pair, chance in part.items()}
+    return [chances[pair] for pair in asked]
