@@ -43,6 +43,20 @@ ARCHITECTURES = {
     "mistral": (_text("mistral", **_WINDOW), "mlp.down_proj"),
     "gemma2": (_text("gemma2", **_ALTERNATING), "mlp.down_proj"),
     "gemma3": (_text("gemma3_text", **_ALTERNATING), "mlp.down_proj"),
+    "gemma4": (
+        _text("gemma4_text", global_head_dim=32, hidden_size_per_layer_input=0, **_ALTERNATING),
+        "mlp.down_proj",
+    ),
+    "gemma4-layer-inputs": (
+        _text(
+            "gemma4_text",
+            global_head_dim=32,
+            hidden_size_per_layer_input=8,
+            vocab_size_per_layer_input=1024,
+            **_ALTERNATING,
+        ),
+        "mlp.down_proj",
+    ),
     "phi3": (_text("phi3"), "mlp.down_proj"),
     "olmo2": (_text("olmo2"), "mlp.down_proj"),
     "granite": (

@@ -4,6 +4,7 @@ from collections import Counter
 
 import torch
 from accelerate.utils import has_offloaded_params
+from transformers import PreTrainedConfig
 
 from pree_hf.editing.block import BLOCK_KEYS
 from pree_hf.editing.moments import moment_rows
@@ -22,9 +23,7 @@ def estimate_memory(decoder: Decoder, keys: int, tokens: int) -> dict[torch.devi
     """Bytes on each device, for this many keys whose lessons hold this many tokens in all."""
     config, dtype = decoder.model.config.get_text_config(), working_dtype(decoder.model)
     size = dtype.itemsize
-    heads = getattr(config, "num_attention_heads", 1)
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    token_bytes = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_width * size
+    token_bytes = size * max(map(_cached_width, config.per_layer_config))
     # The block being run has every layer's keys and values. The others keep those from `first` up.
     stored = (
         tokens * (len(decoder.layers) - decoder.first) + tokens * min(1, BLOCK_KEYS / keys) * decoder.first
@@ -48,6 +47,13 @@ def estimate_memory(decoder: Decoder, keys: int, tokens: int) -> dict[torch.devi
             # Once edited, it stays in main memory.
             needed[_HOST] += one.inputs * one.outputs * size
     return dict(needed)
+
+
+def _cached_width(layer: PreTrainedConfig) -> int:
+    """How many numbers a token's key and value take in one layer. Layers may differ, as in Gemma 4."""
+    heads = getattr(layer, "num_attention_heads", 1)
+    head_width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return 2 * (getattr(layer, "num_key_value_heads", None) or heads) * head_width
 
 
 def refuse_if_short(needed: dict[torch.device, int]) -> None:
