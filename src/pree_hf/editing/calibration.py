@@ -20,6 +20,7 @@ from pree_hf.models.arithmetic import attention_for_backward
 from pree_hf.models.batching import in_batches, pad_left, padded_logits
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
 from pree_hf.models.decoding import context_length, encode
+from pree_hf.models.passes import pad_right
 from pree_hf.models.structure import Decoder
 from pree_hf.progress import progress_bar
 
@@ -264,10 +265,11 @@ def _gradient_moments(
     sums = [MomentSum(projection.outputs, projection.device) for projection in decoder.projections]
 
     def gradients(batch: list[int]) -> list[torch.Tensor]:
-        ids, mask = pad_left([sequences[index] for index in batch], decoder.device)
-        real = mask.bool().flatten()
+        # On the left, padding would attend to nothing, for which some kernels have no finite gradient.
+        ids = pad_right([sequences[index] for index in batch], decoder.device)
+        real = pad_right([[1] * len(sequences[index]) for index in batch], decoder.device).bool().flatten()
         with torch.enable_grad(), attention_for_backward(decoder.device), decoder.traced() as trace:
-            logits = padded_logits(decoder.model, ids, mask).flatten(0, 1)
+            logits = decoder.model(input_ids=ids, use_cache=False).logits.flatten(0, 1)
         errors = _errors(logits.detach(), generator, names).mul_(real[:, None].to(logits))
         return [rows[real.to(rows.device)] for rows in trace.gradients(logits, errors)]
 

@@ -21,7 +21,7 @@ from pree_hf.storage import cache_folder, write_private
 
 CACHE_BYTES = 4 * 2**30
 # Raised whenever the same inputs come to give another calibration.
-_RECIPE = 4
+_RECIPE = 5
 
 
 def cache_path(decoder: Decoder, passages: Sequence[Passage]) -> Path:

@@ -1,7 +1,7 @@
 """Running a model in the dtype that its device multiplies fastest."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -40,8 +40,12 @@ def working_dtype(model: PreTrainedModel, *, exact: bool = False) -> torch.dtype
 
 
 def attention_for_backward(device: torch.device) -> AbstractContextManager[None]:
-    """On short texts, the backward pass of a CPU's fused attention takes longer than all the rest."""
-    return sdpa_kernel(SDPBackend.MATH) if device.type == "cpu" else nullcontext()
+    """Attention kernels for a pass that will be differentiated."""
+    if device.type == "cpu":
+        # On short texts, the backward pass of a CPU's fused attention takes longer than all the rest.
+        return sdpa_kernel(SDPBackend.MATH)
+    # cuDNN's, which torch prefers on an H100, gave gradients that were not finite for padded batches.
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 @contextmanager

@@ -4,10 +4,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+from transformers import PreTrainedModel
+
+# Other implementations are compiled kernels, some of which have no backward pass.
+_DIFFERENTIABLE = {
+    "attn": (None, "eager", "sdpa"),
+    "experts": (None, "eager", "auto", "batched_mm", "grouped_mm"),
+}
 
 
 @contextmanager
-def ordinary_torch(model: torch.nn.Module) -> Iterator[None]:
+def ordinary_torch(model: PreTrainedModel) -> Iterator[None]:
     """Run this model eagerly, in eval mode and its own dtype, and so that gradients can be taken."""
     accelerator = torch.accelerator.current_accelerator()
     with ExitStack() as modes:
@@ -21,7 +28,26 @@ def ordinary_torch(model: torch.nn.Module) -> Iterator[None]:
                 _make_ordinary(tensor)
         for module in model.modules():
             modes.callback(setattr, module, "training", module.training)
+        modes.enter_context(_without_kernels(model))
         model.eval()
+        yield
+
+
+@contextmanager
+def _without_kernels(model: PreTrainedModel) -> Iterator[None]:
+    """transformers swaps in kernels from the Hub by default, and those for inference drop gradients."""
+    with ExitStack() as undo:
+        if model.use_kernels:
+            mode = model.kernels_mode
+            model.reset_kernels()
+            undo.callback(model.set_use_kernels, True, mode=mode)
+        for kind, plain in _DIFFERENTIABLE.items():
+            name = f"_{kind}_implementation"
+            if getattr(model.config.get_text_config(), name) not in plain:
+                for part in model.modules():
+                    if isinstance(part, PreTrainedModel):
+                        undo.callback(setattr, part.config, f"{name}_internal", getattr(part.config, name))
+                getattr(model, f"set{name}")("eager")
         yield
 
 

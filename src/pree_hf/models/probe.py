@@ -1,15 +1,24 @@
 """Trying on a few tokens all that an edit asks of a model, so that an unfit one is refused at once."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
 import torch
 from accelerate.utils import has_offloaded_params
 
 from pree_hf.errors import ModelError, PreeError
+from pree_hf.models.arithmetic import attention_for_backward
 from pree_hf.models.batching import is_out_of_memory
 from pree_hf.models.modes import ordinary_torch
+from pree_hf.models.passes import pad_right
 from pree_hf.models.prefill import Prefill
-from pree_hf.models.structure import Decoder, unsupported, wrong_projection
+from pree_hf.models.structure import Decoder, Trace, unsupported, wrong_projection
 
+# Of unequal lengths, so that padding takes part.
 _TEXTS = ([1, 2, 3], [2, 1])
+_REMEDY = "Load it with attn_implementation='eager', and without patches that speed up inference."
 
 
 def probe(decoder: Decoder) -> None:
@@ -33,16 +42,66 @@ def probe(decoder: Decoder) -> None:
 
 
 def _replay(decoder: Decoder) -> None:
-    ids = torch.tensor([_TEXTS[0]] * 2, device=decoder.device)
-    with torch.no_grad(), decoder.traced() as trace:
-        decoder.model(input_ids=ids, use_cache=False)
+    """Both kinds of pass that the edit differentiates: whole texts, and last tokens after a cache."""
+    ids = pad_right(_TEXTS, decoder.device)
+    with (
+        torch.enable_grad(),
+        attention_for_backward(decoder.device),
+        _refusing_lost_gradients(decoder),
+        decoder.traced() as trace,
+    ):
+        logits = decoder.model(input_ids=ids, use_cache=False).logits
     for index, projection in enumerate(decoder.projections):
         if len(trace.activations.get(index, ())) != ids.numel():
             raise wrong_projection(projection, "not every token passes through it once")
+    _checked_gradients(decoder, trace, logits)
 
     last = Prefill(decoder, _TEXTS).last_tokens(range(len(_TEXTS)))
     with torch.enable_grad(), decoder.traced() as trace:
-        total = last.logits().sum()
-    for projection, gradient in zip(decoder.projections, trace.gradients(total), strict=True):
+        logits = last.logits()
+    gradients = _checked_gradients(decoder, trace, logits)
+    for projection, gradient in zip(decoder.projections, gradients, strict=True):
         if gradient.shape != (len(_TEXTS), projection.outputs):
             raise wrong_projection(projection, "its output is split across ranks")
+
+
+def _checked_gradients(decoder: Decoder, trace: Trace, logits: torch.Tensor) -> list[torch.Tensor]:
+    if logits.isnan().any():
+        raise ModelError("The model's output is not a number. Load it in bfloat16 or float32.")
+    # A sum over the whole vocabulary could overflow float16.
+    best = torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1)
+    try:
+        gradients = trace.gradients(logits, best)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        raise ModelError(f"The model has a layer with no backward pass. {_REMEDY}") from error
+    for projection, gradient in reversed(list(zip(decoder.projections, gradients, strict=True))):
+        if not gradient.isfinite().all():
+            raise ModelError(
+                f"The model runs, but its gradient at {projection.name} is not finite. {_REMEDY} "
+                "If it is in float16, use bfloat16."
+            )
+    return gradients
+
+
+@contextmanager
+def _refusing_lost_gradients(decoder: Decoder) -> Iterator[None]:
+    """A kernel for inference drops its share of the gradient, and the residual stream would hide that."""
+
+    def check(name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
+        if (
+            inputs
+            and torch.is_tensor(inputs[0])
+            and torch.is_tensor(output)
+            and output.shape == inputs[0].shape
+            and inputs[0].requires_grad > output.requires_grad
+        ):
+            raise ModelError(f"The model's {name} runs a kernel with no backward pass. {_REMEDY}")
+
+    edited = {module for layer in decoder.layers[decoder.first :] for module in layer.modules()}
+    with ExitStack() as hooks:
+        for name, module in decoder.model.named_modules():
+            if module in edited:
+                hooks.enter_context(module.register_forward_hook(partial(check, name)))
+        yield

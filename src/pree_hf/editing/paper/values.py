@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,12 +65,16 @@ def optimise_changes(
     """
     found = torch.zeros(len(facts), decoder.projections[layer].outputs)
 
-    def run(batch: list[int]) -> None:
+    def run(group: list[int], places: list[int]) -> None:
+        batch = [group[place] for place in places]
         found[batch] = _optimise(decoder, layer, [facts[i] for i in batch], sizes[batch])
         advance(len(batch))
 
     rerun = [len(fact.trigger.tokens) - fact.trigger.place + len(fact.target) for fact in facts]
-    list(in_batches(rerun, run, decoder.device, rows=32, tokens=384))
+    # With equal lengths no padding is run again. It would attend to nothing, and spoil the gradients.
+    for length in sorted(set(rerun)):
+        group = [index for index, own in enumerate(rerun) if own == length]
+        list(in_batches([length] * len(group), partial(run, group), decoder.device, rows=32, tokens=384))
     return found
 
 
@@ -103,15 +108,14 @@ def _optimise(decoder: Decoder, layer: int, facts: Sequence[Fact], sizes: Tensor
 
 
 class _Endings:
-    """Texts that are run again from their subjects on. What comes before is run once."""
+    """Texts that are run again from their subjects on, for equally many tokens. The rest is run once."""
 
     def __init__(self, decoder: Decoder, layer: int, sites: Sequence[Site], predictions: int) -> None:
         self.decoder, self.layer, self.predictions = decoder, layer, predictions
         ids, self.mask = pad_left([site.tokens for site in sites], decoder.device)
-        from_end = torch.tensor([len(site.tokens) - site.place for site in sites])
-        length = max(int(from_end.max()), predictions)
+        length = len(sites[0].tokens) - sites[0].place
         self.ids, self.cache = ids[:, -length:], DynamicCache()
-        self.places = torch.arange(1, len(sites) + 1) * length - from_end
+        self.places = torch.arange(len(sites)) * length
         if ids.shape[1] > length:
             with torch.no_grad():
                 padded_logits(decoder.model, ids[:, :-length], self.mask[:, :-length], self.cache)
