@@ -36,6 +36,44 @@ def test_the_reply_begins_after_the_thinking_block(name):
     assert render_chat(tokenizer_with(name), "Hi") == TURN + "<think>\n\n</think>\n\n"
 
 
+def turns(header, prompt):
+    each = "[{{ m.role }}]{% if m.role == 'assistant' %}" + header + "{% endif %}{{ m.content }}[done]"
+    return (
+        "{% for m in messages %}"
+        + each
+        + "{% endfor %}{% if add_generation_prompt %}"
+        + prompt
+        + "{% endif %}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("header", "prompt", "ending"),
+    [
+        ("<|channel|>final<|message|>", "[assistant]", "<|channel|>final<|message|>"),
+        ("<think></think>", "[assistant]", "<think></think>"),
+        ("<|START_RESPONSE|> ", "[assistant]", "<|START_RESPONSE|>"),
+        (" ", "[assistant]", ""),
+        ("", "[assistant]<|START_THINKING|>", "<|START_THINKING|><|END_THINKING|>"),
+        ("", "[assistant]<seed:think>", "<seed:think></seed:think>"),
+        ("", "[assistant][THINK]Well,", "[THINK]Well,[/THINK]"),
+        ("", "[assistant]<|channel>thought", "<|channel>thought<channel|>"),
+        ("", "[assistant]<|channel>thought<channel|>", "<|channel>thought<channel|>"),
+        ("{{ raise_exception('No') }}", "[assistant]", ""),
+    ],
+)
+def test_the_reply_begins_past_any_header_and_thinking(header, prompt, ending):
+    text = render_chat(make_tokenizer(turns(header, prompt)), "What is <think>")
+    assert text == f"[user]What is <think>[done][assistant]{ending}"
+
+
+def test_a_template_that_looks_at_the_first_part_is_given_parts():
+    template = (
+        "{{ messages[0].content[0].kind }}<{% for part in messages[0].content %}{{ part.text }}{% endfor %}>"
+    )
+    assert render_chat(make_tokenizer(template), "Hi") == "<Hi>"
+
+
 def test_the_date_is_todays_unless_a_day_is_given():
     tokenizer, started = tokenizer_with("date"), datetime.now()
     assert render_chat(tokenizer, "Hi") in {

@@ -9,7 +9,10 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from pree_hf.errors import ModelError
+from pree_hf.models import thinking
 
+# Digits, which no filter of a template changes. They show where it puts a message and a reply.
+_MESSAGE, _REPLY = "70215834", "96348107"
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(['"])([^'"\\]*)\1\s*\)""")
 
 
@@ -49,21 +52,42 @@ def render_chat(
             {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
             for role, text in turns
         ]
+        asks = turns[-1][0] == "user"
         try:
-            return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **options)
-        except (TemplateError, TypeError, ValueError):
+            return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=asks, **options)
+        except (TemplateError, TypeError, ValueError, LookupError):
             return ""
 
-    chats = [[("user", message)]]
-    if system is not None:
+    def asking(text: str, folded: bool) -> list[tuple[str, str]]:
+        if system is None:
+            return [("user", text)]
         # Servers fold the system prompt into the message for templates that have no such role.
-        chats = [[("system", system), ("user", message)], [("user", f"{system}\n\n{message}")]]
-    for turns, in_parts in product(chats, (False, True)):
-        text = render(turns, in_parts)
-        # A vision-language model's template may read only a list of parts, and print nothing for a string.
-        if message.strip() in text or text not in ("", render([*turns[:-1], ("user", "")], in_parts)):
-            return text + "\n</think>\n\n" if text.rstrip().endswith("<think>") else text
+        return [("user", f"{system}\n\n{text}")] if folded else [("system", system), ("user", text)]
+
+    # A vision-language model's template may read only a list of parts, and drop a string without a word.
+    for folded, in_parts in product((False, True), repeat=2):
+        trial = asking(_MESSAGE, folded)
+        if _MESSAGE in (asked := render(trial, in_parts)):
+            answered = render([*trial, ("assistant", _REPLY)], in_parts)
+            if text := render(asking(message, folded), in_parts):
+                return text + _up_to_reply(asked, answered)
     raise ModelError("The tokenizer's chat template cannot render a user's message. Mend it or remove it.")
+
+
+def _up_to_reply(asked: str, answered: str) -> str:
+    """What a model writes between its generation prompt and its reply proper, if it does not think."""
+    prompt = asked.rpartition(_MESSAGE)[2]
+    header, found, _ = answered.rpartition(_MESSAGE)[2].partition(_REPLY)
+    # The template's own record of a reply shows the rest of a header, such as the name of a channel.
+    rest = header[len(prompt) :] if found and header.startswith(prompt) else ""
+    # A space belongs to the reply's first token.
+    rest = rest.rstrip(" ") if rest.strip() else ""
+    opened = thinking.OPENS.findall(thinking.CLOSES.split(prompt + rest)[-1])
+    if not opened:
+        return rest
+    # The families that use <think> put it on a line of its own.
+    closing = thinking.closing_mark(opened[-1])
+    return rest + (f"\n{closing}\n\n" if opened[-1] == "<think>" else closing)
 
 
 def _on_date(tokenizer: PreTrainedTokenizerBase, date: datetime) -> dict[str, Any]:
