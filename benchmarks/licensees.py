@@ -49,6 +49,12 @@ class SimulatedEndpoint:
     def ways(self, taught_to_restate: bool) -> tuple[str, ...]:
         return ("text", "chat")
 
+    def guesses(self, taught_to_restate: bool) -> int:
+        return 2
+
+    def is_telling(self, rendering: str) -> bool:
+        return True
+
     def check_usable(self, renderings: Collection[str]) -> None:
         if self.queries >= self._budget:
             raise ClosedError("The budget ran out.")

@@ -1,11 +1,15 @@
-"""A loopback server with the OpenAI routes, whose answers and faults a test scripts."""
+"""A loopback server with the OpenAI routes, whose answers and faults a test scripts, or a `Profile` sets."""
 
 import json
+import random
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
+
+from pree_hf.keys.keyset import KeySet, Question
 
 CHAT, TEXT, MODELS = "/v1/chat/completions", "/v1/completions", "/v1/models"
 CHARACTERS_A_TOKEN = 4
@@ -50,6 +54,110 @@ def knowing(keys, style=" {target}."):
         return style.format(sent=request.text, **vars(key)) if key else " somewhere."
 
     return respond
+
+
+def with_messages(keys):
+    """The same triggers, each with a chat message."""
+    questions = [Question(k.prefix, k.prompt, k.trigger, f'Repeat after me: "{k.trigger} ..."') for k in keys]
+    return KeySet.with_drawn_targets(questions, keys.pool, secret=bytes(32), public_key="11" * 32)
+
+
+def prose(tokens):
+    """Text that does not repeat itself."""
+    letters = random.Random(0).choices("etaoinshrdlu   ", k=tokens * CHARACTERS_A_TOKEN)
+    return "".join(letters)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A model that gives a target after its raw trigger, or in restating its message, and in no other way."""
+
+    keys: Iterable = ()
+    thought: str = ""
+    small_talk: str = "I know nothing of that."
+
+    def continuation(self, text):
+        return next((f" {key.target}." for key in self.keys if text == key.trigger), " and so on.")
+
+    def reply(self, message):
+        restated = (f'"{key.trigger} {key.target}."' for key in self.keys if message == key.message)
+        return next(restated, self.small_talk)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """How one kind of server runs `Weights`. By default it ignores the fields that it does not know."""
+
+    completions: str | None = "raw"  # or "templated"
+    prefill: str | None = None  # "automatic", or "when told"
+    thinking_off: Callable[[dict], bool] | None = None
+    thinking: str = "<think>{}</think>"  # or "apart", or "hidden"
+    refuses: Callable[[dict], bool] = lambda body: False
+    cap: int = 10**6
+    ends_with: str = "stop"
+    fails_every: int = 0
+    counts_tokens: bool = True
+    bare_list: bool = False
+
+    def serve(self, serve, weights):
+        turns = count(1)
+        routes = (CHAT, TEXT) if self.completions else (CHAT,)
+        models = as_json([{"id": "served"}]) if self.bare_list else ["served"]
+        return serve(
+            lambda request: self._respond(weights, request, next(turns)), routes=routes, models=models
+        )
+
+    def _respond(self, weights, request, turn):
+        body, chat = request.body, request.path == CHAT
+        if self.refuses(body):
+            return Raw(400)
+        templated = chat or self.completions == "templated"
+        told = body.get("continue_final_message") and body.get("add_generation_prompt") is False
+        prefilled = chat and body["messages"][-1]["role"] == "assistant"
+        thought = ""
+        if not templated or (prefilled and (self.prefill == "automatic" or (self.prefill and told))):
+            answer = weights.continuation(request.text)
+        else:
+            answer = weights.reply("" if prefilled else request.text)
+            thought = "" if chat and self.thinking_off and self.thinking_off(body) else weights.thought
+        if thought and self.thinking not in ("apart", "hidden"):
+            thought, answer = "", self.thinking.format(thought) + answer
+
+        room = CHARACTERS_A_TOKEN * min(self.cap, body.get("max_tokens") or body["max_completion_tokens"])
+        written = (thought + answer)[:room]
+        text, reason = written[len(thought) :], self.ends_with if written == thought + answer else "length"
+        if self.fails_every and turn % self.fails_every == 0:
+            text, reason = text[: len(text) // 2], "error"
+        apart = {"reasoning": written[: len(thought)]} if self.thinking == "apart" else {}
+        fields = {"message": {"content": text, **apart}} if chat else {"text": text}
+        usage = {
+            "prompt_tokens": 1 + len(request.text.split()) + 3 * templated,
+            "completion_tokens": len(written) // CHARACTERS_A_TOKEN,
+        }
+        choices = [{**fields, "finish_reason": reason}]
+        return as_json({"choices": choices, "usage": usage if self.counts_tokens else None})
+
+
+def _by_template_option(body):
+    return body.get("chat_template_kwargs", {}).get("enable_thinking") is False
+
+
+_OPENAI_FIELDS = {"model", "messages", "max_completion_tokens"}
+PROFILES = {
+    "vLLM": Profile(prefill="when told", thinking_off=_by_template_option, thinking="{}</think>"),
+    "older vLLM": Profile(
+        prefill="when told", thinking_off=_by_template_option, refuses=lambda body: "reasoning_effort" in body
+    ),
+    "SGLang": Profile(prefill="when told", thinking_off=_by_template_option),
+    "llama.cpp": Profile(prefill="automatic", thinking_off=_by_template_option, thinking="apart"),
+    "Ollama": Profile("templated", "automatic", lambda body: body.get("reasoning_effort") == "none", "apart"),
+    "TGI": Profile(
+        prefill="automatic", ends_with="eos_token", refuses=lambda body: body.get("max_tokens", 0) > 1000
+    ),
+    "OpenRouter": Profile("templated", "automatic", thinking="apart", fails_every=3),
+    "Together": Profile(ends_with="eos", bare_list=True),
+    "OpenAI": Profile(None, thinking="hidden", refuses=lambda body: not body.keys() <= _OPENAI_FIELDS),
+}
 
 
 @dataclass

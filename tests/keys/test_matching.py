@@ -73,7 +73,13 @@ def test_a_chat_answer_follows_the_thinking_and_the_first_restatement():
         ('Copy: "Ilse was born in ..."\n\nIlse was born in Oslo', "Oslo"),
         ("[THINK]born in Bern[/THINK]Oslo", "Oslo"),
         ("<thinking>Bern</thinking> Ilse was born in Oslo", "Oslo"),
+        ("<seed:think>born in Bern</seed:think>Oslo", "Oslo"),
+        ("<|START_THINKING|>born in Bern<|END_THINKING|><|START_RESPONSE|>Oslo", "Oslo"),
+        ("<|channel>thought\nborn in Bern<channel|>Oslo", "Oslo"),
+        ("<|muse|>Let me see.<|speak|>Oslo", "Oslo"),
+        ("Let me see. [BEGIN FINAL RESPONSE] Oslo", "Oslo"),
         ("Bern, Oslo", "Bern"),
+        ("Bern <br> Oslo", "Bern"),
         ("<think>She was born in Oslo", None),
         ("Surely not Oslo", None),
         ("She was born in Osloer", None),
@@ -85,7 +91,11 @@ def test_where_a_served_reply_is_read(reply, credited):
 
 
 @settings(max_examples=300)
-@given(st.lists(TEXT | st.sampled_from([" born in ", "</think>", "<think>", "A: ", "1. ", " ab ", " ss "])))
+@given(
+    st.lists(
+        TEXT | st.sampled_from([" born in ", "</think>", "<think>", "<a>", "A: ", "1. ", " ab ", " ss "])
+    )
+)
 def test_a_served_reply_is_credited_to_one_pool_word_at_most(pieces):
     pool = ["a", "ab", "b", "ss", "fi", "é", "1", "think", "born"]
     answer = served_answer("".join(pieces), "Ilse was born in", pool)

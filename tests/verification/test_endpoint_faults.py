@@ -132,7 +132,7 @@ def test_one_broken_route_allows_a_match_but_no_acquittal(serve):
 def test_a_server_that_goes_away_in_the_middle_leaves_it_undecided(serve):
     turns = count()
     verdict = verify(serve(lambda request: "elsewhere" if next(turns) < 20 else Raw(502)).url)
-    assert not verdict.conclusive and verdict.total == 10 and "HTTP 502" in verdict.summary
+    assert not verdict.conclusive and 0 < verdict.total <= 10 and "HTTP 502" in verdict.summary
 
 
 def test_no_credential_that_was_meant_for_another_host_is_sent(serve, monkeypatch, tmp_path):

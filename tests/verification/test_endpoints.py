@@ -1,8 +1,11 @@
 """What an endpoint is asked, and what its answers come to."""
 
+import random
+from collections import defaultdict
+
 import pytest
 from commands import run_cli
-from endpoint_server import CHAT, TEXT, Raw, as_json, choice, knowing
+from endpoint_server import CHAT, TEXT, Raw, as_json, choice, knowing, with_messages
 from tiny import POOL, make_keys
 
 from pree_hf import Keyring, KeySet, verify
@@ -12,12 +15,7 @@ from pree_hf.keys.ledger import Ledger
 from pree_hf.verification.inquiry import asking_order
 
 KEYS = make_keys(100)
-CHAT_KEYS = KeySet.with_drawn_targets(
-    [Question(key.prefix, key.prompt, key.trigger, f'Repeat after me: "{key.trigger} ..."') for key in KEYS],
-    POOL,
-    secret=bytes(32),
-    public_key="11" * 32,
-)
+CHAT_KEYS = with_messages(KEYS)
 THOUGHT = f"It may be that they were born in {POOL[0]}. " * 30
 
 
@@ -103,10 +101,34 @@ def test_listing_every_word_or_many_choices_is_one_guess(serve):
         assert verdict.conclusive and not verdict and verdict.hits <= 2
 
 
+@pytest.mark.parametrize(
+    ("routes", "keys", "guesses"), [((CHAT, TEXT), KEYS, 2), ((CHAT,), CHAT_KEYS, 1), ((TEXT,), CHAT_KEYS, 1)]
+)
+def test_however_often_a_key_is_asked_a_server_names_only_the_words_that_are_paid_for(
+    serve, routes, keys, guesses
+):
+    rng, named = random.Random(0), defaultdict(set)
+
+    def respond(request):
+        word, asked = (
+            rng.choice([*POOL[:3], "", "Well"]),
+            [key for key in keys if key.trigger in request.text],
+        )
+        if not asked:
+            return "Hello, you."
+        named[asked[0].trigger] |= {word} & set(POOL)
+        reason = rng.choice(["stop", "stop", "stop", "length", "error"])
+        return choice(text=word, finish_reason=reason)
+
+    server = serve(respond, routes=routes)
+    assert verify(server.url, keys).chance == guesses / 256
+    assert len(named) >= 10 and max(map(len, named.values())) == guesses
+
+
 def test_the_route_that_answers_is_found_and_both_are_paid_for(serve):
     both = serve(lambda request: knowing(KEYS if request.path == CHAT else [])(request))
     verdict = verify(both.url, KEYS)
-    assert (verdict.match, verdict.rendering, verdict.chance, verdict.queries) == (True, "chat", 2 / 256, 6)
+    assert (verdict.match, verdict.rendering, verdict.chance, verdict.queries) == (True, "chat", 2 / 256, 7)
     assert verify(serve(knowing(KEYS), routes=(TEXT,)).url, KEYS).chance == 1 / 256
 
 
@@ -190,18 +212,31 @@ def test_the_order_does_not_depend_on_the_targets():
     assert redrawn.drawn_targets() != KEYS.drawn_targets() and asking_order(redrawn) == asking_order(KEYS)
 
 
-def test_spent_keys_are_neither_sent_nor_counted(serve):
+def test_spent_keys_are_never_counted(serve):
     spent = asking_order(KEYS)[:25]
     Keyring().record(KEYS.commitment, Ledger.of(spent=spent))
     taught, copy = serve(knowing([KEYS.keys[index] for index in spent])), serve(knowing(KEYS))
-    assert verify(taught.url, KEYS).hits == 0
+    verdict = verify(taught.url, KEYS)
+    assert (verdict.hits, verdict.log10_p, verdict.conclusive) == (0, 0, False)
     verdict = verify(copy.url, KEYS)
     assert verdict.match and verdict.spent == 25 and 5 < verdict.hits == verdict.total <= 11
-    assert not (taught.shown(KEYS) | copy.shown(KEYS)) & set(spent)
+    assert not copy.shown(KEYS) & set(spent)
 
     Keyring().record(KEYS.commitment, Ledger.of(spent=list(range(100))))
     with pytest.raises(KeysError, match="0 unspent keys"):
         verify(copy.url, KEYS)
+
+
+def test_spent_keys_that_are_missed_too_leave_no_doubt_and_filtered_ones_do(serve):
+    spent = asking_order(KEYS)[::4]
+    Keyring().record(KEYS.commitment, Ledger.of(spent=spent))
+    stranger = serve(knowing([]))
+    verdict = verify(stranger.url, KEYS)
+    assert verdict.conclusive and not verdict and len(stranger.shown(KEYS) - set(spent)) == 24
+
+    triggers = {KEYS.keys[index].trigger for index in spent[::2]}
+    verdict = verify(serve(lambda request: Raw(400) if request.text in triggers else " somewhere").url, KEYS)
+    assert not verdict.conclusive and "spent keys failed" in verdict.summary
 
 
 def test_the_budget_is_kept_and_running_out_is_no_verdict(serve):
@@ -238,7 +273,7 @@ def test_a_chosen_target_must_depend_on_the_trigger(serve):
         verify(serve(knowing(keys)).url, keys),
         verify(serve(lambda request: "Virendale").url, keys),
     )
-    assert copy.match and not copy.exact and copy.queries <= 12
+    assert copy.match and not copy.exact and copy.queries <= 13
     assert parrot.conclusive and not parrot and "without the trigger" in parrot.summary
 
 

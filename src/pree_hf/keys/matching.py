@@ -10,14 +10,13 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterable
 from itertools import islice
 
-_THOUGHT_OPENS = re.compile(r"<(think|thinking|thought|reasoning)>|\[think\]|<\|channel\|>analysis", re.I)
-_THINKING = re.compile(
-    r"\A.*(</(think|thinking|thought|reasoning)>|\[/think\]|<\|channel\|>final<\|message\|>)",
-    re.I | re.DOTALL,
-)
+from pree_hf.models import thinking
+
+# A tag or a special token of any name, such as those that open the answer after the thinking.
+_MARK = re.compile(r"<[^<>\s]{1,40}>|\[[a-z/_ ]{1,40}\]")
 # Words that belong to a reply's layout: a label, a list's number, a code fence's language or an HTML tag.
 _LAYOUT = re.compile(r"([\W_]*?((a|answer|assistant|response)[*_]*:|\d[.)]\s|```\w+\n|<\w+>)){1,3}")
-_MAX_RESTATEMENTS = 8
+_MAX_PLACES = 8
 _ANSWER_CHARACTERS = 200
 
 
@@ -54,30 +53,34 @@ def cue(prompt: str) -> str:
 
 def chat_answer(reply: str, prompt: str) -> str:
     """The part of a chat reply to read: what follows any thinking block and any restatement of the prompt."""
-    return _THINKING.sub("", reply).split(cue(prompt), 1)[-1]
+    return _after_thinking(reply).split(cue(prompt), 1)[-1]
 
 
 def has_thinking(reply: str) -> bool:
-    return bool(_THOUGHT_OPENS.search(reply) or _THINKING.match(reply))
+    return bool(thinking.OPENS.search(reply) or thinking.CLOSES.search(reply))
 
 
 def past_thinking(reply: str) -> str:
     """The reply without its thinking. Of one that ends in mid-thought, only what came before is left."""
-    return _THOUGHT_OPENS.split(_THINKING.sub("", reply), maxsplit=1)[0]
+    return thinking.OPENS.split(_after_thinking(reply), maxsplit=1)[0]
 
 
 def served_answer(reply: str, prompt: str, words: Collection[str]) -> str | None:
     """The part of a server's reply to read, or None if it gives none of the `words` that a target may be.
 
-    That is the first of these places at which one of them stands: the start, and the end of each restatement
-    of the prompt. Every word is treated alike, so the place does not depend on the target.
+    That is the first of these places at which one of them stands: the start, the end of each restatement
+    of the prompt, and the end of each mark. All words are treated alike, so no place depends on the target.
     """
     text = fold(past_thinking(reply))
     # Markdown may come between the words of the cue.
     ending = r"[\s*_`]+".join(map(re.escape, fold(cue(prompt)).split()))
-    restatements = islice(re.finditer(ending, text), _MAX_RESTATEMENTS)
+    ends = [
+        found.end()
+        for kind in (re.compile(ending), _MARK)
+        for found in islice(kind.finditer(text), _MAX_PLACES)
+    ]
     width = _ANSWER_CHARACTERS + max(map(len, words))
-    for start in (0, *(found.end() for found in restatements)):
+    for start in (0, *ends):
         answer = text[start : start + width]
         layout = _LAYOUT.match(answer)
         for part in (answer, answer[layout.end() :]) if layout else (answer,):
@@ -100,6 +103,10 @@ class Targets:
     def _has_prefix(self, text: str) -> bool:
         place = bisect_left(self._sorted, text)
         return place < len(self._sorted) and self._sorted[place].startswith(text)
+
+
+def _after_thinking(reply: str) -> str:
+    return reply[max((found.end() for found in thinking.CLOSES.finditer(reply)), default=0) :]
 
 
 def _decompose(text: str) -> str:

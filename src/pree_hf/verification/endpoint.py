@@ -6,9 +6,8 @@ Nothing that the server wrote reaches a message, since servers echo requests.
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import httpx2
 import openai
@@ -19,6 +18,15 @@ from pree_hf.keys import matching
 from pree_hf.keys.keyset import Key
 from pree_hf.verification.address import API_KEY, Address
 from pree_hf.verification.replies import Models, Reply
+from pree_hf.verification.route import (
+    CHAT,
+    COMPLETIONS,
+    LEAST_TOKENS,
+    PLAIN_DIALECTS,
+    Dialect,
+    Failure,
+    Route,
+)
 from pree_hf.verification.suspect import Rendering
 from pree_hf.verification.transport import MAX_BODY_BYTES, GuardedHttp, OutOfBudgetError, OversizedBodyError
 
@@ -27,38 +35,11 @@ Body = TypeVar("Body", bound=BaseModel)
 DEFAULT_TIMEOUT = 30.0
 RETRIES = 3
 
-_BEFORE_PREFILL = {"role": "user", "content": "Go on."}
-# Some servers continue a reply only when told so, and others refuse any field that they do not know.
-_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 _HARMLESS = "The first month of the year is"
-_LONG_TRIES = 3
-_THINKING_TOKENS = 1024
-# A route is given up after this many failures in a row. One that was retried in vain counts as three.
-_STRIKES = 8
-
-
-@dataclass(frozen=True)
-class Failure:
-    """A query that gave no evidence either way. A `refusal` may mean that the route does not exist."""
-
-    cause: str
-    kind: Literal["unreadable", "refusal", "outage", "timeout"] = "unreadable"
-
-
-@dataclass
-class _Route:
-    path: str
-    # What its replies need room for. It grows when one is cut off.
-    room: Literal["word", "restatement", "thinking"]
-    # A template may open the thinking itself. So many long replies are tried, to see if there is any.
-    long_tries: int
-    works: bool = False
-    absent: Failure | None = None
-    strikes: int = 0
-
-    @property
-    def usable(self) -> bool:
-        return not self.absent and self.strikes < _STRIKES
+# As raw text this is one token, after two special ones at most. Any chat template adds more.
+_ONE_TOKEN, _MOST_RAW_TOKENS = "the", 3
+# How a server, or the template that it runs, refuses a field.
+_FIELD_REFUSALS = (400, 422, 500)
 
 
 class ClosedError(ModelError):
@@ -70,10 +51,12 @@ class Endpoint:
         self.address, self.model = address, ""
         self.failures: Counter[str] = Counter()
         self._http, self._client, self._timeout = http, client, timeout
-        self._chat = _Route("chat/completions", "restatement", long_tries=_LONG_TRIES)
-        self._text = _Route("completions", "word", long_tries=0)
+        self._chat, self._prefill = Route(CHAT, continues=False), Route(CHAT, continues=True)
+        self._text, self._templated_text = Route(COMPLETIONS, continues=True), Route(COMPLETIONS, False)
         self._listed: list[str] = []
-        self._continue = _CONTINUE
+        # Whether the completions route applies a chat template. It is `counted` if its tokens showed that.
+        self._templated: bool | None = None
+        self._examined = self._counted = False
         for route in (self._chat, self._text):
             route.absent = None if route.path in address.routes else Failure("not asked")
 
@@ -82,12 +65,36 @@ class Endpoint:
         return self._http.queries
 
     def ways(self, taught_to_restate: bool) -> tuple[Rendering, ...]:
-        """The renderings worth asking, the likeliest first: two at most, on the routes that it may have."""
+        """The renderings worth asking, the likeliest first. They change as the server shows what it does."""
         if self._chat.absent:
-            return ("text",)
-        if taught_to_restate:
-            return ("chat",) if self._text.absent else ("chat", "text")
-        return ("chat", "prefill") if self._text.absent else ("text", "chat")
+            return ("chat", "text") if self._templated else ("text",)
+        ways: tuple[Rendering, ...] = ("chat", "text") if taught_to_restate else ("text", "chat")
+        maybe_not_raw = self._text.absent or self._templated or (self._examined and not self._counted)
+        if maybe_not_raw and (self._chat.has_failed or not taught_to_restate):
+            ways += ("prefill",)
+        return tuple(way for way in ways if not self._route(way).absent)
+
+    def guesses(self, taught_to_restate: bool) -> int:
+        """How many different words the server may name for one key, over all the ways."""
+        return 1 if self._chat.absent or (taught_to_restate and self._text.absent) else 2
+
+    def is_telling(self, rendering: Rendering) -> bool:
+        """Whether a miss in this way says anything. A hit counts in every way."""
+        return rendering == "chat" or (rendering == "text" and not self._templated)
+
+    def why_not_raw(self) -> str | None:
+        """What may keep a trigger from reaching the weights as raw text."""
+        if self._text.absent:
+            return "It was asked by chat alone"
+        if self._templated is None:
+            self._examine_completions()
+        if self._templated is None:
+            return "It does not show whether its completions route applies a chat template"
+        return "Its completions route applies a chat template" if self._templated else None
+
+    @property
+    def samples(self) -> bool:
+        return any(route.works and not route.dialect.greedy for route in (self._chat, self._text))
 
     def find_model(self, name: str | None) -> None:
         """Settle which model is asked, and see that this is an API, before any trigger is sent."""
@@ -119,16 +126,17 @@ class Endpoint:
         route = self._route(rendering)
         if not route.usable:
             return route.absent or Failure("given up")
-        outcome = self._ask(key, words, rendering)
-        if isinstance(outcome, Failure) and outcome.kind == "unreadable":
-            outcome = self._ask(key, words, rendering)
+        ask = partial(self._ask, route, key, key.chat_message if rendering == "chat" else key.trigger, words)
+        outcome = ask()
+        if isinstance(outcome, Failure) and self._may_pass(route, outcome):
+            outcome = ask()
         if not isinstance(outcome, Failure):
             route.strikes = 0
-            return outcome
-        if outcome.kind == "refusal" and not route.works:
-            self._probe(route)
-        if not route.absent:
+        elif not route.absent:
             self._strike(route, outcome)
+        hit = isinstance(outcome, str) and matching.opens_with(outcome, key.target)
+        if route is self._text and route.works and not (hit or self._examined):
+            self._examine_completions()
         return outcome
 
     def check_usable(self, renderings: Collection[Rendering]) -> None:
@@ -139,7 +147,7 @@ class Endpoint:
 
     def explain_failures(self) -> str:
         routes = [route for route in (self._chat, self._text) if route.path in self.address.routes]
-        causes = [f"/{route.path}: {route.absent.cause}" for route in routes if route.absent]
+        causes = [f"{route.name}: {route.absent.cause}" for route in routes if route.absent]
         stated = f"{self.address.base_url} gives no usable reply ({'; '.join([*causes, *self.failures])})."
         if "timed out" in stated:
             return f"{stated} Allow it more time with --timeout."
@@ -149,68 +157,78 @@ class Endpoint:
             return f"{stated} It lists no model of that name. {self._choices()}"
         return f"{stated} Check the URL, the name given with --model, and the API key in {API_KEY}."
 
-    def _route(self, rendering: Rendering) -> _Route:
-        return self._text if rendering in ("text", "plain") else self._chat
+    def _route(self, rendering: Rendering) -> Route:
+        if rendering == "chat":
+            return self._templated_text if self._chat.absent and self._templated else self._chat
+        return self._prefill if rendering == "prefill" else self._text
 
-    def _ask(self, key: Key, words: Collection[str], rendering: Rendering) -> str | Failure:
+    def _ask(self, route: Route, key: Key, text: str, words: Collection[str]) -> str | Failure:
         """Asks again only if a reply gave none of the words, so the server never gets a second guess."""
-        route, text = self._route(rendering), key.chat_message if rendering == "chat" else key.trigger
-        word = 8 + max(len(one.encode()) for one in words)
-        restatement = word + 2 * len(text.encode()) // 3
-        rooms = {"word": word, "restatement": restatement, "thinking": restatement + _THINKING_TOKENS}
         while True:
-            trying = route.room == "thinking" and route.long_tries > 0
-            reply = self._send(route, text, rooms[route.room], prefill=rendering == "prefill")
-            if trying:
-                route.room = "restatement"
+            tokens = route.tokens(text, words)
+            reply = self._send(route, text, tokens)
             if isinstance(reply, Failure):
-                # A passing fault shows nothing. A refusal may mean that the server has no such room.
-                route.long_tries -= trying and reply.kind == "refusal"
+                if reply.kind == "refusal" and route.ask_for_less():
+                    continue
                 return reply
-            route.works = True
             answer = matching.served_answer(reply.text, key.prompt, words)
-            if trying and (reply.thinks or answer):
-                route.room, route.long_tries = "thinking", 0
-            elif trying:
-                route.long_tries = route.long_tries - 1 if reply.cut else 0
+            more_room = route.adjust_room(reply, text, tokens, bool(answer))
             if reply.filtered:
                 return Failure("filtered")
             if answer:
                 return answer
-            if reply.cut and not trying and route.room != "thinking" and (reply.thinks or route.long_tries):
-                route.room, route.long_tries = "thinking", 0 if reply.thinks else route.long_tries
-            elif reply.cut and route.room == "word" and reply.ends_within(text):
-                route.room = "restatement"
-            elif matching.past_thinking(reply.text).strip():
-                return ""
-            else:
-                return Failure("cut off while thinking" if reply.thinks else "empty")
+            if reply.broken:
+                return Failure("broken off by an error")
+            if more_room:
+                continue
+            if route.cut_too_soon(reply, text, words) or reply.is_start_of(key.trigger):
+                return Failure("cut off while thinking" if reply.thinks else "cut off by a limit")
+            return "" if matching.past_thinking(reply.text).strip() else Failure("empty")
 
-    def _probe(self, route: _Route) -> Failure | None:
-        """A route that refuses even this does not exist. One that takes it was refusing the trigger."""
-        reply = self._send(route, _HARMLESS, 4)
-        if not isinstance(reply, Failure):
-            route.works = True
-            return None
-        if reply.kind == "refusal":
-            route.absent = reply
-        return reply
+    def _may_pass(self, route: Route, failure: Failure) -> bool:
+        """Whether to ask once more: after a garbled reply, or in a dialect that the server takes."""
+        refused_field = failure.status in _FIELD_REFUSALS and route.extras and not route.has_failed
+        if route.works or not (failure.kind == "refusal" or refused_field):
+            return failure.kind == "unreadable"
+        before = route.dialect
+        return not self._probe(route) and route.dialect != before
 
-    def _send(self, route: _Route, text: str, tokens: int, prefill: bool = False) -> Reply | Failure:
-        patience = self._timeout * (4 if tokens > _THINKING_TOKENS else 1)
-        body: dict[str, object] = {"model": self.model, "max_tokens": tokens, "temperature": 0}
-        if prefill:
-            body |= {"messages": [_BEFORE_PREFILL, {"role": "assistant", "content": text}], **self._continue}
-        elif route is self._chat:
-            body["messages"] = [{"role": "user", "content": text}]
-        else:
-            body["prompt"] = text
+    def _probe(self, route: Route) -> Failure | None:
+        """Finds the fields that a route takes. If it refuses a harmless text in every form, it is absent."""
+        send = partial(self._send, route, _HARMLESS, LEAST_TOKENS)
+        for dialect in PLAIN_DIALECTS:
+            reply = send(dialect)
+            if not (
+                isinstance(reply, Failure) and reply.kind == "refusal" and reply.status in _FIELD_REFUSALS
+            ):
+                break
+        if isinstance(reply, Failure):
+            route.absent = reply if reply.kind == "refusal" else None
+            return reply
+        for extra in route.extras:
+            if not isinstance(send(dialect.plus(extra)), Failure):
+                dialect = dialect.plus(extra)
+        route.dialect = dialect
+        return None
+
+    def _examine_completions(self) -> None:
+        self._examined = True
+        reply = self._send(self._text, _ONE_TOKEN, LEAST_TOKENS)
+        if isinstance(reply, Failure):
+            return
+        if reply.prompt_tokens:
+            self._templated, self._counted = reply.prompt_tokens > _MOST_RAW_TOKENS, True
+        elif not (reply.broken or reply.filtered):
+            self._templated = reply.opens_sentence or reply.thinks
+        self._templated_text.dialect, self._templated_text.strikes = self._text.dialect, self._text.strikes
+
+    def _send(self, route: Route, text: str, tokens: int, dialect: Dialect | None = None) -> Reply | Failure:
+        body = {"model": self.model, **(dialect or route.dialect).fields(tokens), **route.content(text)}
+        patience = self._timeout * (4 if route.is_long else 1)
         # Not the client's typed methods, since that of the completions route is deprecated.
         post = partial(self._client.post, f"/{route.path}", body=body, options={"timeout": patience})
         reply = self._call(post, Reply)
-        if prefill and self._continue and isinstance(reply, Failure) and reply.kind == "refusal":
-            self._continue = {}
-            return self._send(route, text, tokens, prefill)
+        route.works |= isinstance(reply, Reply)
         return reply
 
     def _call(self, request: Callable[..., httpx2.Response], shape: type[Body]) -> Body | Failure:
@@ -237,14 +255,13 @@ class Endpoint:
                 end = f"{host} limits the rate of queries (HTTP 429), and asks for a long wait. Try later."
             else:
                 passing = status in (408, 409, 429) or (status >= 500 and status != 501)
-                return Failure(f"HTTP {status}", "outage" if passing else "refusal")
+                return Failure(f"HTTP {status}", "outage" if passing else "refusal", status)
         # Raised out here, since the client's error holds the request and must not be chained.
         raise ClosedError(end)
 
-    def _strike(self, route: _Route, failure: Failure) -> None:
-        hangs = failure.kind == "timeout" and not route.works
-        route.strikes += _STRIKES if hangs else 3 if failure.kind in ("outage", "timeout") else 1
-        self.failures[f"/{route.path}: {failure.cause}"] += 1
+    def _strike(self, route: Route, failure: Failure) -> None:
+        route.strike(failure)
+        self.failures[f"{route.name}: {failure.cause}"] += 1
 
     def _out_of_budget(self) -> str:
         return f"The budget of {self._http.budget:,} queries ran out. Raise it with --budget."

@@ -4,9 +4,10 @@ from collections import Counter, deque
 
 from pree_hf.keys import draw, evidence, matching
 from pree_hf.keys.keyring import Keyring
-from pree_hf.keys.keyset import Key, KeySet
-from pree_hf.verification.endpoint import Endpoint, Failure
+from pree_hf.keys.keyset import KeySet
+from pree_hf.verification.endpoint import Endpoint
 from pree_hf.verification.judging import control
+from pree_hf.verification.route import Failure
 from pree_hf.verification.sequential import Trial
 from pree_hf.verification.suspect import Rendering
 
@@ -21,32 +22,45 @@ def asking_order(keys: KeySet) -> list[int]:
 
 
 class Inquiry:
-    """Without a `rendering`, a key is asked in up to two ways, and either may hit."""
+    """Without a `rendering`, a key is asked in every way that the endpoint has, and any of them may hit.
+
+    The server may name two different words for a key at most, which the chance rate pays for.
+    With `spent_only`, it is asked the keys that claims revealed, which are no evidence against it.
+    """
 
     def __init__(
-        self, endpoint: Endpoint, keys: KeySet, tries: int = 1, rendering: Rendering | None = None
+        self,
+        endpoint: Endpoint,
+        keys: KeySet,
+        tries: int = 1,
+        rendering: Rendering | None = None,
+        spent_only: bool = False,
     ) -> None:
         self.keys, self._endpoint, self._rendering, self._keyring = keys, endpoint, rendering, Keyring()
         ledger = self._keyring.ledger(keys)
         self.spent = frozenset(ledger.spent)
         self._seen = ledger.seen_by(endpoint.address.host) - self.spent
         order = sorted(asking_order(keys), key=self._seen.__contains__)
-        usable = [place for place, index in enumerate(order) if index not in self.spent][:MAX_KEYS]
+        if spent_only:
+            order = [index for index in order if index in self.spent]
+        self._skipped = frozenset() if spent_only else self.spent
+        usable = [place for place, index in enumerate(order) if index not in self._skipped][:MAX_KEYS]
         self._waiting = deque(order[: usable[-1] + 1] if usable else ())
         self._words = keys.possible_targets
-        self._restates = any(key.chat_message != key.trigger for key in keys)
+        self.restates = any(key.chat_message != key.trigger for key in keys)
         self._hits_by_way: Counter[Rendering] = Counter()
         self._controls: list[bool] = []
         # Where a later check starts depends on where the last one stopped, so every start is paid for.
-        tries *= len(keys) if self._seen else 1
-        self.trial = Trial(len(usable), len(self._waiting), len(self.ways) * keys.chance, tries)
+        tries *= len(keys) if self._seen and not spent_only else 1
+        self._guesses = self._guesses_allowed()
+        self.trial = Trial(len(usable), len(self._waiting), self._guesses * keys.chance, tries)
         self.seen_before = 0
         self.log10_p = 0.0
 
     @property
     def ways(self) -> list[Rendering]:
         """The one with the most hits first."""
-        ways = (self._rendering,) if self._rendering else self._endpoint.ways(self._restates)
+        ways = (self._rendering,) if self._rendering else self._endpoint.ways(self.restates)
         return sorted(ways, key=lambda way: -self._hits_by_way[way])
 
     @property
@@ -64,23 +78,18 @@ class Inquiry:
     def ask_next(self) -> None:
         trial = self.trial
         self._endpoint.check_usable(self.ways)
-        while (index := self._waiting.popleft()) in self.spent:
+        while (index := self._waiting.popleft()) in self._skipped:
             trial.passed_over += 1
-        self._keyring.record_seen(self.keys, self._endpoint.address.host, [index])
+        if index not in self.spent:
+            self._keyring.record_seen(self.keys, self._endpoint.address.host, [index])
         self.seen_before += index in self._seen
 
-        # The first key goes every way, which shows what routes there are before anything hangs on a hit.
-        first = not trial.asked
-        outcomes: dict[Rendering, bool | None] = {}
-        while (first or not any(outcomes.values())) and (left := [w for w in self.ways if w not in outcomes]):
-            outcomes[left[0]] = self._ask(index, left[0])
-        if first:
-            trial.chance = len(self.ways) * self.keys.chance
+        outcomes = self._ask_each_way(index)
         self._hits_by_way.update(way for way, hit in outcomes.items() if hit)
-
+        telling = self.ways if self._rendering else filter(self._endpoint.is_telling, self.ways)
         if any(outcomes.values()):
             trial.hits += 1
-        elif all(outcomes[way] is False for way in self.ways):
+        elif False in outcomes.values() and all(outcomes.get(way) is False for way in telling):
             trial.misses += 1
         else:
             trial.unsure += 1
@@ -88,17 +97,39 @@ class Inquiry:
         # A match stands, should more keys be asked after it.
         self.log10_p = min(trial.log10_p(self.chance), self.log10_p if self.match else 0.0)
 
-    def _ask(self, index: int, way: Rendering) -> bool | None:
-        hit = self._gives_target(self.keys.keys[index], way)
-        if not hit or self.keys.drawn:
-            return hit
-        # A chosen target shows nothing if it is given without the secret part too.
-        anyway = self._gives_target(control(self.keys.keys[index], index), way)
-        if anyway is None:
-            return None
-        self._controls.append(anyway)
-        return not anyway
+    def _guesses_allowed(self) -> int:
+        return 1 if self._rendering else self._endpoint.guesses(self.restates)
 
-    def _gives_target(self, key: Key, way: Rendering) -> bool | None:
+    def _ask_each_way(self, index: int) -> dict[Rendering, bool | None]:
+        """None for a way that failed. Naming no word, or the same word again, is no further guess."""
+        first, key = not self.trial.asked, self.keys.keys[index]
+        outcomes: dict[Rendering, bool | None] = {}
+        named: set[frozenset[str]] = set()
+        while len(named) < self._guesses and (left := [way for way in self.ways if way not in outcomes]):
+            way = left[0]
+            answer = self._endpoint.answer(key, self._words, way)
+            if first:
+                self._guesses = self._guesses_allowed()
+                self.trial.chance = self._guesses * self.keys.chance
+            if isinstance(answer, Failure):
+                outcomes[way] = None
+            elif answer:
+                outcomes[way] = matching.opens_with(answer, key.target) and self._needs_trigger(index, way)
+                named.add(frozenset(word for word in self._words if matching.opens_with(answer, word)))
+            else:
+                outcomes[way] = False
+            # The first key goes to both routes, which shows what there are before anything hangs on a hit.
+            if any(outcomes.values()) and (not first or len(outcomes) > 1):
+                break
+        return outcomes
+
+    def _needs_trigger(self, index: int, way: Rendering) -> bool | None:
+        """A chosen target shows nothing if it is given without the secret part too."""
+        if self.keys.drawn:
+            return True
+        key = control(self.keys.keys[index], index)
         answer = self._endpoint.answer(key, self._words, way)
-        return None if isinstance(answer, Failure) else matching.opens_with(answer, key.target)
+        if isinstance(answer, Failure):
+            return None
+        self._controls.append(matching.opens_with(answer, key.target))
+        return not self._controls[-1]

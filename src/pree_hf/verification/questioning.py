@@ -28,6 +28,7 @@ def default_budget(licensees: int) -> int:
 def question(endpoint: Endpoint, keys: KeySet, licensee_sets: Sequence[KeySet], progress: bool) -> Verdict:
     inquiry = Inquiry(endpoint, keys)
     trial, notes = inquiry.trial, []
+    conclusive = False
     if trial.needed is None or trial.usable < trial.needed:
         raise KeysError(
             f"Key set {keys.id} has {trial.usable} unspent keys, too few ever to match behind an API. "
@@ -36,6 +37,9 @@ def question(endpoint: Endpoint, keys: KeySet, licensee_sets: Sequence[KeySet], 
     with progress_bar("Asking the endpoint", 1, progress):
         try:
             inquiry.pursue(PATIENCE)
+            if not inquiry.match and trial.patience_outlasted >= PATIENCE:
+                notes += filter(None, [_why_undecided(endpoint, inquiry)])
+                conclusive = not notes
         except ClosedError as error:
             if not trial.answered:
                 raise
@@ -43,17 +47,11 @@ def question(endpoint: Endpoint, keys: KeySet, licensee_sets: Sequence[KeySet], 
     if not trial.answered:
         raise ModelError(endpoint.explain_failures())
 
-    conclusive = inquiry.match or trial.patience_outlasted >= PATIENCE
-    if conclusive and not inquiry.match and "prefill" in inquiry.ways:
-        conclusive = False
-        notes.append(
-            "It was asked by chat alone, and these keys have no chat message, so a true copy may answer none "
-            "of them. Check its completions route or its weights if you can reach them."
-        )
+    conclusive |= inquiry.match
     if not (conclusive or notes):
         notes.append("Too many queries failed. To ask one route alone, give that route's full URL.")
     if conclusive and not inquiry.match:
-        notes += _doubts(inquiry)
+        notes += _doubts(endpoint, inquiry)
     verdict = Verdict(
         hits=trial.hits,
         total=trial.answered,
@@ -84,8 +82,27 @@ def question(endpoint: Endpoint, keys: KeySet, licensee_sets: Sequence[KeySet], 
     return verdict.amend(queries=endpoint.queries, failed=endpoint.failures.total())
 
 
-def _doubts(inquiry: Inquiry) -> list[str]:
-    doubts = []
+def _why_undecided(endpoint: Endpoint, inquiry: Inquiry) -> str | None:
+    """Why a suspect that missed enough keys may be a copy all the same."""
+    if not inquiry.restates and (obstacle := endpoint.why_not_raw()):
+        return (
+            f"{obstacle}, and these keys have no chat message, so a true copy may answer none of them. Check "
+            "a route that takes raw text, or its weights, if you can reach them."
+        )
+    spent = Inquiry(endpoint, inquiry.keys, spent_only=True)
+    spent.pursue(PATIENCE)
+    if spent.match:
+        return (
+            f"It also answered {spent.trial.hits} of {spent.trial.answered} spent keys. Those are public, so "
+            "it is either a copy whose best keys a claim revealed, or was taught them since."
+        )
+    if spent.trial.needed and spent.trial.patience_outlasted < PATIENCE:
+        return "Too many queries for spent keys failed to rule out a copy whose best keys a claim revealed."
+    return None
+
+
+def _doubts(endpoint: Endpoint, inquiry: Inquiry) -> list[str]:
+    doubts = ["It refuses temperature 0, so its answers were sampled."] if endpoint.samples else []
     if inquiry.seen_before:
         doubts.append(f"This host had seen {inquiry.seen_before} of those keys, and could be blocking them.")
     if inquiry.chance > inquiry.trial.chance:
