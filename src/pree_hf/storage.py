@@ -1,12 +1,22 @@
 """Where this package keeps things, and writes that are whole or absent."""
 
+import errno
 import os
+import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import platformdirs
 
+if sys.platform != "win32":
+    import fcntl
+
 Location = str | os.PathLike[str]
+
+_PREFIX, _SUFFIX = ".pree-hf-", ".partial"
 
 
 def keyring_folder() -> Path:
@@ -21,17 +31,112 @@ def cache_folder() -> Path:
 
 def write_private(path: Path, content: bytes, *, replace: bool = False) -> None:
     """Write a file of mode 0600 in one step. Raises `FileExistsError` unless `replace` is set."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".partial")
-    partial = Path(name)
+    with staged_private(path, content, replace=replace):
+        pass
+
+
+@contextmanager
+def staged_private(path: Path, content: bytes, *, replace: bool = False) -> Iterator[None]:
+    """`write_private` in two steps: the bytes are on the disk on entry, and get their name on a clean exit.
+
+    Until then they have no name at all. Where the system cannot do that, and to replace a file, they are in
+    a hidden one. If a killed process leaves that behind, the next write to the folder removes it.
+    """
+    folder = path.parent
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _remove_leftovers(folder)
+    with ExitStack() as stack:
+        if not replace and (unnamed := _open_unnamed(folder)):
+            _fill(stack.enter_context(unnamed), content)
+            yield
+            # Only when it is given a descriptor does `os.link` follow the link in /proc.
+            if not _link(f"/proc/self/fd/{unnamed.fileno()}", path, unnamed.fileno()):
+                stack.enter_context(_through_hidden_file(path, content, replace))
+        else:
+            stack.enter_context(_through_hidden_file(path, content, replace))
+            yield
+    _sync(folder)
+
+
+def _open_unnamed(folder: Path) -> BinaryIO | None:
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600), "wb")
+    return None
+
+
+@contextmanager
+def _through_hidden_file(path: Path, content: bytes, replace: bool) -> Iterator[None]:
+    file, hidden = _open_hidden(path.parent)
     try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if not replace:
-            # Claiming the name is atomic on every file system, unlike a hard link.
-            path.touch(mode=0o600, exist_ok=False)
-        partial.replace(path)
+        with file:
+            _fill(file, content)
+            yield
+            if sys.platform == "win32":
+                file.close()  # an open file cannot be renamed there
+            if replace:
+                hidden.replace(path)
+            elif not _link(hidden, path):
+                # To reserve the name with an empty file would block the retry after a kill.
+                if os.path.lexists(path):
+                    raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
+                hidden.rename(path)
     finally:
-        partial.unlink(missing_ok=True)
+        hidden.unlink(missing_ok=True)
+
+
+def _open_hidden(folder: Path) -> tuple[BinaryIO, Path]:
+    while True:
+        descriptor, name = tempfile.mkstemp(dir=folder, prefix=_PREFIX, suffix=_SUFFIX)
+        # Until it is locked, another writer may take it for a leftover.
+        if _lock(descriptor) and os.path.lexists(name):
+            return open(descriptor, "wb"), Path(name)
+        os.close(descriptor)
+
+
+def _remove_leftovers(folder: Path) -> None:
+    for hidden in folder.glob(f"{_PREFIX}*{_SUFFIX}"):
+        with suppress(OSError):
+            if sys.platform == "win32":
+                hidden.unlink()  # fails while its writer has it open
+            elif hidden.is_file():
+                with hidden.open("r+b") as file:
+                    if _lock(file.fileno()):
+                        hidden.unlink()
+
+
+def _lock(descriptor: int) -> bool:
+    """False if a living process holds the file. A file system without locks has no holders."""
+    if sys.platform != "win32":
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _fill(file: BinaryIO, content: bytes) -> None:
+    file.write(content)
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _link(source: Location, path: Path, descriptor: int | None = None) -> bool:
+    """False where no hard link can be made, as on FAT."""
+    try:
+        os.link(source, path, src_dir_fd=descriptor)
+    except FileExistsError:
+        raise
+    except OSError:
+        return False
+    return True
+
+
+def _sync(folder: Path) -> None:
+    """So that a power cut keeps the order of writes. Not every system can sync a folder."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
