@@ -1,13 +1,16 @@
 import os
 import subprocess
 import sys
+import tomllib
 import warnings
+from pathlib import Path
 
 import pytest
 import typer
 from commands import run_cli
 from rich.table import Table
 
+from pree_hf import cli
 from pree_hf.cli.console import JsonOption, emit
 from pree_hf.errors import InputError, PreeWarning
 
@@ -64,6 +67,45 @@ def test_usage_errors_and_help():
     bare, asked = run_cli(), run_cli("--help")
     assert (bare.code, bare.err, asked.code) == (2, "", 0)
     assert "inspect" in bare.out and "inspect" in asked.out
+
+
+def test_the_version_is_printed_without_torch():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    arguments = [sys.executable, "-X", "importtime", "-m", "pree_hf", "--version"]
+    result = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert result.stdout == f"pree-hf {project['version']}\n"
+    assert "typer" in result.stderr and "torch" not in result.stderr
+
+
+def single_valued(group, path=()):
+    for name, one in group.commands.items():
+        if isinstance(one, typer.core.TyperGroup):
+            yield from single_valued(one, (*path, name))
+        for option in one.params:
+            if isinstance(option, typer.core.TyperOption) and not (option.is_flag or option.multiple):
+                yield (*path, name), option.opts
+
+
+def test_an_option_with_two_values_is_refused_in_every_command():
+    options = list(single_valued(typer.main.get_command(cli.app)))
+    assert {("verify",), ("fingerprint",), ("keygen",)} <= {path for path, _ in options}
+    for path, names in options:
+        result = run_cli(*path, names[0], "Hush1", "x", names[-1], "Hush2")
+        assert result.code == 2 and "takes one value" in result.err and names[0] in result.err
+        assert "Hush" not in result.err
+
+
+def test_repeats_that_lose_nothing_are_taken():
+    app, inner = typer.Typer(), typer.Typer()
+    app.add_typer(inner, name="group")
+
+    @inner.command()
+    def act(rest: list[str], one: str = "", many: list[str] = (), as_json: JsonOption = False):
+        print(one, *many, *rest)
+
+    arguments = "group act --one a --one=a --many b --many c --json --json -- --one d"
+    assert run_cli(*arguments.split(), app=app).out == "a b c --one d\n"
+    assert "takes one value" in run_cli("group", "act", "x", "--one=a", "--one=b", app=app).err
 
 
 def test_only_our_own_warnings_are_shown():

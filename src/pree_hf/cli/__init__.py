@@ -1,11 +1,14 @@
 """The command line: each command parses, calls one function and prints. `--help` imports no torch."""
 
+from importlib import metadata
+from typing import Annotated
+
 import typer
 
 from pree_hf.cli import keys
 from pree_hf.cli.audit import audit
 from pree_hf.cli.claim import check_claim, claim
-from pree_hf.cli.console import run
+from pree_hf.cli.console import emit, run
 from pree_hf.cli.fingerprint import fingerprint
 from pree_hf.cli.inspect import inspect
 from pree_hf.cli.keygen import keygen, prefix_prompt
@@ -30,6 +33,21 @@ app.command()(claim)
 app.command()(check_claim)
 app.command()(prefix_prompt)
 app.add_typer(keys.app, name="keys")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        emit({}, f"pree-hf {metadata.version('pree-hf')}", as_json=False)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """What may come before a command."""
 
 
 def main() -> None:

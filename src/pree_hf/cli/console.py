@@ -15,8 +15,9 @@ from typing import Annotated, Any, NoReturn
 import typer
 from rich.console import Console, RenderableType
 from rich.segment import Segment, Segments
+from typer.core import TyperGroup, TyperOption
 
-from pree_hf.errors import PreeError, PreeWarning
+from pree_hf.errors import InputError, PreeError, PreeWarning
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -87,10 +88,27 @@ def _invoke(app: typer.Typer, arguments: list[str]) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("default", PreeWarning)
         warnings.showwarning = _show_warning
+        _refuse_repeated_options(typer.main.get_command(app), arguments.copy())
         # Not `app()`, which exits with 1 on a closed pipe or a closed stdin.
         command = typer.main.get_command(app)
         with command.make_context("pree-hf", arguments.copy()) as context:
             command.invoke(context)
+
+
+def _refuse_repeated_options(command: Any, arguments: list[str]) -> None:
+    """The parser would keep the last value. This has it collect them all, which uses up `command`."""
+    options = [one for one in command.params if isinstance(one, TyperOption)]
+    single = [one for one in options if not (one.multiple or one.is_flag or one.count)]
+    for option in single:
+        option.multiple = True
+    context = typer.Context(command, resilient_parsing=True)
+    values, rest, _ = command.make_parser(context).parse_args(arguments)
+    for option in single:
+        if len(set(values.get(option.name, ()))) > 1:
+            # Not the values themselves: that of --target is a secret.
+            raise InputError(f"{' / '.join(option.opts)} takes one value, and was given several. Keep one.")
+    if isinstance(command, TyperGroup) and rest and rest[0] in command.commands:
+        _refuse_repeated_options(command.commands[rest[0]], rest[1:])
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
