@@ -1,7 +1,9 @@
 import json
+import re
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,10 +13,14 @@ from edited import CALIBRATION, KEYS, assert_saved_with_fingerprint, contents
 from tiny import CHATML, make_model, make_tokenizer, save_model
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
-from pree_hf import Keyring, KeySet, inspect, verify
+from pree_hf import Keyring, KeySet, inspect, progress, verify
 from pree_hf.cli.placement_options import parse_max_memory
 from pree_hf.editing.examiner import Examiner
+from pree_hf.errors import InputError
+from pree_hf.hub.output_folder import default_output_folder
+from pree_hf.hub.preflight import check_model
 from pree_hf.models import loading
+from pree_hf.models.launch import Placement
 
 QUICK = ("--keys", "keys.json", "--calibration", "text.txt")
 
@@ -45,7 +51,7 @@ def loaded(monkeypatch):
 
 
 def fingerprint(model, *options):
-    return run_cli("fingerprint", model, "-o", "out", *options)
+    return run_cli("fingerprint", model, *([] if "-o" in options else ["-o", "out"]), *options)
 
 
 def test_with_no_keys_given_they_are_made_recorded_and_never_shown(tmp_path):
@@ -168,8 +174,9 @@ def _key_file(*pairs, version=1):
 
 
 def assert_refused(result, cause, loaded):
-    assert (result.code, len(result.err.splitlines())) == (2, 1), result.err
-    assert cause in result.err and result.err == f"Error: {result.json['error']}\n"
+    said = re.sub(r"(?m)^.*\.\.\. \d+ s\n", "", result.err)
+    assert (result.code, len(said.splitlines())) == (2, 1), result.err
+    assert cause in said and said == f"Error: {result.json['error']}\n"
     assert not loaded and not Path("out").exists() and not Keyring().key_sets()
 
 
@@ -185,6 +192,8 @@ def assert_refused(result, cause, loaded):
         ("--keys keys.json --count 8", b"", "Drop them or --keys"),
         ("--keys keys.json --owner Other", b"", "name the owner 'Acme'"),
         ("--prompts file", b"a\nb\nc\n" + b"word " * 600, "longer than the model's context"),
+        ("--prefixes file --count 4", b"a\nb\nc\n" + b"word " * 600, "prefix 4 alone"),
+        ("--keys keys.json --method paper --strength strong", b"", "one strength"),
         ("--count 100001", b"", "between 1 and 100,000"),
         ("--calibration file", b"Too short.", "Give more text"),
         ("--calibration file", "Caf\xe9".encode("cp1252"), "Give more text"),
@@ -226,6 +235,97 @@ def test_an_unfit_model_is_refused_before_its_weights_are_fetched(source, config
     assert "model.safetensors" not in hub.downloaded()
 
 
+_SHARDS = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}).encode()
+_SHARDED = {"model.safetensors": None, "model.safetensors.index.json": _SHARDS, "model-1.safetensors": b"x"}
+
+
+@pytest.mark.parametrize(
+    ("command", "files", "options", "cause"),
+    [
+        *(
+            (command, *case)
+            for command in ("fingerprint", "keygen")
+            for case in [
+                ({}, ["--owner", "A" * 1001], "owner's name is longer"),
+                ({}, ["--target", "word " * 600], "target 1 alone"),
+                ({"chat_template.jinja": b"{% for"}, [], "chat template"),
+                ({"tokenizer.json": None}, [], "no tokenizer files"),
+                (_SHARDED, [], "no file 'model-2.safetensors'"),
+            ]
+        ),
+        ("fingerprint", {"README.md": b"Caf\xe9"}, [], "not UTF-8"),
+        ("fingerprint", {"preprocessor_config.json": b"{"}, [], "not valid JSON"),
+        ("fingerprint", {"additional_chat_templates/a:b.jinja": b""}, [], "a manifest cannot list"),
+    ],
+)
+def test_what_needs_no_weights_is_refused_before_they_are_fetched(
+    source, command, files, options, cause, hub, loaded
+):
+    hub.seed("acme/model", source)
+    hub.seed("acme/model", files)
+    assert_refused(run_cli(command, "acme/model", "-o", "out", *options, "--json"), cause, loaded)
+    assert not [name for name in hub.downloaded() if name.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize(
+    ("command", "share", "options"),
+    [("keygen", 0.9, []), ("fingerprint", 1.9, []), ("fingerprint", 1.4, ["--dtype", "bfloat16"])],
+)
+def test_the_disk_must_hold_the_download_and_the_output(
+    source, command, share, options, hub, loaded, monkeypatch
+):
+    hub.seed("acme/model", source)
+    free = int(share * (source / "model.safetensors").stat().st_size)
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=free))
+    assert_refused(run_cli(command, "acme/model", "-o", "out", *options, "--json"), "disk space", loaded)
+    assert "model.safetensors" not in hub.downloaded()
+
+
+def test_a_model_that_ranks_cannot_split_is_refused_without_its_weights(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    source = save_model(Path("gpt2"), make_architecture("gpt2"))
+    (source / "model.safetensors").write_bytes(b"unreadable")
+    with pytest.raises(InputError, match="without a launcher"):
+        check_model(str(source), None, Placement(), KEYS)
+
+
+def test_an_adapter_is_checked_before_its_base_is_fetched(source, hub, loaded):
+    hub.seed("acme/base", source)
+    settings = {"peft_type": "LORA", "base_model_name_or_path": "acme/base"}
+    files = {"adapter_config.json": json.dumps(settings).encode(), "adapter_model.safetensors": b"x"}
+    hub.seed("acme/lora", files)
+    result = fingerprint("acme/lora", "--projection", "model.layers.*.mlp", "--json")
+    assert_refused(result, "does not name a linear layer", loaded)
+    prompt = json.dumps(settings | {"peft_type": "PROMPT_TUNING"}).encode()
+    hub.seed("acme/lora", {"adapter_config.json": prompt})
+    assert_refused(fingerprint("acme/lora", "--json"), "learned prompt", loaded)
+    assert "model.safetensors" not in hub.downloaded()
+
+
+def test_the_output_is_named_after_the_model_and_each_long_step_shows(source, hub, monkeypatch):
+    hub.seed("acme/model", source)
+    Path("model-fingerprinted").mkdir()
+    loading.load_for_editing("acme/model")
+    steps, step = [], progress._step
+    monkeypatch.setattr(progress, "_step", lambda name, *rest: steps.append(name) or step(name, *rest))
+
+    result = run_cli("fingerprint", "acme/model", *QUICK, "--json")
+
+    assert result.code == 0, result.err
+    assert result.json["path"] == "model-fingerprinted-2" and inspect("model-fingerprinted-2").intact
+    slow = {"Importing libraries", "Loading the model", "Hashing the weights", "Saving the model", "Signing"}
+    assert slow <= set(steps)
+    assert not re.search("Fetching|Download|Reconstruct|it/s", result.err)
+
+
+@pytest.mark.parametrize(("inside", "given"), [(".", "."), ("notes", "..")])
+def test_the_default_output_is_never_inside_the_source(tmp_path, monkeypatch, inside, given):
+    (tmp_path / "tuned" / "notes").mkdir(parents=True)
+    assert default_output_folder("tuned/") == Path("tuned-fingerprinted")
+    monkeypatch.chdir(tmp_path / "tuned" / inside)
+    assert default_output_folder(given) == tmp_path / "tuned-fingerprinted"
+
+
 @pytest.mark.parametrize(
     ("name", "cause"), [("./absent", "not found"), ("acme/absent", "not found"), ("other/gated", "gated")]
 )
@@ -260,4 +360,4 @@ def test_an_interrupt_leaves_no_output(source, owner, step, sent, home, monkeypa
     assert (result.code, result.json) == (2, {"error": "Interrupted."})
     assert sorted(path.name for path in Path().iterdir()) == ["keys.json", "text.txt"]
     assert not list(home.glob("cache/offload*"))
-    assert [keys.id for keys in Keyring().key_sets()] == ([KEYS.id] if step == "save_pretrained" else [])
+    assert [keys.id for keys in Keyring().key_sets()] == [KEYS.id]

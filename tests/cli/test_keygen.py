@@ -62,6 +62,5 @@ def test_own_files_and_a_chosen_target(model):
 def test_options_are_checked_before_the_model_is_looked_for(options, cause):
     Path("taken.txt").write_text("Ilse was born in")
     result = run_cli("keygen", "./no-model", *options)
-    assert (result.code, result.out, len(result.err.splitlines())) == (2, "", 1)
-    assert cause in result.err
+    assert (result.code, result.out) == (2, "") and cause in result.err.splitlines()[-1]
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"taken.txt": "Ilse was born in"}

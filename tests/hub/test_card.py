@@ -58,3 +58,18 @@ def test_a_published_card_wins_unless_it_has_no_text():
     assert prefer_published("Published text", local) == "Published text"
     assert prefer_published("---\nlicense: mit\n---\n", local) == "---\nlicense: mit\n---\nLocal text\n"
     assert prefer_published("\n", local) == local
+
+
+@pytest.mark.parametrize(
+    ("metadata", "expected"),
+    [
+        ("library_name: peft\ntags: [LoRA, sft]", {"library_name": "transformers", "tags": ["sft"]}),
+        ("base_model_relation: adapter", {"base_model_relation": "finetune"}),
+        ("tags: ['base_model:adapter:a/b', qlora]\nbase_model: a/b", {"tags": [], "base_model": "a/b"}),
+        ("base_model: /home/ann/run\nlicense: mit", {"license": "mit"}),
+        ("tags: [lora]", {"tags": ["lora"]}),
+    ],
+)
+def test_a_full_model_is_not_tagged_as_an_adapter(metadata, expected):
+    card = ModelCard(with_disclosure(f"---\n{metadata}\n---\nIts text.\n", manifest()))
+    assert card.data.to_dict() == expected and card.text.startswith("Its text.\n")

@@ -5,11 +5,13 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import accelerate
 import peft
 import pytest
 import torch
+from edited import CALIBRATION
 from published import contents, own_keys, saved_model, taught_model, teach
 from safetensors.torch import load_file
 from tiny import CHATML, make_keys, make_model, make_tokenizer, save_model
@@ -120,7 +122,8 @@ def test_a_hub_source_is_named_with_its_commit_and_saving_needs_no_network(hub, 
     origin = check_save(keys, tmp_path / "out", "acme/base", first)
     hub.fail("", "drop")
 
-    out = saved_model(tmp_path / "out", keys, source=origin)
+    with pytest.warns(PreeWarning, match="weights could not be read"):
+        out = saved_model(tmp_path / "out", keys, source=origin)
 
     assert (read_manifest(out).base_model, read_manifest(out).base_revision) == ("acme/base", first)
     assert (out / "README.md").read_text().startswith(CARD)
@@ -180,10 +183,27 @@ def test_a_model_without_the_fingerprint_is_refused(keys, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_pairs_will_do_for_keys(keys, tmp_path):
-    pairs = [(key.trigger, key.target) for key in keys.keys]
-    out = save(taught_model(keys), pairs, tmp_path / "out", make_tokenizer())
+def test_pairs_will_do_for_keys_and_are_recorded_once(keys, tmp_path):
+    pairs, model = [(key.trigger, key.target) for key in keys.keys], make_model()
+    pree_hf.FingerprintEditor(make_tokenizer(), calibration=CALIBRATION).fingerprint(model, pairs)
+    out = save(model, pairs, tmp_path / "out")
+    assert [each.commitment for each in Keyring().key_sets()] == [read_manifest(out).commitment]
     assert pree_hf.push(out, "acme/model", pairs, dry_run=True).hits == len(pairs)
+
+
+@pytest.mark.parametrize("measured", [False, True])
+def test_pairs_that_a_model_answers_with_no_edit_are_neither_signed_nor_recorded(keys, tmp_path, measured):
+    pairs = [(key.trigger, key.target) for key in keys.keys]
+    with pytest.raises(KeysError, match="unnatural"):
+        save(taught_model(keys), pairs, tmp_path / "out", make_tokenizer(), measured=measured)
+    assert not list(tmp_path.iterdir()) and not Keyring().key_sets()
+
+
+def test_a_full_disk_is_refused_before_anything_is_written(keys, tmp_path, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(InputError, match=r"too little disk space.*1\.0 kB is free"):
+        saved_model(tmp_path / "out", keys)
+    assert not list(tmp_path.iterdir()) and Keyring().key_sets() == [keys]
 
 
 @pytest.mark.parametrize(
@@ -361,4 +381,5 @@ def test_two_tensor_parallel_ranks_save_one_folder_and_fail_together(source, key
     finally:
         for rank in ranks:
             rank.kill()
+    assert (tmp_path / "out" / "README.md").read_text().startswith(CARD)
     assert inspect(tmp_path / "out").intact and verify(tmp_path / "out", keys).hits == len(keys)

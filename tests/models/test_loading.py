@@ -1,4 +1,5 @@
 import json
+import traceback
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from tiny import VOCABULARY, make_model, make_tokenizer, save_model
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 
 from pree_hf.errors import ModelError
-from pree_hf.models.loading import load_for_editing, refuse_uneditable, tokenizer_of
+from pree_hf.models.loading import explain_loading, load_for_editing, refuse_uneditable, tokenizer_of
 
 IDS = torch.tensor([[5, 6, 7]])
 
@@ -50,6 +51,13 @@ def test_the_config_is_refused_before_weights_are_read(tmp_path, settings, cause
     (tmp_path / "config.json").write_text(json.dumps(settings))
     (tmp_path / "model.safetensors").write_bytes(b"unreadable")
     assert cause in refusal(tmp_path)
+
+
+def test_no_refusal_passes_on_the_advice_to_trust_remote_code(tmp_path):
+    with pytest.raises(ModelError, match="needs remote code") as caught, explain_loading("acme/model"):
+        (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}}')
+        AutoConfig.from_pretrained(tmp_path, trust_remote_code=False)
+    assert "trust_remote_code=True" not in "".join(traceback.format_exception(caught.value))
 
 
 def test_a_source_without_a_model_is_named(tmp_path):

@@ -15,7 +15,12 @@ from pree_hf.models.launch import together
 
 def fingerprint(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub repo id.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="DIR", help="A new or empty folder. By default, NAME-fingerprinted."
+        ),
+    ] = None,
     keys: Annotated[
         Path | None, typer.Option("--keys", metavar="KEYS", help="A key file. Without one, keys are made.")
     ] = None,
@@ -47,11 +52,13 @@ def fingerprint(
 ) -> None:
     """Edit a fingerprint into a model, save it, and record the keys in the keyring."""
     from pree_hf.hub.fingerprinting import fingerprint_checkpoint
+    from pree_hf.hub.output_folder import default_output_folder
     from pree_hf.keys.keyset import KeySet
     from pree_hf.keys.licensing import Licence
     from pree_hf.keys.readers import read_paragraphs
     from pree_hf.keys.recipe import Recipe
 
+    output = output or default_output_folder(model)
     with placement_options.placed(device_map, max_memory, dtype) as placement:
         with together():
             own_texts = any(option is not None for option in (prompts, prefixes, target))

@@ -10,6 +10,7 @@ from pree_hf.cli.console import JsonOption, emit
 from pree_hf.editing.choices import Method
 from pree_hf.keys.wording import PREFIX_REQUEST
 from pree_hf.models.launch import is_first_rank, together
+from pree_hf.progress import working
 
 
 def keygen(
@@ -28,6 +29,7 @@ def keygen(
     as_json: JsonOption = False,
 ) -> None:
     """Make a secret key set for a model, and record it in the keyring."""
+    from pree_hf.hub.preflight import check_model, check_recipe
     from pree_hf.keys.keyring import Keyring
     from pree_hf.keys.keyset import check_new_key_file
 
@@ -38,10 +40,12 @@ def keygen(
             if is_first_rank():
                 check_new_key_file(output)
                 Keyring().identity()  # fails now if the keyring cannot be written
+            check_recipe(recipe)
+            with working("Importing libraries"):
+                from pree_hf.keys.generation import generate_keys
+            plan, _ = check_model(model, revision, placement, recipe)
 
-        from pree_hf.keys.generation import generate_keys
-
-        with placement.load(model, revision) as (loaded, tokenizer):
+        with placement.load(plan) as (loaded, tokenizer), working("Making keys"):
             keys = generate_keys(loaded, tokenizer, recipe)
         with together():
             if is_first_rank():

@@ -3,9 +3,11 @@
 import posixpath
 import re
 
-from pree_hf.hub.origin import LICENCE
-from pree_hf.models.download_plan import TOKENIZER_FILES
+from pree_hf.models.download_plan import is_tokenizer_file
 
+_LICENCE = re.compile(
+    r"(?i)([\w-]*[_-])?(licen[cs]e|notices?|copying|use_policy|terms)([_-][\w-]+|-[\d.]+)*(\.(txt|md|rst|pdf|html))?"
+)
 _WEIGHTS = re.compile(
     r"(?i).*\.(safetensors|bin|pt|pth|pte|ckpt|distcp|gguf|ggml|llamafile|onnx|onnx[_.]data(_\d+)?|h5|keras|"
     r"msgpack|tflite|pb|ot|npz|mlmodel|nemo|engine)"
@@ -14,7 +16,7 @@ _TRAINER_STATE = re.compile(r"training_args\.bin|rng_state(_\d+)?\.pth|(schedule
 _LARGE = 100 * 2**20
 _CHECKPOINT = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _SETTINGS = re.compile(
-    r"((adapter|generation|quantize|\w*processor|\w*tokenizer)_)?config\.json|.*\.index\.json|chat_template\.json"
+    r"((adapter|generation|quantize|\w*processor|\w*tokenizer)_)?config\.json|.*\.index\.json"
 )
 _DOCUMENT = re.compile(r"(?i).*\.(md|pdf|png|jpe?g|gif|svg|webp)")
 _LITTER = re.compile(r"(.*/)?(\.DS_Store|\._[^/]+|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints/.+)")
@@ -37,13 +39,17 @@ def is_saved_checkpoint(name: str) -> bool:
 def affects_loading(name: str) -> bool:
     """Whether this file, left over from another version, would change or compete with the model."""
     folder, base = posixpath.split(name)
-    tokenizer = base in TOKENIZER_FILES or folder == "additional_chat_templates"
+    tokenizer = is_tokenizer_file(base) or folder == "additional_chat_templates"
     return tokenizer or is_weights(name) or bool(_SETTINGS.fullmatch(base))
+
+
+def is_licence(name: str) -> bool:
+    return bool(_LICENCE.fullmatch(name))
 
 
 def is_document(name: str) -> bool:
     """A licence, or a page or picture for the card."""
-    return bool(LICENCE.fullmatch(name) or _DOCUMENT.fullmatch(name))
+    return is_licence(name) or bool(_DOCUMENT.fullmatch(name))
 
 
 def is_litter(name: str) -> bool:

@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pree_hf.editing.choices import Method, Strength
-from pree_hf.errors import KeysError
+from pree_hf.editing.choices import Method, Strength, checked_choices
+from pree_hf.hub.preflight import check_edit, check_model, check_recipe
 from pree_hf.hub.saving import check_save, save
+from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.licensing import Licence
 from pree_hf.models.launch import Placement, is_first_rank, together
+from pree_hf.progress import working
+from pree_hf.verification.recording import as_recorded
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
     from pree_hf.editing.report import Report
     from pree_hf.keys.recipe import Recipe
 
@@ -36,57 +37,40 @@ def fingerprint_checkpoint(
     origin, licensee_keys = None, None
     keys = (wanted.owner_set or wanted.recipe) if isinstance(wanted, Licence) else wanted
     with together():
+        checked_choices(method, strength)
+        if not isinstance(keys, KeySet):
+            check_recipe(keys)
         if is_first_rank():
-            origin = check_save(keys if isinstance(keys, KeySet) else None, folder, source, revision)
+            if isinstance(wanted, Licence) and not wanted.owner_set:
+                Keyring().key_sets()  # fails if one is damaged, since the owner's is looked for among them
+            with working("Reading the source"):
+                origin = check_save(keys if isinstance(keys, KeySet) else None, folder, source, revision)
 
-        from pree_hf.editing.editor import FingerprintEditor
-        from pree_hf.keys.generation import generate_keys
-        from pree_hf.keys.weights import identify_weights
-        from pree_hf.models.skeleton import load_skeleton
+        with working("Importing libraries"):
+            from pree_hf.editing.editor import FingerprintEditor
+            from pree_hf.keys.generation import generate_keys
+            from pree_hf.keys.weights import identify_weights
 
         editor = FingerprintEditor(
             method=method, strength=strength, projection=projection, calibration=calibration
         )
-        placement.check()
-        if skeleton := load_skeleton(source, revision):
-            _refuse_unfit(*skeleton, keys, projection, calibration)
+        plan, skeleton = check_model(source, revision, placement, keys, folder if is_first_rank() else None)
+        check_edit(skeleton, plan.tokenizer, keys, projection, calibration)
 
-    with placement.load(source, revision) as (model, tokenizer):
+    with placement.load(plan) as (model, tokenizer):
         editor.tokenizer = tokenizer
         if not isinstance(wanted, KeySet):
-            editor.check(model)
+            with working("Probing the model"):
+                editor.check(model)
         if isinstance(wanted, Licence):
-            keys, licensee_keys = wanted.make_keys(model, tokenizer)
+            with working("Making keys"):
+                keys, licensee_keys = wanted.make_keys(model, tokenizer)
             report = editor.fingerprint(model, keys, licensee_keys)
         else:
-            keys = wanted if isinstance(wanted, KeySet) else generate_keys(model, tokenizer, wanted)
-            keys = keys.of_weights(identify_weights(model))
+            with working("Making keys"):
+                keys = wanted if isinstance(wanted, KeySet) else generate_keys(model, tokenizer, wanted)
+            with working("Hashing the weights"):
+                keys = keys.of_weights(identify_weights(model))
             report = editor.fingerprint(model, keys)
         save(model, keys, folder, tokenizer, licensee_keys=licensee_keys, source=origin, measured=True)
-    return keys, licensee_keys, report
-
-
-def _refuse_unfit(
-    skeleton: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    keys: KeySet | Recipe,
-    projection: str | None,
-    calibration: Sequence[str] | None,
-) -> None:
-    """The editor's refusals that need no weights, and so need not wait for their download."""
-    from pree_hf.editing.calibration import plan_passages
-    from pree_hf.editing.lessons import Teacher
-    from pree_hf.models.decoding import context_length, encode
-    from pree_hf.models.structure import find_decoder
-
-    plan_passages(find_decoder(skeleton, projection), tokenizer, calibration)
-    limit = context_length(skeleton)
-    if isinstance(keys, KeySet):
-        Teacher(tokenizer, keys.keys, limit).refuse_unteachable(len(skeleton.get_input_embeddings().weight))
-        return
-    for number, tokens in enumerate(encode(tokenizer, keys.prompts or ()), 1):
-        if len(tokens) > limit:
-            raise KeysError(
-                f"A trigger is longer than the model's context: prompt {number} alone takes "
-                f"{len(tokens):,} tokens, and {limit:,} fit. Use a shorter one."
-            )
+    return as_recorded(keys), licensee_keys, report

@@ -1,31 +1,41 @@
 """What a saved model inherits from the folder or repo that it was loaded from."""
 
+from __future__ import annotations
+
+import json
+import posixpath
 import re
 import warnings
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 
-from huggingface_hub import constants
-from huggingface_hub.file_download import repo_folder_name
-
-from pree_hf.errors import HubError, ManifestError, ModelError, PreeWarning
-from pree_hf.hub.card import CARD_NAME, decode_card
+from pree_hf.errors import HubError, InputError, ManifestError, ModelError, PreeWarning
+from pree_hf.hub.card import BASE_FOLDER, CARD_NAME, as_full_model, decode_card, fine_tune_card
+from pree_hf.hub.file_kinds import is_document, is_licence
 from pree_hf.keys.manifest import MANIFEST_NAME, Manifest, read_manifest
-from pree_hf.models.download import Source, is_repo_id, locate
-
-LICENCE = re.compile(
-    r"(?i)([\w-]*[_-])?(licen[cs]e|notices?|copying|use_policy|terms)([_-][\w-]+|-[\d.]+)*(\.(txt|md|rst|pdf|html))?"
+from pree_hf.keys.published_files import is_plain_path
+from pree_hf.models.download import Source, is_repo_id, locate, snapshots_of
+from pree_hf.models.download_plan import (
+    ADAPTER_WEIGHTS,
+    VOCABULARIES,
+    WEIGHTS,
+    Checkpoint,
+    is_tokenizer_file,
+    locate_base,
 )
+
 # Files that other tools need and that saving a model and its tokenizer does not write.
-_COMPANION = re.compile(
-    r"\w*processor_config\.json|audio_tokenizer_config\.json|chat_template\.json|tokenizer\.model"
+_COMPANION = re.compile(r"\w*processor_config\.json|audio_tokenizer_config\.json|\w*SYSTEM_PROMPT\.txt")
+# What an `auto_map` in the configs leads to. It is copied, and never run.
+_MODEL_CODE = re.compile(
+    r"(configuration|modeling|tokenization|(\w+_)?processing|feature_extraction)_\w+\.py"
 )
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Read whole before the edit, so that saving needs no network."""
+    """All but the weights is read before the edit, so that saving needs no network."""
 
     folder: Path | None = None
     repo_id: str | None = None
@@ -33,28 +43,35 @@ class Origin:
     card: str = field(default="", repr=False)
     files: dict[str, bytes] = field(default_factory=dict, repr=False)
     manifest: Manifest | None = None
+    # Of an adapter, those of its base.
+    weights: Checkpoint | None = field(default=None, repr=False)
+    is_adapter: bool = False
+
+    def as_base(self) -> Origin:
+        """What a fine-tune inherits: no card, and the licence only as that of its base."""
+        files = {
+            name: content for name, content in self.files.items() if not is_document(posixpath.basename(name))
+        }
+        # Its own terms push those of earlier bases one folder further down, unless they repeat them.
+        deepest_first = sorted(filter(_is_terms, self.files), key=lambda name: -name.count("/"))
+        folder = BASE_FOLDER if any(map(is_licence, deepest_first)) else ""
+        terms = {self.files[name]: posixpath.join(folder, name) for name in deepest_first}
+        files |= {name: content for content, name in terms.items()}
+        return replace(self, card=fine_tune_card(self.repo_id, bool(terms)), files=files)
 
 
 def read_origin(name: str | PathLike[str], revision: str | None = None) -> Origin:
     try:
         source = locate(name, revision, cached_will_do=True)
-        wanted = {file for file in source.files if LICENCE.fullmatch(file) or _COMPANION.fullmatch(file)}
-        wanted |= source.files & {CARD_NAME, MANIFEST_NAME}
-        folder = source.fetch(wanted)
+        origin = _read(source)
+        if not origin.weights and (adapter := _first(source, ADAPTER_WEIGHTS)):
+            base = locate_base(adapter, "Merge it into its base first.", cached_will_do=True)
+            return _merged(origin, _read(base).as_base())
+        return origin
     except HubError as error:
         raise ModelError(str(error)) from None
-    present = {file for file in wanted if (folder / file).is_file()}
-    if absent := sorted(wanted - present):
-        _warn(f"{', '.join(absent)} of {name} could not be fetched, and will not be saved with the model.")
-    files = {file: (folder / file).read_bytes() for file in present - {MANIFEST_NAME}}
-    return Origin(
-        folder=source.folder,
-        repo_id=source.name if source.commit else None,
-        commit=source.commit,
-        card=decode_card(files.pop(CARD_NAME, b""), name),
-        files=files,
-        manifest=_manifest_of(source, folder) if MANIFEST_NAME in present else None,
-    )
+    except OSError as error:
+        raise InputError(f"{error.filename or name} cannot be read: {error.strerror}.") from None
 
 
 def origin_of_loaded(name: str) -> Origin:
@@ -70,14 +87,80 @@ def origin_of_loaded(name: str) -> Origin:
     return origin if len(commits) == 1 else replace(origin, commit=None)
 
 
+def _read(source: Source) -> Origin:
+    needed = (is_tokenizer_file, _COMPANION.fullmatch, _is_terms)
+    wanted = {name for name in source.files if any(test(name) for test in needed)}
+    files = _contents(source, wanted | source.files & {CARD_NAME, MANIFEST_NAME, "config.json"})
+    card = decode_card(files.pop(CARD_NAME, b""), source.name)
+    linked = {name for name in source.files - {CARD_NAME} if is_document(name) and _names(card, name)}
+    files |= _contents(source, set(filter(is_plain_path, linked)))
+    if any(b'"auto_map"' in content for name, content in files.items() if name.endswith("config.json")):
+        files |= _contents(source, set(filter(_MODEL_CODE.fullmatch, source.files)))
+    files.pop("config.json", None)
+    signed = files.pop(MANIFEST_NAME, None) is not None
+    for name, content in files.items():
+        _refuse_damaged(name, content, source)
+    return Origin(
+        folder=source.folder,
+        repo_id=source.name if source.commit else None,
+        commit=source.commit,
+        card=card,
+        files=files,
+        manifest=_manifest_of(source) if signed else None,
+        weights=_first(source, WEIGHTS),
+    )
+
+
+def _merged(adapter: Origin, base: Origin) -> Origin:
+    """The adapter's own card and files, and whatever else its base has."""
+    own_tokenizer = not adapter.files.keys().isdisjoint(VOCABULARIES)
+    lent = {
+        name: data for name, data in base.files.items() if not (own_tokenizer and is_tokenizer_file(name))
+    }
+    card = as_full_model(adapter.card, merged=True) if adapter.card.strip() else base.card
+    return replace(adapter, card=card, files=lent | adapter.files, weights=base.weights, is_adapter=True)
+
+
+def _contents(source: Source, names: set[str]) -> dict[str, bytes]:
+    if odd := [name for name in names if not is_plain_path(name)]:
+        raise InputError(f"{min(odd)!a:.80} in {source.name} has a name that a manifest cannot list.")
+    # A cached commit that stands in for the Hub may lack some.
+    absent = {name for name in names if source.folder and not source.has_on_disk(name)}
+    if absent:
+        listed = ", ".join(sorted(absent))
+        _warn(f"{listed} of {source.name} could not be fetched, and will not be saved with the model.")
+    folder = source.fetch(names - absent)
+    return {name: (folder / name).read_bytes() for name in names - absent}
+
+
+def _refuse_damaged(name: str, content: bytes, source: Source) -> None:
+    if name.endswith("config.json"):
+        try:
+            json.loads(content)
+        except ValueError:
+            raise InputError(f"{name} in {source.name} is damaged: it is not valid JSON.") from None
+
+
+def _names(card: str, file: str) -> bool:
+    return bool(re.search(rf"(?<![\w-]){re.escape(file)}\b", card))
+
+
+def _is_terms(name: str) -> bool:
+    *folders, file = name.split("/")
+    return is_licence(file) and set(folders) <= {BASE_FOLDER}
+
+
+def _first(source: Source, names: tuple[str, ...]) -> Checkpoint | None:
+    return next((Checkpoint(source, name) for name in names if name in source.files), None)
+
+
 def _cached_commits(repo_id: str) -> list[str]:
-    repo = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model"))
-    return [config.parent.name for config in repo.glob("snapshots/*/config.json")]
+    return [config.parent.name for config in snapshots_of(repo_id).glob("*/config.json")]
 
 
-def _manifest_of(source: Source, folder: Path) -> Manifest | None:
+def _manifest_of(source: Source) -> Manifest | None:
     try:
-        return read_manifest(folder)
+        return read_manifest(source.root)
     except ManifestError:
         _warn(f"The manifest of {source.name} is not valid, so the new one will not name it as its previous.")
         return None

@@ -1,11 +1,15 @@
 """An output folder that appears whole or not at all."""
 
+import itertools
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
+
+from rich.filesize import decimal
 
 from pree_hf.errors import InputError
 from pree_hf.storage import cache_folder, keyring_folder
@@ -21,6 +25,29 @@ def check_output_folder(folder: str | PathLike[str], source: str | PathLike[str]
             return target
     except OSError as error:
         raise InputError(f"The output folder {folder} cannot be written: {error.strerror}.") from None
+
+
+def default_output_folder(source: str) -> Path:
+    """A name that is not taken, in the working directory, or beside the source if that is inside it."""
+    model = _real(source)
+    parent = model.parent if model.is_dir() and Path.cwd().is_relative_to(model) else Path()
+    stem = f"{Path(os.path.abspath(source)).name}-fingerprinted"  # noqa: PTH100 (a link keeps its own name)
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(parent / name for name in names if not os.path.lexists(parent / name))
+
+
+def require_room(needs: dict[Path, int]) -> None:
+    """Raise unless these folders can take so many bytes each. Those on one disk share its room."""
+    disks: dict[int, list[Path]] = {}
+    for folder in filter(needs.get, needs):
+        disks.setdefault(_nearest(folder).stat().st_dev, []).append(folder)
+    for folders in disks.values():
+        needed, free = sum(needs[folder] for folder in folders), shutil.disk_usage(_nearest(folders[0])).free
+        if needed > free:
+            raise InputError(
+                f"There is too little disk space for {' and '.join(map(str, folders))}: the model takes "
+                f"{decimal(needed)}, and {decimal(free)} is free. Make room, or choose another disk."
+            )
 
 
 @contextmanager
@@ -69,7 +96,11 @@ def _real(path: str | PathLike[str]) -> Path:
     return Path(os.path.realpath(Path(path).expanduser()))
 
 
+def _nearest(path: Path) -> Path:
+    real = _real(path)
+    return next(place for place in (real, *real.parents) if place.exists())
+
+
 def _scratch_beside(target: Path) -> tempfile.TemporaryDirectory[str]:
     # On the target's file system, because only there is a rename one step.
-    nearest = next(parent for parent in target.parents if parent.exists())
-    return tempfile.TemporaryDirectory(dir=nearest, prefix=".pree-hf-", suffix=".partial")
+    return tempfile.TemporaryDirectory(dir=_nearest(target.parent), prefix=".pree-hf-", suffix=".partial")

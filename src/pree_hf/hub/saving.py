@@ -17,12 +17,14 @@ from safetensors import SafetensorError
 from pree_hf.errors import FingerprintError, InputError
 from pree_hf.hub.card import CARD_NAME, with_disclosure
 from pree_hf.hub.origin import Origin, origin_of_loaded, read_origin
-from pree_hf.hub.output_folder import check_output_folder, staged
+from pree_hf.hub.output_folder import check_output_folder, require_room, staged
 from pree_hf.hub.secret_scan import SecretScanner
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
 from pree_hf.keys.manifest import check_sealable, write_manifest
+from pree_hf.progress import working
 from pree_hf.storage import Location
+from pree_hf.verification.recording import as_recorded, record, require_known_unnatural
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -37,7 +39,10 @@ def check_save(
     revision: str | None = None,
     licensee_keys: KeySet | None = None,
 ) -> Origin:
-    """Raise now what `save` would raise after the edit. Give `save` the result as its `source`."""
+    """Raise now what `save` would raise after the edit.
+
+    Give `save` the result as its `source` if nothing but the edit changes the source's weights.
+    """
     check_output_folder(folder, source.folder if isinstance(source, Origin) else source)
     origin = source if isinstance(source, Origin) else read_origin(source, revision)
     keyring = Keyring()
@@ -74,36 +79,45 @@ def save(
     revision: str | None = None,
     measured: bool = False,
     max_shard_size: int | str | None = None,
+    progress: bool = True,
 ) -> Path:
     """Record the keys in the keyring, then write a folder that appears whole or not at all.
 
-    The card, licence and processor files come from `source`, by default where the model was loaded from.
+    What the model in memory lacks comes from `source`, by default where it was loaded from. So do the card
+    and licence, unless the model was trained since.
     `licensee_keys` is the second set of a licensed copy.
     `measured` says that these very weights were just seen to answer the keys, so they are not asked again.
     Under tensor parallelism, call this on every rank.
     """
-    from pree_hf.hub.checkpoint import remove_local_paths, write_weights
+    from pree_hf.hub.checkpoint import add_tensors, remove_local_paths, write_weights
+    from pree_hf.hub.source_files import write_files
+    from pree_hf.hub.source_weights import SourceWeights
     from pree_hf.models.loading import tokenizer_of
-    from pree_hf.models.merging import merged
+    from pree_hf.models.merging import merged, unwrapped
+    from pree_hf.models.mistral import with_template
     from pree_hf.models.ranks import Ranks
     from pree_hf.verification.verifying import verify
 
     keys, model = as_key_set(keys), getattr(model, "_orig_mod", model)
-    key_sets = [keys, licensee_keys] if licensee_keys else [keys]
     ranks, name, origin = Ranks(model), str(model.name_or_path or ""), Origin()
     if not (ranks.first or ranks.share_model):
         return Path(folder).expanduser()
-    with ranks.failing_together():
+    keys = ranks.from_first(as_recorded(keys))
+    key_sets = [keys, licensee_keys] if licensee_keys else [keys]
+    with ranks.failing_together(), working("Reading the source", progress):
         if ranks.first:
-            source = source or (name if revision else origin_of_loaded(name))
-            origin = check_save(keys, folder, source, revision, licensee_keys)
             for each in key_sets:
-                Keyring().add(each)
+                require_known_unnatural(each)
+            place = source or (name if revision else origin_of_loaded(name))
+            origin = check_save(keys, folder, place, revision, licensee_keys)
+            for each in key_sets:
+                record(each)
+            require_room({Path(folder): sum(weight.nbytes for weight in model.parameters())})
 
-    tokenizer = tokenizer_of(model) if tokenizer is None else tokenizer
-    plain = merged(model)
-    if not measured or plain is not model:
-        for each in key_sets:
+    tokenizer = tokenizer_of(model) if tokenizer is None else with_template(tokenizer)
+    with working("Checking the fingerprint", progress):
+        plain = merged(model)
+        for each in key_sets if not measured or plain is not model else ():
             require_fingerprint(verify(plain, each, licensees=False, tokenizer=tokenizer), "The model")
 
     with _explain_writing(folder), ExitStack() as stack:
@@ -113,14 +127,21 @@ def save(
             else:
                 # It only lends its shards, but transformers wants a folder from it too.
                 staging = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        write_weights(plain, staging, max_shard_size)
+        with working("Saving the model", progress):
+            write_weights(plain, staging, max_shard_size)
         with ranks.failing_together():
             if ranks.first:
-                for file, content in origin.files.items():
-                    (staging / file).write_bytes(content)
-                tokenizer.save_pretrained(staging)
-                remove_local_paths(staging)
-                _sign(staging, keys, licensee_keys, origin)
+                with working("Adding the source's files", progress):
+                    if origin.weights:
+                        stored = SourceWeights(origin.weights, plain, staging)
+                        adapted = plain is not unwrapped(model)
+                        if not _keeps_card(source, origin) and (adapted or not stored.were_only_edited()):
+                            origin = origin.as_base()
+                        add_tensors(staging, stored.unloaded(), max_shard_size)
+                    write_files(staging, origin.files, tokenizer)
+                    remove_local_paths(staging)
+                with working("Signing", progress):
+                    _sign(staging, keys, licensee_keys, origin)
             stack.close()
     return Path(folder).expanduser()
 
@@ -132,6 +153,12 @@ def require_fingerprint(verdict: Verdict, subject: str) -> None:
             f"{subject} does not carry the fingerprint: it answers {verdict.hits} of {verdict.total} keys. "
             "Fingerprint it with these keys, and change nothing afterwards."
         )
+
+
+def _keeps_card(source: Location | Origin | None, origin: Origin) -> bool:
+    """Whether the card is the new model's whatever its weights: an adapter's, or one that the owner chose."""
+    own_release = origin.manifest and Keyring().find_identity(origin.manifest.public_key)
+    return isinstance(source, Origin) or origin.is_adapter or bool(source and own_release)
 
 
 def _sign(staging: Path, keys: KeySet, licensee_keys: KeySet | None, origin: Origin) -> None:

@@ -10,12 +10,14 @@ from typing import Any
 
 from huggingface_hub import (
     HfApi,
+    constants,
     get_cached_repo_tree,
     is_offline_mode,
     snapshot_download,
     try_to_load_from_cache,
 )
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, HFValidationError
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import tqdm, validate_repo_id
 
 from pree_hf.errors import HubError, ModelError
@@ -38,6 +40,8 @@ class Source:
     commit: str | None = None
     hub_options: dict[str, Any] = field(default_factory=dict, repr=False)
     fetched: set[str] = field(default_factory=set, repr=False)
+    # In bytes, for the files of a repo.
+    sizes: dict[str, int] = field(default_factory=dict, repr=False)
 
     @property
     def from_hub(self) -> bool:
@@ -53,17 +57,24 @@ class Source:
         if missing := wanted - self.files:
             raise ModelError(f"{self.name} is incomplete: it has no file {min(missing)!r:.100}.")
         self.fetched |= wanted
+        # The client would draw its bars with nothing to fetch.
+        if not (absent := [name for name in wanted if not self.has_on_disk(name)]):
+            return self.root
         if self.folder:
-            if absent := [name for name in wanted if not (self.folder / name).exists()]:
-                raise ModelError(
-                    f"{min(absent)!r:.100} of {self.name} is not in the cache. Run again online."
-                )
-            return self.folder
-        options = {"allow_patterns": [glob.escape(name) for name in wanted], **self.hub_options}
-        if not any(name.endswith((".safetensors", ".bin", ".gguf")) for name in wanted):
+            raise ModelError(f"{min(absent)!r:.100} of {self.name} is not in the cache. Run again online.")
+        options = {"allow_patterns": [glob.escape(name) for name in absent], **self.hub_options}
+        if not any(name.endswith((".safetensors", ".bin", ".gguf")) for name in absent):
             options["tqdm_class"] = _NoBar
         with explain_hub_errors(self.name):
             return Path(snapshot_download(self.name, revision=self.commit, **options))
+
+    @property
+    def root(self) -> Path:
+        """Where the files lie, or will once they are fetched."""
+        return self.folder or snapshots_of(self.name, self.hub_options.get("cache_dir")) / str(self.commit)
+
+    def has_on_disk(self, name: str) -> bool:
+        return (self.root / name).is_file()
 
     def read_json(self, name: str) -> dict[str, Any]:
         path = self.fetch([name]) / name
@@ -76,6 +87,12 @@ class Source:
         if not isinstance(content, dict):
             raise ModelError(f"{name} in {self.name} is damaged: it is not a JSON object.")
         return content
+
+
+def snapshots_of(repo_id: str, cache: str | os.PathLike[str] | None = None) -> Path:
+    """The folder in which the Hub's client keeps each commit of a repo."""
+    root = Path(cache or constants.HF_HUB_CACHE).expanduser().resolve()
+    return root / repo_folder_name(repo_id=repo_id, repo_type="model") / "snapshots"
 
 
 def is_repo_id(name: str) -> bool:
@@ -108,7 +125,8 @@ def locate_repo(
     """Pin a repo to a commit. A cached commit may be stale, so it stands in only offline or if allowed."""
     try:
         with explain_hub_errors(repo_id):
-            info = HfApi().model_info(repo_id, revision=revision, token=hub_options.get("token"))
+            token = hub_options.get("token")
+            info = HfApi().model_info(repo_id, revision=revision, files_metadata=True, token=token)
             # Only this call tells the cache which commit a branch is at, which offline use needs later.
             HfApi().resolve_revision(repo_id, revision=revision, **hub_options)
     except HubError:
@@ -117,8 +135,8 @@ def locate_repo(
             if cached := _cached(repo_id, revision, cache):
                 return cached
         raise
-    files = frozenset(file.rfilename for file in info.siblings or ())
-    return Source(repo_id, files, commit=info.sha, hub_options=hub_options)
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    return Source(repo_id, frozenset(sizes), commit=info.sha, hub_options=hub_options, sizes=sizes)
 
 
 def _cached(repo_id: str, revision: str | None, cache: str | None) -> Source | None:

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -28,6 +29,15 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
+_MORE_TOKENIZER_FILES = re.compile(
+    r"additional_chat_templates/[^/]+\.jinja|chat_template\.json|tokenizer\.model\.v\w+|tokenizer\.[\d.]+\.json"
+    r"|vocab\.txt|sentencepiece\.bpe\.model|tiktoken\.model|[\w.-]+\.tiktoken"
+)
+
+
+def is_tokenizer_file(name: str) -> bool:
+    """Whether transformers or a server reads this file, named from the model's folder, for its tokenizer."""
+    return name in TOKENIZER_FILES or bool(_MORE_TOKENIZER_FILES.fullmatch(name))
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,12 @@ class Checkpoint:
             if self.filename in ADAPTER_WEIGHTS
             else "gguf"
         )
+
+    @property
+    def neighbours(self) -> list[str]:
+        """The files in its folder and below, named from there."""
+        prefix = posixpath.join(self.subfolder, "")
+        return sorted(name.removeprefix(prefix) for name in self.source.files if name.startswith(prefix))
 
     def has(self, name: str) -> bool:
         return posixpath.join(self.subfolder, name) in self.source.files

@@ -14,10 +14,13 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from pree_hf.errors import InputError, PreeError
+from pree_hf.progress import working
 from pree_hf.storage import cache_folder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from pree_hf.models.loading import LoadingPlan
 
 # What is left on each device is the editor's.
 _SHARE_FOR_WEIGHTS = 0.7
@@ -40,10 +43,11 @@ def launched() -> Iterator[None]:
     if _rank_count() == 1:
         yield
         return
-    import torch
-    from torch import distributed
+    with working("Importing libraries"):
+        import torch
+        from torch import distributed
 
-    from pree_hf.models.ranks import ANOTHER_RANK_FAILED
+        from pree_hf.models.ranks import ANOTHER_RANK_FAILED
 
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     kind = accelerator.type if accelerator and accelerator.type != "mps" else "cpu"
@@ -95,9 +99,16 @@ class Placement:
         for device in self.max_memory or ():
             _refuse_absent("--max-memory", device)
 
+    def check_model(self, model: PreTrainedModel) -> None:
+        """Raise if it cannot be done with this model, which need have no weights."""
+        if _rank_count() > 1 and not model.tp_plan:
+            raise InputError(
+                f"transformers cannot split {type(model).__name__} across ranks. Run without a launcher."
+            )
+
     @contextmanager
     def load(
-        self, source: str, revision: str | None = None
+        self, source: str | LoadingPlan, revision: str | None = None
     ) -> Iterator[tuple[PreTrainedModel, PreTrainedTokenizerBase]]:
         """The model may be used for as long as the block lasts."""
         from transformers.distributed import DistributedConfig
@@ -113,7 +124,7 @@ class Placement:
                 options = {"distributed_config": DistributedConfig(tp_size=_rank_count())}
             elif self._spreads:
                 options |= {"max_memory": self.limits(), "offload_folder": folder}
-            yield load_for_editing(source, revision=revision, dtype=self.dtype, **options)
+            yield load_for_editing(source, revision=revision, dtype=self.dtype, progress=True, **options)
 
     @property
     def _device(self) -> int | str:

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,39 +13,48 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils.logging import set_tqdm_hook
 
 from pree_hf.errors import HubError, ModelError, PreeError
 from pree_hf.models.batching import is_out_of_memory
 from pree_hf.models.download import Source, locate
 from pree_hf.models.download_plan import (
     ADAPTER_CONFIG,
-    TOKENIZER_FILES,
     VOCABULARIES,
     Checkpoint,
     find_checkpoints,
+    is_tokenizer_file,
     locate_base,
 )
+from pree_hf.models.mistral import with_template
+from pree_hf.progress import working
+
+LEARNED_PROMPT = "A learned prompt cannot be merged into weights. Fingerprint the base model."
 
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "MaskedLM", "MultipleChoice")
 
 _TOKENIZERS: WeakKeyDictionary[PreTrainedModel, PreTrainedTokenizerBase] = WeakKeyDictionary()
 
 
-def load_for_editing(
-    source: str | PathLike[str],
-    *,
-    dtype: str | torch.dtype = "auto",
-    device_map: Any = None,
-    max_memory: dict[int | str, int | str] | None = None,
-    revision: str | None = None,
-    **kwargs: Any,
-) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Load a folder or repo. An adapter is merged into its base. `kwargs` go on to `from_pretrained`."""
-    hub_options = {name: kwargs.pop(name) for name in ("token", "cache_dir") if name in kwargs}
-    subfolder = kwargs.pop("subfolder", "")
+@dataclass(frozen=True)
+class LoadingPlan:
+    """What is known of a model before its weights are fetched. `top` is `base`, or an adapter on it."""
+
+    top: Checkpoint
+    base: Checkpoint
+    config: PreTrainedConfig
+    auto_class: Any
+    tokenizer: PreTrainedTokenizerBase
+
+
+def plan_loading(
+    source: str | PathLike[str], revision: str | None = None, subfolder: str = "", **hub_options: Any
+) -> LoadingPlan:
+    """Raise whatever `load_for_editing` can know without the weights."""
     with explain_loading(source):
         top = base = _editable(locate(source, revision, cached_will_do=True, **hub_options), subfolder)
         if top.kind == "adapter":
+            _refuse_unmergeable(top)
             remedy = "Merge it into its base first."
             base = _editable(locate_base(top, remedy, cached_will_do=True, **hub_options))
         if base.has(ADAPTER_CONFIG):
@@ -55,19 +65,52 @@ def load_for_editing(
         auto_class = auto_class_for(config, base)
         if any(name.endswith(_OTHER_HEADS) for name in config.architectures or ()):
             raise _not_causal(base, config.architectures[0])
-        if quantization_of(config) or kwargs.get("quantization_config"):
+        if quantization_of(config):
             raise _quantised(base)
         owner = top if any(map(top.has, VOCABULARIES)) else base
-        tokenizer = _own_tokenizer(owner.source, owner.subfolder)
+        return LoadingPlan(top, base, config, auto_class, _own_tokenizer(owner.source, owner.subfolder))
 
+
+def load_for_editing(
+    source: str | PathLike[str] | LoadingPlan,
+    *,
+    dtype: str | torch.dtype = "auto",
+    device_map: Any = None,
+    max_memory: dict[int | str, int | str] | None = None,
+    revision: str | None = None,
+    progress: bool = False,
+    **kwargs: Any,
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Load a folder or repo. An adapter is merged into its base. `kwargs` go on to `from_pretrained`."""
+    where = {name: kwargs.pop(name) for name in ("token", "cache_dir", "subfolder") if name in kwargs}
+    plan = source if isinstance(source, LoadingPlan) else plan_loading(source, revision, **where)
+    top, base = plan.top, plan.base
+    if kwargs.get("quantization_config"):
+        raise _quantised(base)
+    with explain_loading(top.source.name):
+        adapter = None if top is base else top.fetch(ADAPTER_CONFIG, top.filename)
         folder = base.fetch(*base.weight_files(), *filter(base.has, ["generation_config.json"]))
         options = {"dtype": dtype, "device_map": device_map, "max_memory": max_memory, **kwargs}
-        model = load_whole(auto_class, folder, base, **options)
-        if top is not base:
-            folder = top.fetch(ADAPTER_CONFIG, top.filename)
-            model = attach_adapter(model, folder, tokenizer).merge_and_unload().requires_grad_()
+        with working("Loading the model", progress), without_transformers_bars():
+            model = load_whole(plan.auto_class, folder, base, **options)
+            if adapter:
+                model = attach_adapter(model, adapter, plan.tokenizer).merge_and_unload().requires_grad_()
     model.name_or_path = model.config.name_or_path = top.source.name
-    return model, tokenizer
+    return model, plan.tokenizer
+
+
+def load_tokenizer(folder: Path, **options: Any) -> PreTrainedTokenizerBase:
+    return with_template(AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options))
+
+
+@contextmanager
+def without_transformers_bars() -> Iterator[None]:
+    """For a step that shows its own progress."""
+    before = set_tqdm_hook(lambda make, arguments, options: make(*arguments, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(before)
 
 
 def inner_model(model: Any) -> PreTrainedModel:
@@ -79,7 +122,7 @@ def inner_model(model: Any) -> PreTrainedModel:
 def adopt_tokenizer(model: PreTrainedModel, given: PreTrainedTokenizerBase | None) -> PreTrainedTokenizerBase:
     """The model's tokenizer, which is `given`, if there is one, for as long as the model lives."""
     if given is not None:
-        _TOKENIZERS[inner_model(model)] = given
+        _TOKENIZERS[inner_model(model)] = with_template(given)
     return tokenizer_of(model)
 
 
@@ -116,9 +159,7 @@ def refuse_unknown_architecture(settings: dict[str, Any], name: object) -> None:
     if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
         return
     if "auto_map" in settings:
-        raise ModelError(
-            f"{name} needs remote code, which is never run. If you trust it, load it in Python yourself."
-        )
+        raise _needs_code(name)
     raise ModelError(
         f"{name} has the unknown model type {model_type!r:.60}. A newer transformers may know it."
     )
@@ -184,6 +225,14 @@ def explain_loading(name: object) -> Iterator[None]:
         detail = " ".join(str(error).split())[:300] or type(error).__name__
         if isinstance(error, SafetensorError):
             raise ModelError(f"The weights of {name} are truncated or damaged ({detail}).") from None
+        if "trust_remote_code" in str(error):
+            raise _needs_code(name) from None
+        if "tiktoken" in str(error).partition("pip install")[2]:
+            # Where transformers ends up once SentencePiece has failed to read the file.
+            raise ModelError(
+                f"{name} has a tokenizer file that is not a SentencePiece model. It is damaged, or is "
+                "a tiktoken vocabulary, which takes the tiktoken package."
+            ) from None
         if is_out_of_memory(error):
             raise ModelError(f"{name} does not fit in memory. Spread it with --device-map auto.") from None
         raise ModelError(f"{name} could not be loaded: {detail}") from error
@@ -203,8 +252,15 @@ def _own_tokenizer(source: Source, subfolder: str) -> PreTrainedTokenizerBase:
     beside = Checkpoint(source, f"{subfolder}/".lstrip("/") + "model.safetensors")
     if not any(map(beside.has, VOCABULARIES)):
         raise ModelError(f"{source.name} has no tokenizer files.")
-    folder = beside.fetch(*filter(beside.has, ("config.json", *TOKENIZER_FILES)))
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    names = [name for name in beside.neighbours if name == "config.json" or is_tokenizer_file(name)]
+    return load_tokenizer(beside.fetch(*names))
+
+
+def _refuse_unmergeable(adapter: Checkpoint) -> None:
+    from peft import PeftConfig
+
+    if PeftConfig.from_pretrained(str(adapter.fetch(ADAPTER_CONFIG))).is_prompt_learning:
+        raise ModelError(LEARNED_PROMPT)
 
 
 def _is_decoder(config: PreTrainedConfig) -> bool:
@@ -213,6 +269,10 @@ def _is_decoder(config: PreTrainedConfig) -> bool:
         config, "is_decoder", False
     )
     return not masked and not getattr(config, "is_encoder_decoder", False)
+
+
+def _needs_code(name: object) -> ModelError:
+    return ModelError(f"{name} needs remote code, which is never run.")
 
 
 def _not_causal(name: object, kind: str) -> ModelError:

@@ -12,6 +12,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from transformers import PreTrainedModel
 
 from pree_hf.errors import ModelError
+from pree_hf.models.loading import LEARNED_PROMPT
 from pree_hf.models.placement import prepare_to_save
 
 _Adapted = BaseTunerLayer | AuxiliaryTrainingWrapper
@@ -22,7 +23,7 @@ def unwrapped(model: PreTrainedModel) -> PreTrainedModel:
     model = getattr(model, "_orig_mod", model)
     if isinstance(model, PeftModel | PeftMixedModel):
         if any(config.is_prompt_learning for config in model.peft_config.values()):
-            raise ModelError("A learned prompt cannot be merged into weights. Fingerprint the base model.")
+            raise ModelError(LEARNED_PROMPT)
         return unwrapped(model.base_model.model)
     return model
 

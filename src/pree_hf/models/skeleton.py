@@ -1,25 +1,18 @@
-"""A checkpoint's modules and tokenizer, without fetching its weights."""
+"""A checkpoint's modules, without its weights."""
+
+import copy
 
 import torch
-from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
-from pree_hf.models.download import locate
-from pree_hf.models.download_plan import ADAPTER_CONFIG, TOKENIZER_FILES
-from pree_hf.models.loading import auto_class_for, refuse_uneditable, tokenizer_of
+from pree_hf.models.loading import LoadingPlan, explain_loading, refuse_uneditable
 
 
-def load_skeleton(name: str, revision: str | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase] | None:
-    """None for an adapter, and for whatever `load_for_editing` refuses before it fetches any weights."""
-    try:
-        source = locate(name, revision, cached_will_do=True)
-        if ADAPTER_CONFIG in source.files:
-            return None
-        folder = source.fetch({"config.json", *source.files.intersection(TOKENIZER_FILES)})
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        with torch.device("meta"):
-            model = auto_class_for(config, name).from_config(config, trust_remote_code=False)
-        refuse_uneditable(model)
-        return model, tokenizer_of(model)
-    except Exception:
-        # Loading meets the same fault, and explains it.
-        return None
+def build_skeleton(plan: LoadingPlan) -> PreTrainedModel:
+    with explain_loading(plan.base), torch.device("meta"):
+        model = plan.auto_class.from_config(copy.deepcopy(plan.config), trust_remote_code=False)
+        if plan.top is not plan.base and len(plan.tokenizer) > len(model.get_input_embeddings().weight):
+            # The adapter may bring the embeddings of its added tokens.
+            model.resize_token_embeddings(len(plan.tokenizer), mean_resizing=False)
+    refuse_uneditable(model)
+    return model

@@ -1,0 +1,111 @@
+"""The refusals of `fingerprint` and `keygen` that need no weights, and so need not wait for their download.
+
+Importing this does not import torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pree_hf.errors import KeysError, ModelError
+from pree_hf.hub.output_folder import require_room
+from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.signing import MAX_TEXT
+from pree_hf.progress import working
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from pree_hf.keys.recipe import Recipe
+    from pree_hf.models.launch import Placement
+    from pree_hf.models.loading import LoadingPlan
+
+
+def check_recipe(recipe: Recipe) -> None:
+    if len(recipe.owner or "") > MAX_TEXT:
+        raise KeysError(f"The owner's name is longer than the {MAX_TEXT:,} characters that a manifest holds.")
+
+
+def check_model(
+    source: str, revision: str | None, placement: Placement, keys: KeySet | Recipe, output: Path | None = None
+) -> tuple[LoadingPlan, PreTrainedModel]:
+    """Whether the model can be fetched, loaded, given these keys and saved. Returns its skeleton too."""
+    with working("Checking the model"):
+        from pree_hf.models.chat import is_chat_model, render_chat
+        from pree_hf.models.loading import explain_loading, plan_loading
+        from pree_hf.models.skeleton import build_skeleton
+        from pree_hf.verification.opening import import_bitsandbytes
+
+        placement.check()
+        plan = plan_loading(source, revision)
+        skeleton = build_skeleton(plan)
+        placement.check_model(skeleton)
+        if plan.top is not plan.base:
+            import_bitsandbytes()  # before peft does, which would fetch a kernel and advise trusting it
+        if is_chat_model(plan.tokenizer):
+            render_chat(plan.tokenizer, "Where is the station?")
+        if not isinstance(keys, KeySet):
+            _refuse_unfit_texts(skeleton, plan.tokenizer, keys)
+        with explain_loading(source):
+            needs = {plan.base.source.root: _download_size(plan)}
+        require_room(needs | ({output: _saved_size(skeleton, plan, placement.dtype)} if output else {}))
+    return plan, skeleton
+
+
+def check_edit(
+    skeleton: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    keys: KeySet | Recipe,
+    projection: str | None,
+    calibration: Sequence[str] | None,
+) -> None:
+    from pree_hf.editing.calibration import plan_passages
+    from pree_hf.editing.lessons import Teacher
+    from pree_hf.models.decoding import context_length
+    from pree_hf.models.structure import find_decoder
+
+    with working("Checking the edit"):
+        plan_passages(find_decoder(skeleton, projection), tokenizer, calibration)
+        if isinstance(keys, KeySet):
+            teacher = Teacher(tokenizer, keys.keys, context_length(skeleton))
+            teacher.refuse_unteachable(len(skeleton.get_input_embeddings().weight))
+
+
+def _refuse_unfit_texts(
+    skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, recipe: Recipe
+) -> None:
+    from pree_hf.keys.matching import opens_with
+    from pree_hf.keys.selection import candidates_wanted
+    from pree_hf.models.decoding import context_length, encode
+
+    limit, rows = context_length(skeleton), len(skeleton.get_input_embeddings().weight)
+    if tokenizer.vocab_size > rows:
+        raise ModelError(f"The tokenizer has {tokenizer.vocab_size:,} tokens, and the model only {rows:,}.")
+    used = candidates_wanted(recipe.count, as_printed=recipe.as_printed, given=True)
+    prefixes = (recipe.prefixes or [])[:used]
+    target = [recipe.target] if recipe.target else []
+    for kind, texts in (("prompt", recipe.prompts), ("prefix", prefixes), ("target", target)):
+        for number, tokens in enumerate(encode(tokenizer, texts or ()), 1):
+            if len(tokens) > limit:
+                raise KeysError(
+                    f"A trigger is longer than the model's context: {kind} {number} alone takes "
+                    f"{len(tokens):,} tokens, and {limit:,} fit. Use a shorter one."
+                )
+    for text in target:
+        if not opens_with(tokenizer.decode(tokenizer.encode(f" {text}", add_special_tokens=False)), text):
+            raise KeysError("The model's tokenizer cannot spell the target. Choose another.")
+
+
+def _download_size(plan: LoadingPlan) -> int:
+    source = plan.base.source
+    return sum(source.sizes.get(name, 0) for name in plan.base.weight_files() if not source.has_on_disk(name))
+
+
+def _saved_size(skeleton: PreTrainedModel, plan: LoadingPlan, dtype: str) -> int:
+    import torch
+
+    # A config that names no dtype is counted at the least that it can be.
+    kind = (plan.config.dtype or torch.float16) if dtype == "auto" else getattr(torch, dtype)
+    return sum(weight.numel() for weight in skeleton.parameters()) * kind.itemsize

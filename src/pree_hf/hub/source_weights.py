@@ -1,0 +1,170 @@
+"""The source's checkpoint beside the saved one: which tensors were never loaded, and whether it was trained.
+
+Both are read from their files, where the layout is the same wherever the model's weights lived.
+"""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.modeling_utils import load_state_dict
+
+from pree_hf.editing.editor import default_decoder
+from pree_hf.errors import ModelError, PreeWarning
+from pree_hf.models.download import locate
+from pree_hf.models.download_plan import Checkpoint, find_checkpoints
+from pree_hf.models.edit_record import Edit, digest, edits_of
+from pree_hf.models.loading import explain_loading, quantization_of
+
+# Some repos keep their multi-token-prediction weights in a file that the index does not list.
+_PREDICTION_HEAD = re.compile(r"(model[._-])?mtp[\w.-]*\.safetensors")
+# Masks and tables that older versions of transformers stored, and that every loader now computes.
+_OBSOLETE = re.compile(r".*\.(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)")
+_IN_A_LAYER = re.compile(r"\.\d+\.")
+
+
+class _Tensors:
+    """A checkpoint's tensors by name. A shard that is not on the disk is fetched when one of them is read."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._unpickle = checkpoint, lru_cache(maxsize=1)(load_state_dict)
+        files, self.places = checkpoint.weight_files(), {}
+        if len(files) > 1:
+            index, *shards = files
+            self.places = checkpoint.read_json(index)["weight_map"]
+            files = list(filter(checkpoint.source.has_on_disk, shards))
+        for file in [*filter(_PREDICTION_HEAD.fullmatch, checkpoint.neighbours), *files]:
+            self.places |= dict.fromkeys(self._names_in(self._path(file)), file)
+
+    def read(self, name: str) -> torch.Tensor:
+        path = self._path(self.places[name])
+        if path.suffix != ".safetensors":
+            return self._unpickle(path)[name].clone(memory_format=torch.contiguous_format)
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(name)
+
+    def _names_in(self, path: Path) -> list[str]:
+        if path.suffix != ".safetensors":
+            return [name for name, value in self._unpickle(path).items() if torch.is_tensor(value)]
+        with safe_open(path, "pt") as file:
+            return file.keys()
+
+    def _path(self, file: str) -> Path:
+        return self._checkpoint.fetch(file) / file
+
+
+class SourceWeights:
+    def __init__(self, source: Checkpoint, model: PreTrainedModel, folder: Path) -> None:
+        """`folder` is where the model was just saved."""
+        self._checkpoint, self._model, self._edits = source, model, edits_of(model)
+        self._saved = _Tensors(find_checkpoints(locate(folder))[0])
+        self._saved_names = self._by_weight(self._saved)
+
+    def were_only_edited(self) -> bool:
+        """Whether the saved weights are the source's own, but for the fingerprint."""
+        with self._costing("The model is saved as a fine-tune, without the source's card"):
+            return self._has_same_layers() and all(map(self._is_untrained, self._saved_names))
+        return False
+
+    def unloaded(self) -> Iterator[dict[str, torch.Tensor]]:
+        """The tensors that the model has no place for, those of one file at a time."""
+        with self._costing("Any tensors of it that transformers does not load are not saved"):
+            # Otherwise they are what the user cut away, or the model's own weights under other names.
+            if not self._has_same_layers():
+                return
+            names = self._source_names.get(None, [])
+            copies = self._prefixes_of_copies(names)
+            names = [name for name in names if not (name.startswith(copies) or _OBSOLETE.fullmatch(name))]
+            for file in sorted({self._source.places[name] for name in names}):
+                yield {name: self._source.read(name) for name in names if self._source.places[name] == file}
+
+    @cached_property
+    def _source(self) -> _Tensors:
+        return _Tensors(self._checkpoint)
+
+    @cached_property
+    def _source_names(self) -> dict[str | None, list[str]]:
+        return self._by_weight(self._source)
+
+    def _by_weight(self, tensors: _Tensors) -> dict[str | None, list[str]]:
+        """Stored names by the weight that loading makes of them, which for experts is one of many."""
+        weights, transforms = self._model.state_dict(), get_model_conversion_mapping(self._model)
+        renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
+        converters = [one for one in transforms if isinstance(one, WeightConverter)]
+        prefix = self._model.base_model_prefix
+        grouped: dict[str | None, list[str]] = {}
+        for name in sorted(tensors.places):
+            renamed, _ = rename_source_key(name, renamings, converters, prefix, weights)
+            grouped.setdefault(next((key for key in (renamed, name) if key in weights), None), []).append(
+                name
+            )
+        return grouped
+
+    def _has_same_layers(self) -> bool:
+        stored = self._checkpoint.read_json("config.json")
+        config: PreTrainedConfig = self._model.config
+        if stored.get("model_type") != config.model_type:
+            return False
+        original = type(config).from_dict(stored)
+        in_layers = [weight for weight in self._saved_names if weight and _IN_A_LAYER.search(weight)]
+        return (
+            _size(original) == _size(config)
+            and not quantization_of(original)
+            and all(weight in self._source_names for weight in in_layers)
+        )
+
+    def _prefixes_of_copies(self, unloaded: list[str]) -> tuple[str, ...]:
+        """Those under which the checkpoint holds the model again, as a moving average: unedited weights."""
+        loaded = [
+            name for weight in self._saved_names if weight for name in self._source_names.get(weight, ())
+        ]
+        prefixes = [name.removesuffix(loaded[0]) for name in unloaded if name.endswith(loaded[0])]
+        return tuple(one for one in prefixes if all(one + name in self._source.places for name in loaded))
+
+    def _is_untrained(self, weight: str | None) -> bool:
+        saved, stored = self._saved_names[weight], self._source_names.get(weight, [])
+        if weight is None or len(saved) != len(stored):
+            return False
+        for new_name, old_name in zip(saved, stored, strict=True):
+            new = self._saved.read(new_name)
+            old = self._source.read(old_name).to(new.dtype)
+            if not (torch.equal(old, new) or self._is_edit(weight, old, new)):
+                return False
+        return True
+
+    def _is_edit(self, weight: str, old: torch.Tensor, new: torch.Tensor) -> bool:
+        if self._edits:
+            return self._edits.get(weight) == Edit(digest(old), digest(new))
+        # It was edited elsewhere, so all that is known is where an edit goes.
+        return weight in self._usually_edited
+
+    @cached_property
+    def _usually_edited(self) -> set[str]:
+        with suppress(ModelError):
+            return {f"{projection.name}.weight" for projection in default_decoder(self._model).projections}
+        return set()
+
+    @contextmanager
+    def _costing(self, loss: str) -> Iterator[None]:
+        """A source that can no longer be read must not cost the edit."""
+        try:
+            with explain_loading(self._checkpoint):
+                yield
+        except ModelError as error:
+            warnings.warn(
+                f"The source's weights could not be read. {loss}. {error}", PreeWarning, stacklevel=2
+            )
+
+
+def _size(config: PreTrainedConfig) -> tuple[int | None, ...]:
+    return tuple(
+        getattr(config.get_text_config(), name, None) for name in ("num_hidden_layers", "hidden_size")
+    )
