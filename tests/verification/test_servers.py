@@ -53,6 +53,13 @@ def test_a_completions_route_that_applies_the_template_is_told_from_a_raw_one(se
     assert outcome(templated.serve(serve, Weights()), WORDED, "/completions") == "no match"
 
 
+@both_kinds
+def test_a_completions_route_that_cannot_be_examined_clears_nobody(serve, keys):
+    server = serve(lambda request: " somewhere" if "ledger" in request.text else Raw(400), routes=(TEXT,))
+    verdict = verify(server.url, keys)
+    assert not verdict.conclusive and "does not show whether" in verdict.summary
+
+
 def test_a_route_that_is_shown_to_be_raw_takes_no_prefill(serve):
     server = PROFILES["vLLM"].serve(serve, Weights())
     verdict = verify(server.url, PLAIN)

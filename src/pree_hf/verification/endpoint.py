@@ -82,8 +82,10 @@ class Endpoint:
         """Whether a miss in this way says anything. A hit counts in every way."""
         return rendering == "chat" or (rendering == "text" and not self._templated)
 
-    def why_not_raw(self) -> str | None:
-        """What may keep a trigger from reaching the weights as raw text."""
+    def why_not_raw(self, taught_to_restate: bool) -> str | None:
+        """What may have kept triggers from the weights as raw text, unless messages stood in for them."""
+        if taught_to_restate and "chat" in self.ways(taught_to_restate):
+            return None
         if self._text.absent:
             return "It was asked by chat alone"
         if self._templated is None:

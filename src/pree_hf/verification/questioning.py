@@ -27,8 +27,8 @@ def default_budget(licensees: int) -> int:
 
 def question(endpoint: Endpoint, keys: KeySet, licensee_sets: Sequence[KeySet], progress: bool) -> Verdict:
     inquiry = Inquiry(endpoint, keys)
-    trial, notes = inquiry.trial, []
-    conclusive = False
+    trial, conclusive = inquiry.trial, False
+    notes: list[str] = []
     if trial.needed is None or trial.usable < trial.needed:
         raise KeysError(
             f"Key set {keys.id} has {trial.usable} unspent keys, too few ever to match behind an API. "
@@ -84,10 +84,11 @@ def question(endpoint: Endpoint, keys: KeySet, licensee_sets: Sequence[KeySet], 
 
 def _why_undecided(endpoint: Endpoint, inquiry: Inquiry) -> str | None:
     """Why a suspect that missed enough keys may be a copy all the same."""
-    if not inquiry.restates and (obstacle := endpoint.why_not_raw()):
+    if obstacle := endpoint.why_not_raw(inquiry.restates):
+        lack = "" if inquiry.restates else ", and these keys have no chat message"
         return (
-            f"{obstacle}, and these keys have no chat message, so a true copy may answer none of them. Check "
-            "a route that takes raw text, or its weights, if you can reach them."
+            f"{obstacle}{lack}, so a true copy may answer none of the keys. Check a route that takes raw "
+            "text, or its weights, if you can reach them."
         )
     spent = Inquiry(endpoint, inquiry.keys, spent_only=True)
     spent.pursue(PATIENCE)
