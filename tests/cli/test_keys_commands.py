@@ -3,7 +3,7 @@ import typer
 from commands import run_cli
 from owners import own_keys, shown_secrets
 
-from pree_hf import Keyring, import_keyring
+from pree_hf import Keyring, export_keyring, import_keyring
 from pree_hf.cli.keys import offer_backup
 from pree_hf.keys import backup
 
@@ -33,6 +33,38 @@ def test_the_list_shows_each_set_and_no_secret():
     assert data.json["identities"] == [{"public_key": keys.public_key, "current": True, "backed_up": False}]
     assert [(row["id"], row["count"]) for row in data.json["key_sets"]] == [(keys.id, 12)]
     assert not shown_secrets(text.out + data.out, keys, Keyring().identity())
+
+
+def test_each_set_says_whether_a_backup_holds_it_as_it_is_now(monkeypatch, tmp_path):
+    def states():
+        rows = run_cli("keys", "list", "--json").json["key_sets"]
+        assert all(row["backed_up"] == (row["backup"] != "none") for row in rows)
+        found = {row["id"]: row["backup"] for row in rows}
+        return [found.get(keys.id) for keys in (first, second)]
+
+    first, second = own_keys(), own_keys(seed=1)
+    Keyring().add(first)
+    Keyring().record_seen(first, "host", [0])
+    export_keyring("old.json", PASSPHRASE)
+    assert "NOT backed up" not in run_cli("keys", "list").out
+    second.save("second.json")
+    import_keyring("second.json")
+    assert states() == ["current", "none"] and "1 of 2 key sets: NOT backed up" in run_cli("keys", "list").out
+
+    Keyring().record_seen(first, "host", [1])
+    assert states() == ["outdated", "none"] and "newer than any backup" in run_cli("keys", "list").out
+    export_keyring("new.json", PASSPHRASE)
+    import_keyring("old.json", PASSPHRASE)
+    assert states() == ["current", "current"]
+    Keyring().add(second.of_weights("ab" * 32))
+    assert states() == ["current", "outdated"]
+
+    monkeypatch.setenv("PREE_HF_HOME", str(tmp_path / "other"))
+    import_keyring("old.json", PASSPHRASE)
+    assert states() == ["current", None]
+    # A keyring of the first release has no such record.
+    (Keyring().folder / "backups.json").unlink()
+    assert states() == ["none", None]
 
 
 def test_a_damaged_entry_is_exit_2():

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 app = typer.Typer(help="List, back up and restore your identity and keys.", no_args_is_help=True)
 
 _PASSPHRASE_HELP = "The passphrase comes from PREE_HF_PASSPHRASE, or else from a prompt or a pipe."
+_BACKUP_FAULTS = {"none": "NOT backed up", "outdated": "the ledger or the set is newer than any backup"}
 
 
 @app.command("list")
@@ -37,7 +38,11 @@ def list_keyring(as_json: JsonOption = False) -> None:
         {"public_key": each.public_key, "current": i == 0, "backed_up": keyring.is_backed_up(each.public_key)}
         for i, each in enumerate(keyring.identities())
     ]
-    key_sets = [_summary(keys, keyring.ledger(keys)) for keys in keyring.key_sets()]
+    found = keyring.key_sets()
+    key_sets: list[dict[str, Any]] = [
+        _summary(keys, keyring.ledger(keys)) | {"backed_up": state != "none", "backup": state}
+        for keys, state in zip(found, keyring.backup_states(found), strict=True)
+    ]
     lines = [f"Keyring: {one_line(keyring.folder)}"]
     for identity in identities:
         backup = "backed up" if identity["backed_up"] else "NOT backed up: run `pree-hf keys export FILE`"
@@ -45,17 +50,22 @@ def list_keyring(as_json: JsonOption = False) -> None:
             f"Identity: {identity['public_key']} ({'current, ' * bool(identity['current'])}{backup})"
         )
     table = Table(box=None, pad_edge=False)
-    for heading in ("Key set", "Keys", "Spent", "Owner", "Model", "Created", "Identity"):
+    for heading in ("Key set", "Keys", "Spent", "Owner", "Model", "Created", "Identity", "Backup"):
         table.add_column(heading, overflow="fold", no_wrap=heading not in ("Owner", "Model"))
     remarks = []
     for row in key_sets:
         day, identity_id = (row["created"] or "")[:10], (row["public_key"] or "")[:8]
         cells = (row["id"], row["count"], row["spent"], row["owner"], row["model"], day, identity_id)
-        table.add_row(*(one_line(cell or "-") for cell in cells))
+        table.add_row(*(one_line(cell or "-") for cell in cells), row["backup"])
         if row["licensee"]:
             beside = (row["owner_set"] or "-")[:16]
             remarks.append(f"{row['id']} marks the copy for {row['licensee']}, beside {beside}.")
         remarks += [f"{row['id']}: {host} has seen {count} keys." for host, count in row["seen"].items()]
+    for state, fault in _BACKUP_FAULTS.items():
+        if count := sum(row["backup"] == state for row in key_sets):
+            remarks.append(
+                f"{count:,} of {len(key_sets):,} key sets: {fault}. Run `pree-hf keys export FILE`."
+            )
     empty = "No key sets. `pree-hf fingerprint` makes one, and `pree-hf keys import FILE` restores a backup."
     data = {"keyring": str(keyring.folder), "identities": identities, "key_sets": key_sets}
     emit(data, Group(*lines, table if key_sets else empty, *map(one_line, remarks)), as_json)

@@ -97,6 +97,7 @@ def export_keyring(
         path.unlink(missing_ok=True)
         raise KeysError(f"No backup was made, because it could not be read back. {error}") from None
     keyring.mark_backed_up(identity.public_key for identity in contents.identities)
+    keyring.mark_sets_backed_up(contents.key_sets, contents.ledgers)
     return contents
 
 
@@ -118,6 +119,8 @@ def import_keyring(
         keyring.record(commitment, ledger, repair=True)
     for keys in contents.key_sets:
         keyring.add(keys)
+    if contents.identities:  # which only a backup has
+        keyring.mark_sets_backed_up(contents.key_sets, contents.ledgers)
     return contents
 
 

@@ -3,15 +3,20 @@
 Each entry is a file of its own, renamed into place, so readers need no lock. Writers take one.
 """
 
+import hashlib
+import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from os import PathLike
 from pathlib import Path
+from typing import Literal
 
 from filelock import FileLock
 
-from pree_hf.errors import KeysError
+from pree_hf.errors import KeysError, PreeWarning
 from pree_hf.keys.documents import Document, Hex32
 from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyset import KeySet
@@ -19,6 +24,21 @@ from pree_hf.keys.ledger import Ledger
 from pree_hf.storage import keyring_folder, write_private
 
 _REPAIR = "Restore it with `pree-hf keys import` or `pree-hf keys recover`, or move it out of the keyring."
+
+
+_unrecorded: ContextVar[dict[str, set[int]] | None] = ContextVar("unrecorded", default=None)
+
+
+class UnwritableError(KeysError):
+    """The keyring cannot be written."""
+
+
+class _Backups(Document):
+    """What all backups together hold."""
+
+    # For a commitment, the digest of each version of its key file, which gains labels over time.
+    key_sets: dict[Hex32, list[Hex32]]
+    ledgers: dict[Hex32, Ledger]
 
 
 class _State(Document):
@@ -32,6 +52,7 @@ class Keyring:
     def __init__(self, folder: str | PathLike[str] | None = None) -> None:
         self.folder = keyring_folder() if folder is None else Path(folder).expanduser()
         self._state_file = self.folder / "keyring.json"
+        self._backups_file = self.folder / "backups.json"
         self._identities = self.folder / "identities"
         self._key_sets = self.folder / "key-sets"
         self._ledgers = self.folder / "ledgers"
@@ -72,6 +93,30 @@ class Keyring:
         with self._writing() as state:
             self._save(current=state.current, backed_up=[*state.backed_up, *public_keys])
 
+    def mark_sets_backed_up(self, key_sets: Iterable[KeySet], ledgers: Mapping[str, Ledger]) -> None:
+        with self._writing():
+            known = self._backups()
+            for keys in key_sets:
+                known.key_sets[keys.commitment] = sorted(
+                    {*known.key_sets.get(keys.commitment, ()), _digest(keys)}
+                )
+            for commitment, ledger in ledgers.items():
+                known.ledgers[commitment] = known.ledgers.get(commitment, Ledger.of()) | ledger
+            write_private(self._backups_file, known.to_bytes(), replace=True)
+
+    def backup_states(self, key_sets: Iterable[KeySet]) -> list[Literal["none", "outdated", "current"]]:
+        """A backup is outdated once the set has gained a label, or its ledger an entry."""
+        known = self._backups()
+
+        def state(keys: KeySet) -> Literal["none", "outdated", "current"]:
+            if keys.commitment not in known.key_sets:
+                return "none"
+            saved = known.ledgers.get(keys.commitment, Ledger.of())
+            current = _digest(keys) in known.key_sets[keys.commitment] and saved | self.ledger(keys) == saved
+            return "current" if current else "outdated"
+
+        return list(map(state, key_sets))
+
     def add(self, keys: KeySet) -> Path:
         """Record a key set. One that is there already can only gain a label that it lacked."""
         with self._writing():
@@ -93,7 +138,7 @@ class Keyring:
 
     def find(self, commitment: str) -> KeySet | None:
         self._state()
-        return next((_read_key_set(p) for p in _entries(self._key_sets) if p.stem == commitment), None)
+        return next(map(_read_key_set, _entries(self._key_sets, commitment)), None)
 
     def licensee_sets(self, owner_set: KeySet) -> list[KeySet]:
         """The set of each licensed copy that also carries `owner_set`, oldest first."""
@@ -111,7 +156,17 @@ class Keyring:
 
     def record_seen(self, keys: KeySet, host: str, indices: Iterable[int]) -> None:
         """Call this before the keys are sent."""
-        self.record(keys.commitment, Ledger.of(seen={host: list(indices)}))
+        indices = list(indices)
+        try:
+            self.record(keys.commitment, Ledger.of(seen={host: indices}))
+        except UnwritableError as error:
+            if (unrecorded := _unrecorded.get()) is None:
+                raise
+            if not unrecorded:
+                warnings.warn(
+                    f"The keys that {host} sees are not recorded. {error}", PreeWarning, stacklevel=2
+                )
+            unrecorded.setdefault(keys.id, set()).update(indices)
 
     def record(self, commitment: str, news: Ledger, *, repair: bool = False) -> None:
         """Merge into a key set's ledger. With `repair`, a damaged one is set aside and `news` replaces it."""
@@ -132,12 +187,20 @@ class Keyring:
     def _store_identity(self, identity: Identity) -> None:
         _store(self._identities / f"{identity.public_key}.json", identity.to_bytes(), _read_identity)
 
+    def _backups(self) -> _Backups:
+        """Without a sound record, no set is known to have a backup."""
+        with suppress(OSError, KeysError):
+            return _Backups.parse(self._backups_file.read_bytes(), str(self._backups_file))
+        return _Backups(format_version=1, key_sets={}, ledgers={})
+
     def _state(self) -> _State:
         """Also refuses a keyring of a newer format, whose entries might be kept elsewhere."""
         try:
             return _State.parse(self._state_file.read_bytes(), str(self._state_file))
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return _State(format_version=1, current=None, backed_up=[])
+        except OSError as error:
+            raise KeysError(f"Cannot read the keyring in {self.folder}: {error.strerror}.") from None
         except KeysError as error:
             raise KeysError(f"{error} It holds no key, so a damaged one can be deleted.") from None
 
@@ -154,19 +217,42 @@ class Keyring:
                     self._save(current=None, backed_up=[])
                 yield self._state()
         except OSError as error:
-            raise KeysError(
+            raise UnwritableError(
                 f"Cannot write to the keyring in {self.folder}: {error.strerror}. "
                 "PREE_HF_HOME chooses another place."
             ) from None
 
 
-def _entries(folder: Path) -> list[Path]:
+@contextmanager
+def seen_even_if_unwritable() -> Iterator[dict[str, set[int]]]:
+    """Within this, what `record_seen` cannot write is collected by key set, for the caller to report."""
+    unrecorded: dict[str, set[int]] = {}
+    token = _unrecorded.set(unrecorded)
+    try:
+        yield unrecorded
+    finally:
+        _unrecorded.reset(token)
+
+
+def _digest(keys: KeySet) -> str:
+    return hashlib.sha256(keys.to_bytes()).hexdigest()
+
+
+def _is_absent(error: OSError, keyring: Path) -> bool:
+    """A home such as /dev/null holds no keyring. Within one, a file in place of a folder is damage."""
+    return isinstance(error, FileNotFoundError) or (
+        isinstance(error, NotADirectoryError) and not keyring.is_dir()
+    )
+
+
+def _entries(folder: Path, stem: str | None = None) -> list[Path]:
     # Not `glob`, to which a folder that cannot be read looks empty.
     try:
-        return sorted(p for p in folder.iterdir() if p.suffix == ".json" and not p.name.startswith("."))
-    except FileNotFoundError:
-        return []
+        names = (name for name in os.listdir(folder) if stem is None or name == f"{stem}.json")  # noqa: PTH208 (fast)
+        return sorted(folder / name for name in names if name.endswith(".json") and not name.startswith("."))
     except OSError as error:
+        if _is_absent(error, folder.parent):
+            return []
         raise KeysError(f"Cannot read the keyring's folder {folder}: {error.strerror}.") from None
 
 
@@ -190,9 +276,9 @@ def _read_key_set(path: Path) -> KeySet:
 def _read_ledger(path: Path) -> Ledger:
     try:
         return Ledger.parse(path.read_bytes(), f"The ledger {path}")
-    except FileNotFoundError:
-        return Ledger.of()
     except OSError as error:
+        if _is_absent(error, path.parents[1]):
+            return Ledger.of()
         raise KeysError(f"The ledger {path} cannot be read: {error.strerror}.") from None
     except KeysError as error:
         raise KeysError(

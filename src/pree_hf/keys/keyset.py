@@ -32,6 +32,7 @@ from pree_hf.errors import KeysError, PreeWarning
 from pree_hf.keys import draw, matching
 from pree_hf.keys.documents import Hex32, read_up_to
 from pree_hf.keys.evidence import ASSUMED_CHANCE, MATCH_LOG10_P
+from pree_hf.keys.token_ids import TokenIds
 from pree_hf.storage import write_private
 
 if TYPE_CHECKING:
@@ -117,6 +118,8 @@ class KeySet(BaseModel):
     secret: Hex32 | None = Field(default=None, repr=False)
     pool: Annotated[tuple[str, ...], Field(fail_fast=True)] | None = Field(default=None, repr=False)
     keys: tuple[Key, ...] = Field(repr=False, fail_fast=True)
+    # One for each tokenizer with which the keys were edited into a model.
+    token_ids: tuple[TokenIds, ...] = Field(default=(), repr=False, exclude_if=lambda found: not found)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -190,7 +193,12 @@ class KeySet(BaseModel):
         """The same keys, with whatever `other` knows of them that is outside the commitment."""
         labelled = self.of_weights(other.weights) if other.weights else self
         unnatural = True if other.found_unnatural else labelled.unnatural
-        return labelled.model_copy(update={"owner": self.owner or other.owner, "unnatural": unnatural})
+        labels = {"owner": self.owner or other.owner, "unnatural": unnatural}
+        return labelled.model_copy(update=labels).with_token_ids(*other.token_ids)
+
+    def with_token_ids(self, *found: TokenIds) -> Self:
+        new = [one for one in found if not any(map(one.is_like, self.token_ids))]
+        return self.model_copy(update={"token_ids": (*self.token_ids, *new)})
 
     def for_licensee(self, licensee: str, owner_set: KeySet) -> KeySet:
         """The same questions, committed to a licensee's name, which draws every target anew."""
