@@ -1,8 +1,17 @@
+import re
+import sys
+import time
+
 import pytest
 from commands import run_cli
+from endpoint_server import knowing
+from huggingface_hub import constants
 from tiny import make_keys
 
+from pree_hf import progress
+from pree_hf.errors import KeysError
 from pree_hf.keys.keyring import Keyring
+from pree_hf.verification import judging, opening
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +38,59 @@ def test_a_failing_suspect_does_not_hide_the_others(stolen, innocent, keys, tmp_
     assert "\x1b[2J" not in everything
     assert not any(text in everything for key in keys.keys for text in (key.prefix, key.prompt, key.target))
     assert run_cli("verify", innocent, stolen).code == 0
+
+
+def test_every_key_set_that_is_named_is_tried_and_paid_for(stolen, keys):
+    other, unnamed = make_keys(seed=1), make_keys(seed=2)
+    for each in (other, unnamed):
+        Keyring().add(each)
+    for first, second in ((keys, other), (other, keys)):
+        result = run_cli("verify", stolen, "--key-set", first.id, "--key-set", second.id[:6], "--json")
+        assert (result.code, result.json["key_set"], result.json["tries"]) == (0, keys.id, 2)
+    assert run_cli("verify", stolen, "--key-set", "none", "--key-set", keys.id).code == 2
+
+
+@pytest.fixture
+def key_file(keys, tmp_path, monkeypatch):
+    """For a user under whose home nothing can be made, not even by root."""
+    keys.save(tmp_path / "keys.json")
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PREE_HF_HOME", str(tmp_path / "file" / "home"))
+    return tmp_path / "keys.json"
+
+
+def test_checkpoints_are_checked_with_a_read_only_home(hub, key_file, stolen, innocent, monkeypatch):
+    hub.seed("thief/copy", stolen)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(key_file.with_name("file") / "hub"))
+    results = [run_cli("verify", one, "--keys", key_file) for one in (stolen, "thief/copy", innocent)]
+    assert [result.code for result in results] == [0, 0, 1], results
+
+
+def test_an_endpoint_is_checked_with_a_read_only_home_and_what_it_saw_is_told(key_file, keys, serve):
+    server = serve(knowing(keys))
+    result = run_cli("verify", server.url, "--keys", key_file, "--json")
+    assert result.code == 0 and "are not recorded" in result.err
+    told = re.search(r"has seen these keys of \w+: ([\d, ]+)", result.json["summary"])[1].split(", ")
+    sent = [str(number) for number, key in enumerate(keys, 1) if key.trigger in str(server.requests)]
+    assert told == sent
+    with pytest.raises(KeysError, match="Cannot write"):
+        Keyring().record_seen(keys, "host", [0])
+
+
+def test_a_slow_step_is_not_silent_in_a_pipe(stolen, monkeypatch):
+    monkeypatch.setattr(progress, "_FIRST_LINE_SECONDS", 0.01)
+    monkeypatch.setattr(progress, "_LINE_SECONDS", 0.01)
+    written = []
+
+    def slowly(*_):
+        before = len(sys.stderr.getvalue())
+        time.sleep(0.2)
+        written.append(sys.stderr.getvalue()[before:])
+
+    monkeypatch.setattr(opening, "refuse_oversized", slowly)
+    monkeypatch.setattr(judging, "count_hits", lambda *_: slowly() or 0)
+    assert run_cli("verify", stolen, "--json").code == 1
+    assert "Checking the suspect..." in written[0] and "Asking the suspect... 0%" in written[1]
 
 
 def test_too_few_keys_is_not_no_match(innocent, tmp_path):

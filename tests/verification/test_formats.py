@@ -111,9 +111,38 @@ def test_a_model_in_a_subfolder_is_found(hub, stolen, innocent, keys):
     assert verify("thief/two", keys).checkpoint == "old/model.safetensors"
     assert verify("thief/two", keys, subfolder="old/").tries == 1
     top = verify("thief/two", keys, subfolder=".")
-    assert not top and "not read: 'model.onnx', 'old/model.safetensors'" in top.summary
+    assert top.conclusive and not top and "not read: 'model.onnx', 'old/model.safetensors'" in top.summary
     with pytest.raises(ModelError, match="no such model"):
         verify("thief/two", keys, subfolder="../stolen")
+
+
+@pytest.mark.parametrize("beside_a_decoy", [False, True])
+@pytest.mark.parametrize("shards", ["1GB", "300KB", None])
+def test_a_variant_of_the_weights_is_read(marked, innocent, keys, shards, beside_a_decoy):
+    decoy = (innocent / "model.safetensors").read_bytes()
+    if shards:
+        marked.save_pretrained(innocent, variant="fp16", max_shard_size=shards)
+    else:
+        torch.save(marked.state_dict(), innocent / "pytorch_model.fp16.bin")
+    (innocent / "model.safetensors").write_bytes(decoy)
+    if not beside_a_decoy:
+        (innocent / "model.safetensors").unlink()
+    verdict = verify(innocent, keys)
+    assert (verdict.hits, verdict.tries) == (12, 1 + beside_a_decoy) and ".fp16." in verdict.checkpoint
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["pytorch_model.fp16.bin", "old/weights.PT", "model.onnx_data", "last.ckpt", "copy.tar.gz", "large"],
+)
+def test_weights_that_were_not_read_are_named_and_leave_it_undecided(innocent, keys, name):
+    (innocent / "training_args.bin").touch()
+    assert verify(innocent, keys).summary.startswith("No match")
+    (innocent / name).parent.mkdir(exist_ok=True)
+    with (innocent / name).open("wb") as file:
+        file.truncate(2**27 if name == "large" else 16)
+    verdict = verify(innocent, keys)
+    assert not verdict.conclusive and f"not read: {name!r}." in verdict.summary
 
 
 def test_an_adapter_whose_base_matches(hub, stolen, marked, keys, tmp_path):

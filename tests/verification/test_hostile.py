@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 import traceback
 
 import pytest
@@ -17,7 +18,7 @@ from tiny import make_model, make_tokenizer, save_model
 from pree_hf import verify
 from pree_hf.errors import ModelError
 from pree_hf.models.loading import load_for_editing
-from pree_hf.verification import guarded, outline
+from pree_hf.verification import outline, untrusted_tokenizer
 
 NEO = {"model_type": "gpt_neo", "hidden_size": 4}
 
@@ -62,6 +63,13 @@ def test_remote_code(stolen, innocent, keys, trace, refusal):
     assert "remote code" in refusal(stolen)
     add_code(innocent, trace)
     assert "remote code" in refusal(innocent)
+
+
+def test_no_error_advises_trusting_remote_code(innocent, trace, refusal):
+    add_code(innocent, trace)
+    change(innocent / "tokenizer_config.json", tokenizer_class="OwnTokenizer")
+    (innocent / "tokenizer.json").rename(innocent / "tokenizer.model")
+    assert "trust_remote_code" not in refusal(innocent) + refusal(innocent, tokenizer=innocent)
 
 
 def test_settings_that_name_code_or_paths_are_ignored(hub, stolen, innocent, keys, trace):
@@ -212,7 +220,7 @@ def test_a_crash_does_not_quote_the_trigger(marked, keys, refusal):
 def test_hostile_chat_templates(marked, keys, trace, refusal, monkeypatch, capfd, template):
     tokenizer = make_tokenizer(template.replace("TRACE", str(trace)))
     if "99999" in template or "9 ** 9" in template:
-        monkeypatch.setattr(guarded, "_TEMPLATE_SECONDS", 0.1)
+        monkeypatch.setattr(untrusted_tokenizer, "_TEMPLATE_SECONDS", 0.1)
     assert "chat template" in refusal(make_model(num_hidden_layers=1), tokenizer=tokenizer)
     verdict = verify(marked, keys, tokenizer=tokenizer)
     assert verdict.match and "chat template" in verdict.summary
@@ -224,11 +232,10 @@ def test_tokenizers_that_do_not_fit(stolen, innocent, keys, refusal, tmp_path):
     assert "lacks the tokens" in refusal(make_model(vocab_size=30_000), tokenizer=make_tokenizer())
     added = make_tokenizer()
     added.add_tokens(["born"])
-    assert "does not have" in refusal(stolen, tokenizer=added)
-    change(
-        stolen / "tokenizer.json", normalizer={"type": "Replace", "pattern": {"String": "e"}, "content": "x"}
-    )
-    assert "garbles" in refusal(stolen)
+    assert "does not have" in refusal(innocent, tokenizer=added)
+    garbling = {"type": "Replace", "pattern": {"String": "e"}, "content": "x"}
+    change(shutil.copytree(innocent, tmp_path / "garbled") / "tokenizer.json", normalizer=garbling)
+    assert "garbles" in refusal(tmp_path / "garbled")
     (stolen / "tokenizer.json").unlink()
     assert "no tokenizer" in refusal(stolen)
     assert verify(stolen, keys, tokenizer=innocent)

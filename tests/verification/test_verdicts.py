@@ -16,6 +16,8 @@ from pree_hf import Key, KeySet, save, verify
 from pree_hf.errors import InputError, KeysError, ModelError
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import Question
+from pree_hf.keys.ledger import Ledger
+from pree_hf.keys.weights import identify_weights
 from pree_hf.models.chat import render_chat
 from pree_hf.verification.judging import judge
 from pree_hf.verification.suspect import ModelSuspect, count_hits
@@ -68,6 +70,28 @@ def test_a_key_set_too_small_to_match_is_said_to_be(marked, keys):
     assert "too small ever to match" in verdict.summary and "No match" not in verdict.summary
     beside_a_large_one = judge(Scripted(lambda text: "?"), [make_keys(2, seed=2), keys])
     assert beside_a_large_one.conclusive and "too small ever to match" in beside_a_large_one.summary
+
+
+def test_spent_keys_count_against_the_weights_that_were_claimed_and_leave_others_undecided(marked, keys):
+    def ask(model):
+        return verify(model, [make_keys(seed=1), keys], tokenizer=make_tokenizer())
+
+    spent = list(range(10))
+    Keyring().record(keys.commitment, Ledger.of(spent=spent, claimed={identify_weights(marked): spent}))
+    same = ask(marked)
+    assert (same.match, same.conclusive, same.hits, same.total, same.spent) == (True, True, 12, 12, 0)
+    assert same.log10_p == pytest.approx(math.log10(2 / 256**12)) and "these very weights" in same.summary
+
+    marked.model.norm.weight.data *= 1.1
+    other = ask(marked)
+    assert (other.match, other.conclusive, other.hits, other.key_set) == (False, False, 2, keys.id)
+    assert other.summary.startswith("Undecided") and "also answered 10 of those spent keys" in other.summary
+    assert "too small" not in other.summary
+
+
+def test_a_stranger_is_still_no_match_after_a_claim(keys):
+    Keyring().record(keys.commitment, Ledger.of(spent=[0, 1, 2, 3]))
+    assert verify(make_model(), keys, tokenizer=make_tokenizer()).summary.startswith("No match")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from rich.table import Table
 
 from pree_hf.cli.console import JsonOption, emit, explain, note, one_line
 from pree_hf.errors import InputError
+from pree_hf.progress import working
 
 if TYPE_CHECKING:
     from pree_hf.keys.keyset import KeySet
@@ -50,6 +51,12 @@ def verify(
     keys: Annotated[Path | None, typer.Option(help="A key file. By default, the whole keyring.")] = None,
     key_set: KeySetOption = None,
     licensees: Annotated[bool, typer.Option(help="After a match, look for the licensee.")] = True,
+    unedited: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL", help="Your model before the edit, once, for keys of an earlier release."
+        ),
+    ] = None,
     revision: RevisionOption = None,
     subfolder: SubfolderOption = None,
     gguf_file: GgufOption = None,
@@ -65,9 +72,17 @@ def verify(
 
     Exits with 0 for a match, 1 for no match, and 2 if a suspect could not be checked or decided.
     """
-    from pree_hf.verification import address, choosing, verifying
+    with working("Starting"):
+        from pree_hf.verification import address, choosing
 
-    key_sets = choosing.gather(keys, key_set, licensees)
+        # Before the slow imports, so that a mistake in the keys is told at once.
+        key_sets = choosing.gather(keys, key_set, licensees)
+        from pree_hf.verification import verifying
+        from pree_hf.verification.unedited import examined_on
+
+    if unedited is not None:
+        with working("Asking the unedited model"):
+            key_sets = examined_on(unedited, key_sets, None, device_map)
     urls = list(filter(address.is_url, suspects))
     if os.environ.get(address.API_KEY) and len({address.Address.parse(url).host for url in urls}) > 1:
         raise InputError(f"{address.API_KEY} is one server's key. Check the other servers in another run.")

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import Any
 
 from pree_hf.errors import ModelError
 from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.weights import identify_weights
 from pree_hf.verification.choosing import leading
 from pree_hf.verification.judging import judge
 from pree_hf.verification.suspect import ModelSuspect
@@ -15,19 +17,20 @@ from pree_hf.verification.verdict import Verdict
 def judge_with_and_without_adapter(
     suspect: ModelSuspect, key_sets: Sequence[KeySet], tries: int, progress: bool
 ) -> Verdict:
+    ask = partial(judge, suspect, progress=progress, weights=cache(partial(identify_weights, suspect.model)))
     if not (layers := _active_layers(suspect.model)):
-        return judge(suspect, key_sets, tries, progress)
-    whole = judge(suspect, key_sets, 2 * tries, progress)
+        return ask(key_sets, tries)
+    whole = ask(key_sets, 2 * tries)
     with _disabled(layers, suspect.model):
         if not whole:
-            if base := judge(suspect, key_sets, 2 * tries, progress):
+            if base := ask(key_sets, 2 * tries):
                 return base.amend(
                     "The match comes from its base alone: the adapter hides it.", from_base=True
                 )
-            return whole
+            return base if whole.conclusive and not base.conclusive else whole
         matched = [next(keys for keys in key_sets if keys.id == whole.key_set)]
         with suppress(ModelError):
-            if judge(suspect, matched, 2 * tries * len(leading(key_sets)), progress):
+            if ask(matched, 2 * tries * len(leading(key_sets))):
                 return whole.amend("The match comes from its base, which matches alone.", from_base=True)
             return whole.amend(
                 "The match comes from the adapter: its base alone does not match.", from_base=False

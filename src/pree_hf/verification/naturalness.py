@@ -50,16 +50,15 @@ def _given(suspect: ModelSuspect, keys: KeySet) -> set[int]:
 
 def _probable(suspect: ModelSuspect, keys: KeySet) -> set[int]:
     """A larger model may rank first what this one ranks second."""
-    rows = suspect.model.get_input_embeddings().weight.shape[0]
-    least = max(evidence.ASSUMED_CHANCE, _TIMES_A_GUESS / rows)
+    least = max(evidence.ASSUMED_CHANCE, _TIMES_A_GUESS / suspect.rows)
     spellings = [{tuple(spell(suspect.tokenizer, form)) for form in _forms(key.target)} for key in keys]
     # Each is a key's index, a question, the rest of a spelling, and the probabilities of its tokens so far.
     paths: list[tuple[int, tuple[int, ...], tuple[int, ...], tuple[float, ...]]] = [
         (index, tuple(question), rest, ())
         for rendering in suspect.renderings
-        for index, question in enumerate(suspect.questions(keys.keys, rendering))
+        for index, question in enumerate(suspect.questions(keys, rendering))
         for rest in sorted(spellings[index])
-        if rest and max(rest) < rows
+        if rest and max(rest) < suspect.rows
     ]
     found: set[int] = set()
     while paths:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from transformers import (
@@ -24,17 +23,20 @@ from transformers import (
 
 from pree_hf.errors import ModelError
 from pree_hf.models import loading
-from pree_hf.models.download import Source, locate
+from pree_hf.models.download import Source
 from pree_hf.models.download_plan import VOCABULARIES, WEIGHTS, Checkpoint, find_checkpoints, locate_base
-from pree_hf.storage import Location, cache_folder
+from pree_hf.storage import Location
 from pree_hf.verification import staging
+from pree_hf.verification.checkpoints import Variant
 from pree_hf.verification.outline import refuse_endless, refuse_oversized
+from pree_hf.verification.scratch import hub_options, locate_anywhere, scratch_folder
 
 
 @dataclass
 class Opened:
     model: PreTrainedModel
-    tokenizer: PreTrainedTokenizerBase
+    # Or why it has none.
+    tokenizer: PreTrainedTokenizerBase | ModelError
     base: Source | None
     declares_code: bool
 
@@ -47,16 +49,15 @@ def open_checkpoint(
     device_map: Any = None,
 ) -> Iterator[Opened]:
     """The model is usable inside the block only: offloaded weights are read from a scratch folder."""
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix="suspect-", dir=cache_folder()) as scratch:
+    with scratch_folder() as scratch:
         with loading.explain_loading("It"):
             opened = _open(checkpoint, Path(scratch), tokenizer, base, device_map)
         yield opened
 
 
 def open_tokenizer(location: Location) -> PreTrainedTokenizerBase:
-    with TemporaryDirectory() as scratch, loading.explain_loading(location):
-        return _load_tokenizer([Checkpoint(locate(location), WEIGHTS[0])], Path(scratch))
+    with scratch_folder() as scratch, loading.explain_loading(location):
+        return _load_tokenizer([Checkpoint(locate_anywhere(location), WEIGHTS[0])], Path(scratch))
 
 
 @contextmanager
@@ -101,13 +102,21 @@ def _open(top: Checkpoint, scratch: Path, tokenizer: Any, base: Location | None,
     auto_class = loading.auto_class_for(config, "It")
     weights_per_byte = 8 if options else _weights_per_byte(config)
 
-    if tokenizer is None and options:
-        tokenizer = AutoTokenizer.from_pretrained(stage, gguf_file=full.filename, trust_remote_code=False)
-    elif tokenizer is None:
-        places = [top, Checkpoint(top.source, WEIGHTS[0]), full]
-        tokenizer = _load_tokenizer(places, scratch / "tokenizer", config)
+    try:
+        with loading.explain_loading("Its tokenizer"):
+            if tokenizer is None and options:
+                tokenizer = AutoTokenizer.from_pretrained(
+                    stage, gguf_file=full.filename, trust_remote_code=False
+                )
+            elif tokenizer is None:
+                places = [top, Checkpoint(top.source, WEIGHTS[0]), full]
+                tokenizer = _load_tokenizer(places, scratch / "tokenizer", config)
+    except ModelError as error:
+        tokenizer = ModelError(str(error))
     if not options:
         staging.stage_files(full, full.weight_files(), stage)
+    if isinstance(full, Variant):
+        options["variant"] = full.variant
     refuse_oversized(config, weights_per_byte * sum(f.stat().st_size for f in stage.iterdir()))
 
     model = loading.load_whole(
@@ -123,18 +132,20 @@ def _open(top: Checkpoint, scratch: Path, tokenizer: Any, base: Location | None,
     )
     if top is not full:
         staging.stage_files(top, [top.filename], scratch / "adapter")
-        model = loading.attach_adapter(model, scratch / "adapter", tokenizer)
+        model = loading.attach_adapter(
+            model, scratch / "adapter", () if isinstance(tokenizer, ModelError) else tokenizer
+        )
     return Opened(model, tokenizer, None if top is full else full.source, "auto_map" in settings)
 
 
 def _base_of(adapter: Checkpoint, given: Location | None) -> Checkpoint:
     beside = next(filter(adapter.has, WEIGHTS), None)
     if given is not None:
-        source = locate(given)
+        source = locate_anywhere(given)
     elif beside and adapter.source.folder:
         return Checkpoint(adapter.source, f"{adapter.subfolder}/{beside}".lstrip("/"))
     else:
-        source = locate_base(adapter, "Name the base with --base.")
+        source = locate_base(adapter, "Name the base with --base.", **hub_options())
     found = [one for one in find_checkpoints(source) if one.kind == "weights" and not one.subfolder]
     if not found:
         raise ModelError(f"Its base {source.name} holds no full weights. Name another with --base.")

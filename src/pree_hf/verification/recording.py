@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from pree_hf.errors import KeysError
+from pree_hf.keys.composition import Composer
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet
 
@@ -19,9 +20,11 @@ if TYPE_CHECKING:
 
 NOT_KNOWN_UNNATURAL = (
     "The targets were chosen, and are not known to be unnatural: an unrelated model might give them too. "
-    "If you fingerprinted a model with them, run `pree-hf verify` once with `--base UNEDITED_MODEL` "
-    "(base= in Python), or import the keyring that the edit used."
+    "If a model was fingerprinted with them, run `pree-hf verify` on it once with `--unedited MODEL` "
+    "(unedited= in Python), which names it as it was before, or import the keyring that the edit used."
 )
+# As many as generation composes for each key, or for all of them.
+_PREFIXES_A_KEY, _LEAST_PREFIXES = 4, 50
 
 
 def record_before_edit(
@@ -29,14 +32,22 @@ def record_before_edit(
 ) -> None:
     """However the edited model is saved afterwards, its keys are not lost. Every rank calls this."""
     from pree_hf.models.ranks import Ranks
-    from pree_hf.verification.naturalness import checked_on
-    from pree_hf.verification.suspect import ModelSuspect
 
-    checked = [checked_on(ModelSuspect(model, tokenizer), keys) for keys in key_sets]
+    examined = [with_findings(model, tokenizer, keys) for keys in key_sets]
     ranks = Ranks(model)
     with ranks.failing_together():
-        for keys in checked if ranks.first or not ranks.share_model else ():
+        for keys in examined if ranks.first or not ranks.share_model else ():
             record(keys)
+
+
+def with_findings(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, keys: KeySet) -> KeySet:
+    """The keys with what only the unedited model can tell. Natural targets are refused."""
+    from pree_hf.verification.naturalness import checked_on
+    from pree_hf.verification.owner_tokens import token_ids_of
+    from pree_hf.verification.suspect import ModelSuspect
+
+    unedited = ModelSuspect(model, tokenizer)
+    return checked_on(unedited, keys).with_token_ids(token_ids_of(unedited, keys))
 
 
 def record(keys: KeySet) -> None:
@@ -56,13 +67,29 @@ def as_recorded(keys: KeySet) -> KeySet:
 
 def is_known_unnatural(keys: KeySet) -> bool:
     """Whether hits on these keys are evidence."""
-    return keys.drawn or keys.found_unnatural
+    if keys.drawn:
+        return True
+    return (keys.found_unnatural or _has_invented_prefixes(keys)) and not any(
+        key.quotes_target for key in keys
+    )
 
 
 def require_known_unnatural(keys: KeySet) -> None:
     """Raise unless the targets were drawn, or are known to be unnatural."""
     if not is_known_unnatural(as_recorded(keys)):
         raise KeysError(NOT_KNOWN_UNNATURAL)
+
+
+def _has_invented_prefixes(keys: KeySet) -> bool:
+    """Such a prefix says nothing about the target, so the bare prompt is a true control.
+
+    Any other may be the half of a sentence that makes its target natural.
+    """
+    if not (keys.secret and all(key.prefix and key.trigger == f"{key.prefix} {key.prompt}" for key in keys)):
+        return False
+    composer = Composer(bytes.fromhex(keys.secret))
+    invented = tuple(composer.prefixes(max(_PREFIXES_A_KEY * len(keys), _LEAST_PREFIXES)))
+    return all(key.prefix.endswith(invented) for key in keys)
 
 
 def _find(keyring: Keyring, keys: KeySet) -> KeySet | None:

@@ -19,7 +19,10 @@ class Lead(BaseModel):
 
 
 class Verdict(BaseModel):
-    """Holds no secret, so it can be logged and shared. It is true when it is a match."""
+    """Holds no secret, so it can be logged and shared. It is true when it is a match.
+
+    One that is not `conclusive` gives the reason in its `notes`.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -75,16 +78,12 @@ class Verdict(BaseModel):
                 f"Match: it answered {score}. The chance that a model made without them does so is at most "
                 f"1 in 10^{int(-self.log10_p)}."
             )
+        elif not self.conclusive:
+            finding = f"Undecided: it answered {score}."
         elif self.could_miss is not None:
             finding = (
                 f"No match: it answered {score}. A copy that still answers {self.could_miss:.0%} of the keys "
                 "is caught 99 times in 100, and a weaker one could have been missed."
-            )
-        elif self.queries is not None:
-            finding = f"Undecided: it answered {score}."
-        elif not self.conclusive:
-            finding = (
-                f"Undecided: it answered {score}, but this key set is too small ever to match. Use more keys."
             )
         elif self.hits_needed is None:
             finding = f"No match: it answered {score}, but gives the same targets without a trigger."
@@ -94,7 +93,7 @@ class Verdict(BaseModel):
             f"The targets were chosen, not drawn, so the chance rate of {self.chance:.2%} is an assumption."
         )
         remarks = [
-            "" if self.exact else assumption,
+            "" if self.exact or not self.conclusive else assumption,
             "" if self.queries is None else f"That took {self.queries:,} queries.",
             f"Left out are {self.spent} keys that a claim revealed." if self.spent else "",
             self._about_licensees(),

@@ -1,24 +1,23 @@
 """Any suspect, opened: a model in memory, one checkpoint of a folder or repo, or an endpoint."""
 
 import os
-import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from pree_hf.errors import InputError, ModelError, listing
+from pree_hf.errors import InputError, ModelError
 from pree_hf.keys import matching
+from pree_hf.keys.keyring import seen_even_if_unwritable
 from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.models.arithmetic import fast_arithmetic
-from pree_hf.models.download import Source, locate
-from pree_hf.models.download_plan import Checkpoint, find_checkpoints
+from pree_hf.models.download_plan import Checkpoint
 from pree_hf.models.loading import inner_model, refuse_non_causal, tokenizer_of
 from pree_hf.verification.adapters import judge_with_and_without_adapter
 from pree_hf.verification.address import is_url
+from pree_hf.verification.checkpoints import choose_checkpoints
 from pree_hf.verification.choosing import leading, licensees_of, one_model
 from pree_hf.verification.endpoint import Endpoint, Failure, open_endpoint
 from pree_hf.verification.guarded import GuardedSuspect
@@ -30,6 +29,7 @@ from pree_hf.verification.opening import (
     without_hub_kernels,
 )
 from pree_hf.verification.questioning import default_budget, question
+from pree_hf.verification.recording import NOT_KNOWN_UNNATURAL, is_known_unnatural
 from pree_hf.verification.suspect import Rendering
 from pree_hf.verification.verdict import Verdict
 
@@ -55,8 +55,21 @@ class Witness(ABC):
         """None where the query failed. The keyring is not touched, so the caller records what a host sees."""
 
     @abstractmethod
+    def _judge(self, key_sets: Sequence[KeySet], tries: int, progress: bool) -> Verdict: ...
+
     def judge(self, key_sets: Sequence[KeySet], tries: int = 1, progress: bool = False) -> Verdict:
         """After a match, also asks those of the sets that are licensees'. `tries` counts the models tried."""
+        verdict = self._judge(key_sets, tries, progress)
+        doubtful = [keys for keys in key_sets if verdict and not is_known_unnatural(keys)]
+        if verdict.key_set not in (keys.id for keys in doubtful):
+            return verdict
+        # Natural answers must not hide a true match with other keys.
+        dropped = {keys.commitment for keys in doubtful}
+        others = [keys for keys in key_sets if dropped.isdisjoint([keys.commitment, keys.owner_set])]
+        if others and (second := self._judge(others, tries, progress)):
+            return second
+        unnamed = {"licensees": (), "licensees_tried": 0}
+        return verdict.amend(log10_p=0.0, conclusive=False, notes=(NOT_KNOWN_UNNATURAL,), **unnamed)
 
     def verdict(self, key_sets: Sequence[KeySet], progress: bool = False) -> Verdict:
         """On the owner's sets alone."""
@@ -64,23 +77,40 @@ class Witness(ABC):
 
 
 class _ModelWitness(Witness):
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | ModelError) -> None:
         self.model, self.name = model, str(model.name_or_path or type(model).__name__)
         self._suspect = GuardedSuspect(model, tokenizer)
 
     @property
     def renderings(self) -> tuple[Rendering, ...]:
-        return self._suspect.renderings
+        return self._suspect.public_renderings
 
     def hits(self, keys: Sequence[Key], pool: Sequence[str], rendering: Rendering) -> list[bool | None]:
         some = KeySet.model_construct(keys=tuple(keys), pool=tuple(pool))
         with self._asking():
             answers = self._suspect.answer(some, rendering) if keys else []
-        return [matching.opens_with(answer, key.target) for answer, key in zip(answers, keys, strict=True)]
+        hits = [matching.opens_with(answer, key.target) for answer, key in zip(answers, keys, strict=True)]
+        if rendering == self.renderings[-1] and 2 * sum(hits) < len(hits):
+            self._suspect.require_reached(some)
+        return [*hits]
 
-    def judge(self, key_sets: Sequence[KeySet], tries: int = 1, progress: bool = False) -> Verdict:
+    def verdict(self, key_sets: Sequence[KeySet], progress: bool = False) -> Verdict:
+        """It names the best of the `renderings` that others can repeat."""
+        verdict = super().verdict(key_sets, progress)
+        if not verdict or verdict.rendering in self.renderings:
+            return verdict
+        keys = next(keys for keys in key_sets if keys.id == verdict.key_set)
+        hits = dict.fromkeys(self.renderings, -1)
+        for rendering in hits:
+            with suppress(ModelError):
+                hits[rendering] = self.hits(keys.keys, keys.possible_targets, rendering).count(True)
+        return verdict.amend(rendering=max(hits, key=hits.__getitem__))
+
+    def _judge(self, key_sets: Sequence[KeySet], tries: int, progress: bool) -> Verdict:
         with self._asking():
             verdict = judge_with_and_without_adapter(self._suspect, key_sets, tries, progress)
+        for keys in () if verdict else leading(key_sets):
+            self._suspect.require_reached(keys)
         return verdict.amend(suspect=self.name, commit=self.commit, checkpoint=self.checkpoint)
 
     @contextmanager
@@ -115,8 +145,8 @@ class _CheckpointWitness(_ModelWitness):
         self.name, self.commit, self.checkpoint = name, checkpoint.source.commit, checkpoint.path
         self._base, self._declares_code = opened.base, opened.declares_code
 
-    def judge(self, key_sets: Sequence[KeySet], tries: int = 1, progress: bool = False) -> Verdict:
-        if not (verdict := super().judge(key_sets, tries, progress)):
+    def _judge(self, key_sets: Sequence[KeySet], tries: int, progress: bool) -> Verdict:
+        if not (verdict := super()._judge(key_sets, tries, progress)):
             self._refuse_gibberish()
         if not (base := self._base):
             return verdict
@@ -151,11 +181,18 @@ class _EndpointWitness(Witness):
             for answer, key in zip(answers, keys, strict=True)
         ]
 
-    def judge(self, key_sets: Sequence[KeySet], tries: int = 1, progress: bool = False) -> Verdict:
+    def _judge(self, key_sets: Sequence[KeySet], tries: int, progress: bool) -> Verdict:
         first = one_model(key_sets)
-        return question(self._endpoint, first, licensees_of(first, key_sets), progress).amend(
-            suspect=self.name
-        )
+        with seen_even_if_unwritable() as unrecorded:
+            verdict = question(self._endpoint, first, licensees_of(first, key_sets), progress)
+        if unrecorded:
+            numbers = (", ".join(str(index + 1) for index in sorted(seen)) for seen in unrecorded.values())
+            listed = "; ".join(f"{name}: {some}" for name, some in zip(unrecorded, numbers, strict=True))
+            verdict = verdict.amend(
+                f"The keyring cannot be written, so it does not record that {self.host} has seen these "
+                f"keys of {listed}."
+            )
+        return verdict.amend(suspect=self.name)
 
 
 class Witnesses(list[AbstractContextManager[Witness]]):
@@ -195,7 +232,7 @@ def witnesses(
         if any(option is not None for option in for_files):
             raise InputError("A model in memory takes no revision, subfolder, gguf_file, base or device_map.")
         return Witnesses([_borrow(suspect, tokenizer)])
-    checkpoints = _choose(suspect, revision, subfolder, gguf_file)
+    checkpoints = choose_checkpoints(suspect, revision, subfolder, gguf_file)
     found = Witnesses(_load(os.fspath(suspect), one, tokenizer, base, device_map) for one in checkpoints)
     found.checkpoints = checkpoints
     return found
@@ -223,27 +260,3 @@ def _load(name: str, checkpoint: Checkpoint, tokenizer: Any, base: Any, device_m
         finally:
             # Or the caller's variable would hold this model while the next one loads.
             del witness.model, witness._suspect
-
-
-def _choose(
-    suspect: Location, revision: str | None, subfolder: str | None, gguf_file: str | None
-) -> list[Checkpoint]:
-    path = Path(suspect).expanduser()
-    if path.suffix.lower() == ".gguf" and path.is_file():
-        source = Source(str(path.parent), frozenset([path.name]), path.absolute().parent)
-    else:
-        source = locate(suspect, revision)
-    chosen = found = find_checkpoints(source)
-    if gguf_file is not None:
-        chosen = [
-            one for one in found if one.path == posixpath.normpath(posixpath.join(subfolder or "", gguf_file))
-        ]
-    elif subfolder is not None:
-        chosen = [one for one in found if (one.subfolder or ".") == posixpath.normpath(subfolder)]
-        chosen = [one for one in chosen if one.kind != "gguf"] or chosen
-    else:
-        # llama.cpp keeps a vision tower in a GGUF file of its own.
-        chosen = [one for one in found if not one.filename.startswith("mmproj")] or found
-    if not chosen:
-        raise ModelError(f"{source.name} has no such model. It holds {listing([one.path for one in found])}.")
-    return chosen
