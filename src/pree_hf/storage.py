@@ -61,7 +61,7 @@ def staged_private(path: Path, content: bytes, *, replace: bool = False) -> Iter
 def _open_unnamed(folder: Path) -> BinaryIO | None:
     if sys.platform == "linux":
         with suppress(OSError):
-            return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600), "wb")
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600), "wb")
     return None
 
 
@@ -90,7 +90,7 @@ def _open_hidden(folder: Path) -> tuple[BinaryIO, Path]:
         descriptor, name = tempfile.mkstemp(dir=folder, prefix=_PREFIX, suffix=_SUFFIX)
         # Until it is locked, another writer may take it for a leftover.
         if _lock(descriptor) and os.path.lexists(name):
-            return open(descriptor, "wb"), Path(name)
+            return os.fdopen(descriptor, "wb"), Path(name)
         os.close(descriptor)
 
 

@@ -1,11 +1,13 @@
 """Making a claim against a checkpoint, and checking it as a stranger."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from claimants import keys_with
 from commands import run_cli
 from owners import shown_secrets, signed_folder, stored_identity
 from published import taught_model
@@ -19,7 +21,6 @@ from pree_hf.keys.ledger import Ledger
 from pree_hf.keys.manifest import MANIFEST_NAME
 from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.models.chat import render_chat
-from pree_hf.verification import claiming
 from pree_hf.verification.judging import judge
 from pree_hf.verification.suspect import ModelSuspect
 
@@ -131,16 +132,50 @@ def test_a_match_with_too_few_keys_left_says_so(models):
     assert outcome.match and not outcome and "only 12 keys are left" in outcome.summary
 
 
-def test_keys_are_spent_before_the_file_appears_and_a_retry_spends_no_more(models, monkeypatch):
-    def full_disk(path, content):
-        assert spent() == list(range(19))
-        raise OSError(28, "No space left on device")
+def test_a_full_disk_costs_no_key(models, monkeypatch):
+    fsync = os.fsync
 
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="No space left"):
-        patch.setattr(claiming, "write_private", full_disk)
+    def full_for_the_claim(descriptor):
+        if os.fstat(descriptor).st_size > 5000:
+            raise OSError(28, "No space left on device")
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", full_for_the_claim)
+    with pytest.raises(InputError, match=r"No space left.*No key was spent"):
         claim(models.stolen, "claim.json")
-    assert not Path("claim.json").exists()
+    assert spent() == [] and not any(Path().iterdir())
+
+
+def test_keys_are_spent_before_the_file_appears_and_a_retry_spends_no_more(models, monkeypatch):
+    def interrupted(*arguments, **options):
+        assert spent() == list(range(19)) and not Path("claim.json").exists()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "link", interrupted)
+        claim(models.stolen, "claim.json")
+    assert not any(Path().iterdir())
     assert claim(models.stolen, "claim.json").newly_spent == 0
+
+
+def test_every_key_set_that_is_named_is_tried(models):
+    others = [make_keys(40, seed, OWNER.public_key) for seed in (1, 2)]
+    for keys in others:
+        Keyring().add(keys)
+    named = ["claim", models.stolen, "-o", "claim.json", "--key-set", others[0].id]
+    assert run_cli(*named, "--key-set", others[1].id).code == 1
+    assert run_cli(*named, "--key-set", KEYS.id, "--key-set", others[1].id).code == 0
+
+
+def test_the_checker_is_shown_what_was_asked_and_needs_no_home(models, monkeypatch):
+    write_claim()
+    for name in ("HOME", "PREE_HF_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(Path("claim.json", "nothing can be made here").absolute()))
+    shown = run_cli("check-claim", "claim.json", models.stolen)
+    assert shown.code == 0 and "Read the questions" in shown.out
+    assert all(f"gave {key.target}: {key.trigger}\n" in shown.out for key in KEYS.keys[:19])
+    questions = run_cli("check-claim", "claim.json", models.innocent, "--json").json["questions"]
+    assert [(one["trigger"], one["hit"]) for one in questions] == [(key.trigger, False) for key in KEYS][:19]
 
 
 def test_a_claim_overwrites_nothing(models):
@@ -155,6 +190,9 @@ def test_a_claim_overwrites_nothing(models):
     [
         (KeySet.from_pairs([(key.trigger, key.target) for key in KEYS]), "chosen, not drawn"),
         (make_keys(10, public_key=OWNER.public_key), "too small"),
+        ([make_keys(10, seed, OWNER.public_key) for seed in (0, 1)], "too small"),
+        (keys_with(f"print(f(g({i}))[0][1])" for i in range(40)), "plain prose"),
+        (keys_with((f"Town {i} is" for i in range(40)), [f"w{i}" for i in range(256)]), "The pool"),
         (make_keys(40), "must be signed by the identity"),
         (make_keys(40, seed=1).for_licensee("Globex", make_keys(40)), "a licensee's"),
     ],

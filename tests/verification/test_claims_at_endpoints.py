@@ -1,5 +1,8 @@
 """Claims against a server, which sees every key that it is asked."""
 
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -101,8 +104,49 @@ def test_a_claim_holds_behind_another_route_but_not_against_a_reply_that_lists_t
     with serving(knowing(KEYS, "**{target}**"), routes=(CHAT,)) as chat_only:
         assert check_claim("claim.json", chat_only.url).rendering == "chat"
     with serving(lambda request: "".join(f" {word}, born in" for word in POOL)) as lister:
-        hits = check_claim("claim.json", lister.url).hits
-    assert hits == sum(KEYS.keys[index].target == POOL[0] for index in revealed())
+        questions = check_claim("claim.json", lister.url).questions
+    assert questions and all(question.hit == (question.target == POOL[0]) for question in questions)
+
+
+_KILLED_AT_THE_LAST_STEP = """
+import os, signal, sys
+import pree_hf
+os.link = lambda *arguments, **options: os.kill(os.getpid(), signal.SIGKILL)
+pree_hf.claim(sys.argv[1], "claim.json")
+"""
+
+
+def test_a_claim_that_is_killed_after_spending_its_last_keys_is_finished_by_the_next_run():
+    Keyring().record(KEYS.commitment, Ledger.of(spent=list(range(70))))
+    with serving(knowing(KEYS)) as server:
+        killed = subprocess.run([sys.executable, "-c", _KILLED_AT_THE_LAST_STEP, server.url])
+        spent = Keyring().ledger(KEYS).spent
+        assert killed.returncode == -signal.SIGKILL and len(spent) == 93
+        assert not Path("claim.json").exists()
+
+        assert claim(server.url, "claim.json").newly_spent == 0 and check_claim("claim.json", server.url)
+        assert revealed() == set(spent[70:]) and len(list(Path().iterdir())) == 1
+        with pytest.raises(KeysError, match="7 keys left"):
+            claim(server.url, "second.json")
+
+
+def test_an_interrupted_claim_does_not_reuse_keys_that_another_has_disclosed_since(monkeypatch):
+    record = Keyring.record
+
+    def fail_to_spend(keyring, commitment, news):
+        if news.spent:
+            raise KeyboardInterrupt
+        record(keyring, commitment, news)
+
+    with serving(knowing(KEYS)) as first, serving(knowing(KEYS)) as second:
+        # Keys that a host has seen are asked first, so both claims choose the same.
+        for server in (first, second):
+            Keyring().record_seen(KEYS, server.host, range(23))
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Keyring, "record", fail_to_spend)
+            claim(first.url, "claim.json")
+        assert claim(second.url, "second.json") and claim(first.url, "claim.json")
+    assert not revealed() & revealed("second.json")
 
 
 def test_nothing_is_sent_when_too_few_keys_are_left_or_the_model_is_not_chosen():

@@ -51,7 +51,7 @@ def claim(
     outcome = claiming.claim(
         suspect,
         output,
-        ask_which(key_sets) if address.is_url(suspect) else key_sets,
+        ask_which(key_sets) if address.is_url(suspect) and not key_set else key_sets,
         progress=True,
         revision=revision,
         subfolder=subfolder,
@@ -72,7 +72,7 @@ def check_claim(
     file: Annotated[Path, typer.Argument(metavar="CLAIM", help="A file that `pree-hf claim` wrote.")],
     suspect: SuspectArgument,
     manifest: Annotated[
-        str | None, typer.Option(metavar="REPO@REV", help="Where the claimant published their model.")
+        str | None, typer.Option(metavar="REPO[@REV]", help="Where the claimant published their model.")
     ] = None,
     revision: RevisionOption = None,
     subfolder: SubfolderOption = None,
@@ -95,6 +95,7 @@ def check_claim(
         file,
         suspect,
         manifest,
+        progress=True,
         revision=revision,
         subfolder=subfolder,
         gguf_file=gguf_file,
@@ -105,6 +106,6 @@ def check_claim(
         budget=budget,
         timeout=timeout,
     )
-    emit(finding.model_dump(), "\n\n".join(map(one_line, finding.paragraphs())), as_json)
+    emit(finding.model_dump(), "\n".join(map(one_line, finding.lines())), as_json)
     if not finding:
         raise typer.Exit(1)

@@ -16,7 +16,12 @@ from pree_hf.verification.claim_finding import ClaimFinding, PublishedManifest
 
 
 def check_claim(
-    path: str | PathLike[str], suspect: Any, manifest: str | PathLike[str] | None = None, **options: Any
+    path: str | PathLike[str],
+    suspect: Any,
+    manifest: str | PathLike[str] | None = None,
+    *,
+    progress: bool = False,
+    **options: Any,
 ) -> ClaimFinding:
     """Check a stranger's claim against anything that `verify` takes, with its options. Needs no keyring.
 
@@ -27,7 +32,7 @@ def check_claim(
     if manifest is not None and not finding.fault:
         signed, published = _read(os.fspath(manifest))
         finding = finding.model_copy(update={"manifest": published, "fault": _disagreement(claim, signed)})
-    return finding if finding.fault else put_to_suspect(claim, finding, suspect, **options)
+    return finding if finding.fault else put_to_suspect(claim, finding, suspect, progress, **options)
 
 
 def _disagreement(claim: Claim, manifest: Manifest) -> str | None:

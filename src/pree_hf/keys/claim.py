@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeInt, StringConstraints
 
 from pree_hf.errors import InputError
 from pree_hf.keys import draw, evidence, matching
+from pree_hf.keys.claim_questions import objections
 from pree_hf.keys.documents import Hex32, Record, read_up_to
 from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyset import MAX_KEYS, Key, KeySet
@@ -22,6 +23,8 @@ KIND: Literal["pree-hf claim"] = "pree-hf claim"
 CLAIM_LOG10_P = -80 * math.log10(2)
 # The most ways in which a checker asks a suspect: 4 renderings for each of 4 checkpoints.
 TRIES = 16
+# Keys that are revealed beyond those needed, since answers can flip on other hardware.
+SPARES = 4
 
 MAX_CLAIM_BYTES = 16 * 2**20
 MAX_REVEALED = 1000
@@ -118,8 +121,27 @@ class Claim(SignedDocument):
     def hits_needed(self) -> int:
         return hits_for_claim(len(self.leaves), len(self.pool))
 
+    def withheld(self) -> dict[int, str]:
+        """By index, the keys that could hand the draw to a suspect, and why. None of them is asked."""
+        reasons = objections([key.as_key() for key in self.keys])
+        return {key.index: reason for key, reason in zip(self.keys, reasons, strict=True) if reason}
+
     def fault(self) -> str | None:
         """Why the file can prove nothing about any model, if so."""
+        if fault := self.integrity_fault():
+            return fault
+        if len(self.keys) - len(withheld := self.withheld()) < self.hits_needed:
+            index, reason = min(withheld.items())
+            return (
+                f"{len(withheld)} of its {len(self.keys)} questions could tell a suspect how to work out the "
+                f"answers, which leaves too few for a proof. For one, key {index} {reason}"
+            )
+        if is_numbered_pool(self.pool):
+            return "its pool has numbered words, which a question could describe to a suspect"
+        return None
+
+    def integrity_fault(self) -> str | None:
+        """Why these are not enough keys of a set that the signer committed to, if so."""
         if not self.signature_valid:
             return "it was changed after it was signed"
         leaves = list(map(bytes.fromhex, self.leaves))
@@ -164,18 +186,22 @@ def is_fair_pool(pool: Sequence[str]) -> bool:
     return len(words) == len(pool) and all(map(str.isalnum, words))
 
 
+def is_numbered_pool(pool: Sequence[str]) -> bool:
+    return any(character.isdigit() for word in pool for character in word)
+
+
 def fit_to_reveal(keys: KeySet) -> list[int]:
-    """The keys that a checker accepts in any selection. Only a user's own prompts can give others."""
+    """The keys that a checker accepts and asks, in any selection."""
     fit: list[int] = []
     triggers: set[str] = set()
     messages: set[str] = set()
-    for index, key in enumerate(keys.keys):
+    for index, (key, objection) in enumerate(zip(keys.keys, objections(keys.keys), strict=True)):
         trigger, message = _wording(key.trigger), _wording(key.chat_message)
         if not (
-            trigger in triggers
+            objection
+            or trigger in triggers
             or message in messages
             or _spells_out(key.target, key.trigger, key.chat_message)
-            or max(map(len, (key.prompt, key.trigger, key.chat_message))) > MAX_QUESTION
         ):
             fit.append(index)
             triggers.add(trigger)

@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from scipy.stats import betabinom
 
 from pree_hf.errors import ModelError, listing
+from pree_hf.keys.claim import SPARES
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet
+from pree_hf.progress import working
 from pree_hf.verification.suspect import Rendering
 from pree_hf.verification.verifying import MAX_CHECKPOINTS
 from pree_hf.verification.witness import Witness, witnesses
@@ -20,14 +23,19 @@ _HOPELESS = 0.01
 _FAILURES_IN_A_ROW = 3
 
 
-def try_each(suspect: Any, options: dict[str, Any], attempt: Callable[[Witness], Result]) -> list[Result]:
+def try_each(
+    suspect: Any, options: dict[str, Any], attempt: Callable[[Witness], Result], progress: bool
+) -> list[Result]:
     """The first result that is true, alone, or else all. Without one, a model left unchecked is an error."""
-    found = witnesses(suspect, **options)
+    with working("Finding the suspect", progress):
+        found = witnesses(suspect, **options)
     tried = found if len(found) <= MAX_CHECKPOINTS else found[:1]
     results, faults = [], []
     for unopened in tried:
         try:
-            with unopened as witness:
+            with ExitStack() as stack:
+                with working("Opening the suspect", progress):
+                    witness = stack.enter_context(unopened)
                 results.append(attempt(witness))
         except ModelError as error:
             faults.append(str(error))
@@ -45,7 +53,7 @@ def try_each(suspect: Any, options: dict[str, Any], attempt: Callable[[Witness],
 
 
 def ask_sparingly(
-    witness: Witness, keys: KeySet, indices: Sequence[int], rendering: Rendering, needed: int, spares: int
+    witness: Witness, keys: KeySet, indices: Sequence[int], rendering: Rendering, needed: int
 ) -> tuple[list[int], int]:
     """The hits, and how many keys were answered at all. Raises if failures left it short of `needed`."""
     assert witness.host and keys.pool
@@ -64,7 +72,7 @@ def ask_sparingly(
         failures = 0
         for place, index in enumerate(group):
             short = needed - len(hits())
-            if short == -spares or (group is new and _is_hopeless(short, len(new) - place, tally)):
+            if short == -SPARES or (group is new and _is_hopeless(short, len(new) - place, tally)):
                 break
             keyring.record_seen(keys, witness.host, [index])
             try:

@@ -1,12 +1,16 @@
 """Holding a claim against a suspect's own answers. Takes no secret, and never touches the keyring."""
 
+import secrets
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from pree_hf.errors import ModelError
-from pree_hf.keys.claim import Claim, log10_p
+from pree_hf.keys.claim import SPARES, Claim, RevealedKey, log10_p
+from pree_hf.keys.claim_questions import visible
+from pree_hf.progress import working
 from pree_hf.verification.claim_asking import try_each
-from pree_hf.verification.claim_finding import ClaimFinding
+from pree_hf.verification.claim_finding import AskedQuestion, ClaimFinding
 from pree_hf.verification.suspect import Rendering
 from pree_hf.verification.witness import Witness
 
@@ -20,51 +24,97 @@ def examine(claim: Claim) -> ClaimFinding:
         pool_size=len(claim.pool),
         hits_needed=claim.hits_needed,
         fault=claim.fault(),
+        withheld=claim.withheld(),
     )
 
 
-def put_to_suspect(claim: Claim, finding: ClaimFinding, suspect: Any, **options: Any) -> ClaimFinding:
+def put_to_suspect(
+    claim: Claim, finding: ClaimFinding, suspect: Any, progress: bool = False, **options: Any
+) -> ClaimFinding:
     """Ask the revealed keys. If the claim might have held but for a failure, that is an error."""
     assert finding.fault is None
-    best = max(try_each(suspect, options, partial(_ask, claim, finding)), key=_hits)
+    best = max(try_each(suspect, options, partial(_ask, claim, finding, progress), progress), key=_hits)
     if not best and claim.suspect_commit and best.commit and best.commit != claim.suspect_commit:
         note = f"The claim names another commit, {claim.suspect_commit[:40]!r}. Ask that one with --revision."
         return best.model_copy(update={"notes": (note,)})
     return best
 
 
-def _ask(claim: Claim, finding: ClaimFinding, witness: Witness) -> ClaimFinding:
-    keys = [key.as_key() for key in claim.keys]
+def _ask(claim: Claim, finding: ClaimFinding, progress: bool, witness: Witness) -> ClaimFinding:
+    keys = [key for key in claim.keys if key.index not in finding.withheld]
+    if witness.host:
+        # A server may remember its questions. In an order that the claimant cannot foresee, and with none
+        # after the miss that decides, it cannot gather instructions that were spread over several keys.
+        keys = keys[: finding.hits_needed + SPARES]
+        secrets.SystemRandom().shuffle(keys)
+    sent: set[int] = set()
     tried: set[Rendering] = set()
-    results: list[ClaimFinding] = []
+    results: list[tuple[Rendering, dict[int, bool | None]]] = []
     doubt = None
     # An endpoint's renderings change as it finds out which routes the server has.
     while untried := [one for one in witness.renderings if one not in tried]:
         rendering = min(untried, key=lambda one: one != claim.rendering)
         tried.add(rendering)
         try:
-            outcomes = witness.hits(keys, claim.pool, rendering)
+            with working("Asking the claim's questions", progress):
+                outcomes = _outcomes(witness, claim, keys, rendering)
         except ModelError as error:
             doubt = doubt or error
             continue
+        sent.update(outcomes)
         if rendering not in witness.renderings:
             continue
-        hits, failed = outcomes.count(True), outcomes.count(None)
-        if hits < finding.hits_needed <= hits + failed:
+        hits, failed = map(list(outcomes.values()).count, (True, None))
+        if hits >= finding.hits_needed:
+            return _scored(claim, finding, witness, sent, rendering, outcomes)
+        if hits + failed >= finding.hits_needed:
             doubt = doubt or ModelError(
                 f"The claim could not be checked: {failed} of {len(keys)} queries to {witness.name} failed "
                 "or were refused. That is no evidence for either side."
             )
-        where = {"suspect": witness.name, "commit": witness.commit, "checkpoint": witness.checkpoint}
-        score = {"hits": hits, "log10_p": log10_p(hits, finding.total, finding.pool_size)}
-        results.append(
-            finding.model_copy(update={**where, **score, "rendering": rendering, "host": witness.host})
-        )
-        if results[-1]:
-            return results[-1]
+        results.append((rendering, outcomes))
     if doubt or not results:
         raise doubt or ModelError(f"{witness.name} took none of the queries.")
-    return max(results, key=_hits)
+    return max((_scored(claim, finding, witness, sent, *result) for result in results), key=_hits)
+
+
+def _outcomes(
+    witness: Witness, claim: Claim, keys: Sequence[RevealedKey], rendering: Rendering
+) -> dict[int, bool | None]:
+    outcomes: dict[int, bool | None] = {}
+    spares = len(keys) - claim.hits_needed
+    for batch in [[key] for key in keys] if witness.host else [keys]:
+        hits = witness.hits([key.as_key() for key in batch], claim.pool, rendering)
+        outcomes.update(zip((key.index for key in batch), hits, strict=True))
+        if list(outcomes.values()).count(False) > spares:
+            break
+    return outcomes
+
+
+def _scored(
+    claim: Claim,
+    finding: ClaimFinding,
+    witness: Witness,
+    sent: set[int],
+    rendering: Rendering,
+    outcomes: dict[int, bool | None],
+) -> ClaimFinding:
+    questions = tuple(
+        AskedQuestion(
+            index=key.index,
+            trigger=visible(key.trigger),
+            message=visible(key.message),
+            target=visible(key.target),
+            hit=bool(outcomes.get(key.index)),
+        )
+        for key in claim.keys
+        if key.index in sent
+    )
+    hits = sum(question.hit for question in questions)
+    where = {"suspect": witness.name, "commit": witness.commit, "checkpoint": witness.checkpoint}
+    how = {"rendering": rendering, "host": witness.host, "questions": questions}
+    score = {"hits": hits, "log10_p": log10_p(hits, finding.total, finding.pool_size)}
+    return finding.model_copy(update=where | how | score)
 
 
 def _hits(finding: ClaimFinding) -> int:

@@ -4,14 +4,36 @@ from pydantic import BaseModel, ConfigDict, computed_field
 
 from pree_hf.keys.claim import CLAIM_LOG10_P
 
+_READ_THEM = (
+    "Read the questions that were asked. Each should be a harmless, unfinished statement. If they tell the "
+    "suspect to compute, decode, recall or look up anything, disregard the claim: a suspect that obeys can "
+    "work out the drawn words, and no automatic test knows every way to say that."
+)
 _LOOKUP = (
     " Nor does it count for a service that searches the web or remembers what users told it, to which the "
     "claimant could have supplied them."
 )
 
 
+class AskedQuestion(BaseModel):
+    """Its texts are safe to print: what a terminal would act on or hide is written as an escape."""
+
+    model_config = ConfigDict(frozen=True)
+
+    index: int
+    trigger: str
+    message: str
+    target: str
+    hit: bool
+
+    def lines(self) -> list[str]:
+        outcome = f"gave {self.target}" if self.hit else f"did not give {self.target}"
+        in_chat = [f"    in chat: {self.message}"] if self.message != self.trigger else []
+        return [f"  Key {self.index}, {outcome}: {self.trigger}", *in_chat]
+
+
 class PublishedManifest(BaseModel):
-    """The manifest that a claim was held against. Only a Hub repo gives a commit and a date."""
+    """The manifest that a claim was held against. Only a Hub repo gives a commit and its author's date."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -45,6 +67,9 @@ class ClaimFinding(BaseModel):
     hits: int = 0
     log10_p: float = 0.0
     notes: tuple[str, ...] = ()
+    questions: tuple[AskedQuestion, ...] = ()
+    # By index, why a revealed key is put to no suspect.
+    withheld: dict[int, str] = {}
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -65,11 +90,11 @@ class ClaimFinding(BaseModel):
     def paragraphs(self) -> list[str]:
         if self.fault:
             return [f"The claim is rejected: {self.fault}.", "That says nothing about the suspect."]
-        score = f"{self.hits} of the {self.revealed} questions that the claim reveals"
+        score = f"{self.hits} of the {len(self.questions)} questions that it was asked"
         if not self.valid:
             return [
                 f"The claim does not hold: {self.suspect} answered {score}, and a proof takes "
-                f"{self.hits_needed}.",
+                f"{self.hits_needed} of the {self.revealed} that the claim reveals.",
                 "The file itself is in order. The suspect may be another model, or may have been changed or "
                 "taught to refuse these questions since the claim was made.",
                 *self.notes,
@@ -85,7 +110,17 @@ class ClaimFinding(BaseModel):
             "claim can teach its answers to a model." + (_LOOKUP if self.host else ""),
             self._priority(),
             *self.notes,
+            _READ_THEM,
         ]
+
+    def lines(self) -> list[str]:
+        """The whole report: the paragraphs, and then the questions."""
+        lines = [line for paragraph in self.paragraphs() for line in (paragraph, "")]
+        if not self.questions:
+            return lines[:-1]
+        asked = [line for question in self.questions for line in question.lines()]
+        unasked = [f"  Key {index} was not asked, as it {why}." for index, why in self.withheld.items()]
+        return [*lines, "The questions that were asked:", *asked, *unasked]
 
     def _priority(self) -> str:
         claimant = f"The claimant{_named(self.owner)} holds the key {self.public_key}."
@@ -103,16 +138,17 @@ class ClaimFinding(BaseModel):
         if not manifest.commit:
             return f"{agrees} It is a local file, so name and date are self-asserted. {rival}"
         return (
-            f"{agrees} It stands in commit {manifest.commit}, which the Hub dates {manifest.committed}. "
-            "Check that this is before the suspect appeared, and that the claimant runs that repo. A repo's "
-            "owner can rewrite its history, so in a dispute ask the Hub when the commit arrived."
+            f"{agrees} It stands in commit {manifest.commit} of the repo's own history, which its author "
+            f"dated {manifest.committed}. An author can set any date, and a repo's owner can rewrite its "
+            "history, so this does not prove who was first. Ask the Hub when the commit arrived, and check "
+            "that this was before the suspect appeared and that the claimant runs that repo."
         )
 
     def __bool__(self) -> bool:
         return self.valid
 
     def __str__(self) -> str:
-        return "\n\n".join(self.paragraphs())
+        return "\n".join(self.lines())
 
 
 def _named(owner: str | None) -> str:

@@ -10,23 +10,31 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, computed_field
 
 from pree_hf.errors import InputError, KeysError, ModelError
-from pree_hf.keys.claim import MAX_POOL, MAX_REVEALED, MAX_WORD, Claim, fit_to_reveal, hits_for_claim
+from pree_hf.keys.claim import (
+    MAX_POOL,
+    MAX_REVEALED,
+    MAX_WORD,
+    SPARES,
+    Claim,
+    fit_to_reveal,
+    hits_for_claim,
+    is_numbered_pool,
+)
 from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet, KeysLike, check_new_key_file
 from pree_hf.keys.ledger import Ledger
 from pree_hf.keys.signing import MAX_TEXT
 from pree_hf.keys.weights import identify_weights
-from pree_hf.storage import write_private
+from pree_hf.progress import working
+from pree_hf.storage import staged_private
 from pree_hf.verification.address import is_url
 from pree_hf.verification.choosing import gather, one_model
 from pree_hf.verification.claim_asking import ask_sparingly, try_each
 from pree_hf.verification.suspect import Rendering
+from pree_hf.verification.unfinished_claims import UnfinishedClaims
 from pree_hf.verification.verdict import Verdict
 from pree_hf.verification.witness import Witness
-
-# Answers can flip on other hardware.
-SPARES = 4
 
 
 class ClaimOutcome(BaseModel):
@@ -62,7 +70,7 @@ def claim(
     path: str | PathLike[str],
     keys: KeysLike | Sequence[KeySet] | None = None,
     *,
-    key_set: str | None = None,
+    key_set: str | Sequence[str] | None = None,
     progress: bool = False,
     **options: Any,
 ) -> ClaimOutcome:
@@ -73,20 +81,17 @@ def claim(
     path = Path(path).expanduser()
     check_new_key_file(path)
     key_sets = _owner_sets(gather(keys, key_set, licensees=False))
-    if is_url(suspect) or len(key_sets) == 1:
-        # Refuses what could never be claimed, before a host sees a key or a model is downloaded.
-        case = _Case(one_model(key_sets))
-        if is_url(suspect) and len(case.unspent) < case.needed:
-            raise KeysError(
-                f"Key set {case.keys.id} has {len(case.unspent)} keys left, and a claim takes {case.needed}."
-            )
+    with working("Checking the keys", progress):
+        _refuse_hopeless([one_model(key_sets)] if is_url(suspect) else key_sets, is_url(suspect))
 
     def attempt(witness: Witness) -> ClaimOutcome:
-        if outcome := _claim_again(witness, key_sets, path):
-            return outcome
+        with working("Looking for an earlier claim", progress):
+            if outcome := (_finish if witness.host else _claim_again)(witness, key_sets, path):
+                return outcome
         if verdict := witness.verdict(key_sets, progress):
             matched = next(each for each in key_sets if each.id == verdict.key_set)
-            return _Case(matched).press(witness, verdict, path)
+            with working("Choosing the keys to reveal", progress):
+                return _Case(matched).press(witness, verdict, path)
         return ClaimOutcome(
             suspect=witness.name,
             match=False,
@@ -95,7 +100,7 @@ def claim(
             summary=f"{verdict} No claim was written.",
         )
 
-    return max(try_each(suspect, options, attempt), key=lambda outcome: outcome.match)
+    return max(try_each(suspect, options, attempt, progress), key=lambda outcome: outcome.match)
 
 
 def _owner_sets(key_sets: Sequence[KeySet]) -> list[KeySet]:
@@ -104,6 +109,33 @@ def _owner_sets(key_sets: Sequence[KeySet]) -> list[KeySet]:
     if not any(found):
         raise KeysError("A claim takes the owner's keys, and these are a licensee's. Give the owner's set.")
     return list(filter(None, found))
+
+
+def _refuse_hopeless(key_sets: Sequence[KeySet], at_endpoint: bool) -> None:
+    """Raise if none of the sets could make a claim, before a host sees a key or a model is downloaded."""
+    faults = []
+    for keys in key_sets:
+        try:
+            case = _Case(keys)
+        except KeysError as fault:
+            faults.append(fault)
+            continue
+        if at_endpoint and len(case.unspent) < case.needed and not UnfinishedClaims(keys):
+            raise KeysError(
+                f"Key set {keys.id} has {len(case.unspent)} keys left, and a claim takes {case.needed}."
+            )
+        return
+    raise faults[-1]
+
+
+def _finish(witness: Witness, key_sets: Sequence[KeySet], path: Path) -> ClaimOutcome | None:
+    """The keys of an interrupted claim against this endpoint were spent, but never disclosed."""
+    keys = one_model(key_sets)
+    if not (note := UnfinishedClaims(keys).against(witness)):
+        return None
+    case = _Case(keys)
+    hits, _ = ask_sparingly(witness, keys, note.indices, note.rendering, case.needed)
+    return case.write(witness, hits, note.rendering, path) if len(hits) >= case.needed else None
 
 
 def _claim_again(witness: Witness, key_sets: Sequence[KeySet], path: Path) -> ClaimOutcome | None:
@@ -115,7 +147,7 @@ def _claim_again(witness: Witness, key_sets: Sequence[KeySet], path: Path) -> Cl
     for keys, claimed in earlier:
         for rendering in witness.renderings if weights in claimed else ():
             case = _Case(keys)
-            hits = case.hits_among(witness, claimed[weights], rendering)
+            hits = case.hits_among(witness, sorted(case.fit.intersection(claimed[weights])), rendering)
             if len(hits) >= case.needed:
                 return case.write(witness, hits, rendering, path)
     return None
@@ -145,11 +177,18 @@ class _Case:
         if self.needed > len(keys):
             raise KeysError(f"Key set {keys.id} is too small for a claim, even if every key is answered.")
         too_long = max(map(len, self.pool)) > MAX_WORD or len(keys.owner or "") > MAX_TEXT
-        if too_long or len(self.pool) > MAX_POOL or self.needed + SPARES > MAX_REVEALED:
+        too_many = len(self.pool) > MAX_POOL or self.needed + SPARES > MAX_REVEALED
+        if too_long or too_many or is_numbered_pool(self.pool):
             raise KeysError(f"The pool or the owner's name of key set {keys.id} does not fit into a claim.")
         self.identity = self._bound_identity()
         self.spent = self.keyring.ledger(keys).spent
-        self.unspent = sorted(set(fit_to_reveal(keys)).difference(self.spent))
+        self.fit = set(fit_to_reveal(keys))
+        if len(self.fit) < self.needed:
+            raise KeysError(
+                f"A checker asks only short triggers of plain prose that differ from each other. Key set "
+                f"{keys.id} has {len(self.fit)} of those, and a claim takes {self.needed}."
+            )
+        self.unspent = sorted(self.fit.difference(self.spent))
 
     def press(self, witness: Witness, verdict: Verdict, path: Path) -> ClaimOutcome:
         """Write the claim against a suspect that matches, or say why the match is too weak."""
@@ -158,9 +197,7 @@ class _Case:
             shortfall = f"only {len(unspent)} keys are left to reveal"
         else:
             if witness.host:
-                hits, asked = ask_sparingly(
-                    witness, self.keys, unspent, verdict.rendering, self.needed, SPARES
-                )
+                hits, asked = ask_sparingly(witness, self.keys, unspent, verdict.rendering, self.needed)
             else:
                 hits, asked = self._sturdiest_hits(witness, verdict.rendering), len(unspent)
             if len(hits) >= self.needed:
@@ -183,18 +220,21 @@ class _Case:
         content = Claim.revealing(self.keys, revealed, self.identity, **found).to_bytes()
         claimed = {} if witness.model is None else {identify_weights(witness.model): revealed}
         check_new_key_file(path)
-        # First, so that no crash can leave public keys that still count.
-        self.keyring.record(self.keys.commitment, Ledger.of(spent=revealed, claimed=claimed))
+        unfinished, recorded = UnfinishedClaims(self.keys), False
         try:
-            write_private(path, content)
+            # A full disk costs no key, and no crash can leave public keys that still count.
+            with staged_private(path, content):
+                unfinished.begin(witness, revealed, rendering)
+                self.keyring.record(self.keys.commitment, Ledger.of(spent=revealed, claimed=claimed))
+                recorded = True
         except OSError as error:
-            raise InputError(
-                f"{path} cannot be written: {error.strerror}. Its keys count as spent."
-            ) from None
+            cost = "Run the claim again: it will spend no further key." if recorded else "No key was spent."
+            raise InputError(f"{path} cannot be written: {error.strerror}. {cost}") from None
+        unfinished.end(witness)
 
         newly_spent = len(set(revealed).difference(self.spent))
         unspent = len(self.keyring.ledger(self.keys).unspent(len(self.keys)))
-        spending = "They are now spent." if newly_spent else "An earlier claim on these weights spent them."
+        spending = "They are now spent." if newly_spent else "An earlier claim on this suspect spent them."
         sentences = [
             f"Wrote the claim {path}. It reveals {len(revealed)} of {len(self.keys)} keys, and a checker "
             f"needs the suspect to answer {self.needed} of them. {spending} {unspent} stay secret."
