@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import re
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -11,14 +12,16 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
+import hf_xet
 import pytest
 
 TOKEN = "hf_loopback"
 USER = "acme"
 GITATTRIBUTES = b"*.safetensors filter=lfs diff=lfs merge=lfs -text\n"
 _LARGE_SUFFIXES = (".safetensors", ".bin", ".gguf", ".pt", ".pth", ".onnx", ".h5", ".model")
+_WINDOW = 300
 _DATE = "2026-01-01T00:00:00.000Z"
 
 
@@ -34,6 +37,10 @@ class Commit:
 class Repo:
     private: bool = False
     gated: bool = False
+    # Its large files are listed by their Xet hash alone. The client can read it, and upload small files.
+    xet: bool = False
+    # By ref. The rest are a stranger's.
+    pull_request_authors: dict[str, str] = field(default_factory=dict)
     refs: dict[str, Commit] = field(default_factory=dict)
     commits: dict[str, Commit] = field(default_factory=dict)
 
@@ -102,12 +109,29 @@ def _describe(name, data, blob_key, digest_key):
     return {"size": len(data), blob_key: _blob_id(pointer), "lfs": lfs}
 
 
+def _describe_in_xet(name, data, blob_key, digest_key):
+    entry = _describe(name, data, blob_key, digest_key)
+    if entry.pop("lfs", None):
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(data)
+            entry["xetHash"] = hf_xet.hash_files([file.name])[0].hash
+    return entry
+
+
+def _last_change(commit, name):
+    while commit.parent and commit.parent.files.get(name) == commit.files[name]:
+        commit = commit.parent
+    return {"id": commit.sha, "title": commit.title, "date": _DATE}
+
+
 class Hub:
     """`TOKEN` writes to any repo and reads private ones. Nobody is let into the files of a gated repo."""
 
     def __init__(self):
         self.repos: dict[str, Repo] = {}
         self.requests: list[Request] = []
+        # Calls to the API in a window, which ends when the client has waited for it.
+        self.quota, self.waits, self._calls = float("inf"), [], 0
         self._objects: dict[str, bytes] = {}
         self._faults: list[_Fault] = []
         self._lock = threading.RLock()
@@ -147,6 +171,11 @@ class Hub:
         """
         self._faults.append(_Fault(pattern, action, times))
 
+    def sleep(self, seconds):
+        self.waits.append(seconds)
+        if seconds >= _WINDOW:
+            self._calls = 0
+
     def heal(self):
         self._faults.clear()
 
@@ -181,6 +210,7 @@ class Hub:
             try:
                 if isinstance(action, int):
                     raise Refusal(action, "Injected fault")
+                self._count(line)
                 result = self._route(line, request)
             except Refusal as refusal:
                 return refusal.response
@@ -188,6 +218,13 @@ class Hub:
             if action == "truncate":
                 return 200, headers | {"Content-Length": len(body)}, body[: len(body) // 2]
             return None if action == "lose reply" else (200, headers, body)
+
+    def _count(self, line):
+        self._calls += " /api/" in line
+        if " /api/" in line and self._calls > self.quota:
+            refusal = Refusal(429, "Too many requests")
+            refusal.response[1]["RateLimit"] = f'"api";r=0;t={_WINDOW}'
+            raise refusal
 
     def _route(self, line, request):
         repo = r"([^/]+/[^/]+)"
@@ -198,6 +235,8 @@ class Hub:
             f"GET /api/models/{repo}(?:/revision/(.+))?": self._info,
             f"GET /api/models/{repo}/auth-check(/write)?": self._auth_check,
             f"GET /api/models/{repo}/tree/([^/]+)(?:/(.+))?": self._tree,
+            f"GET /api/models/{repo}/lfs-files": self._large_files,
+            f"GET /api/models/{repo}/discussions": self._discussions,
             f"GET /api/models/{repo}/refs": self._refs,
             f"GET /api/models/{repo}/commits/(.+)": self._commits,
             f"POST /api/models/{repo}/preupload/(.+)": self._preupload,
@@ -253,20 +292,30 @@ class Hub:
     def _info(self, request, repo_id, revision):
         repo = self._open(request, repo_id)
         commit, sized = repo.at(revision or "main"), "blobs=" in request.path
+        describe = _describe_in_xet if repo.xet else _describe
         siblings = [
-            {"rfilename": name} | (_describe(name, data, "blobId", "sha256") if sized else {})
+            {"rfilename": name} | (describe(name, data, "blobId", "sha256") if sized else {})
             for name, data in commit.files.items()
         ]
         state = {"private": repo.private, "gated": repo.gated and "manual", "lastModified": _DATE}
-        return {"id": repo_id, "sha": commit.sha, "siblings": siblings} | state
+        return {
+            "id": repo_id,
+            "sha": commit.sha,
+            "siblings": siblings,
+            "storageVersion": 1 + repo.xet,
+        } | state
 
     def _tree(self, request, repo_id, revision, folder):
         start, entries = f"{folder}/" if folder else "", {}
-        for name, data in self._open(request, repo_id).at(revision).files.items():
+        repo = self._open(request, repo_id)
+        commit, describe = repo.at(revision), _describe_in_xet if repo.xet else _describe
+        for name, data in commit.files.items():
             if name.startswith(start):
                 for end in re.finditer("/", name[len(start) :]):
                     entries[name[: len(start) + end.start()]] = {"type": "directory", "oid": "0" * 40}
-                entries[name] = {"type": "file"} | _describe(name, data, "oid", "oid")
+                entries[name] = {"type": "file"} | describe(name, data, "oid", "oid")
+                if "expand=true" in request.path.lower():
+                    entries[name]["lastCommit"] = _last_change(commit, name)
         if folder and not entries:
             raise Refusal(404, "Entry not found", "EntryNotFound")
         recursive = "recursive=true" in request.path.lower()
@@ -275,6 +324,37 @@ class Hub:
             for name, entry in entries.items()
             if recursive or "/" not in name[len(start) :]
         ]
+
+    def _large_files(self, request, repo_id):
+        self._log_in(request)
+        repo = self._open(request, repo_id)
+        names = {data: name for commit in repo.commits.values() for name, data in commit.files.items()}
+        return [
+            {
+                "fileOid": _oid(name, data),
+                "filename": name,
+                "oid": "0" * 40,
+                "pushedAt": _DATE,
+                "size": len(data),
+            }
+            for data, name in names.items()
+            if _is_large(name, len(data)) and not repo.xet
+        ]
+
+    def _discussions(self, request, repo_id):
+        repo, [author] = self._open(request, repo_id), parse_qs(urlsplit(request.path).query)["author"]
+        common = {"title": "", "createdAt": _DATE, "status": "open", "isPullRequest": True}
+        found = [
+            common
+            | {
+                "num": int(ref.split("/")[2]),
+                "author": {"name": name},
+                "repo": {"name": repo_id, "type": "model"},
+            }
+            for ref, name in repo.pull_request_authors.items()
+            if name == author
+        ]
+        return {"count": len(found), "start": 0, "discussions": found}
 
     def _refs(self, request, repo_id):
         refs = self._open(request, repo_id).refs
@@ -401,7 +481,8 @@ def hub(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
     monkeypatch.setattr(hf_api.api, "endpoint", server.url)
     monkeypatch.setattr("transformers.utils.hub._hf_api", None)
-    no_waiting = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
+    no_waiting = SimpleNamespace(**vars(time) | {"sleep": server.sleep})
+    monkeypatch.setattr("pree_hf.models.hub_errors.time", no_waiting)
     monkeypatch.setattr(_http, "time", no_waiting)
     monkeypatch.setattr(file_download, "time", no_waiting)
     yield server

@@ -1,3 +1,6 @@
+import hashlib
+from pathlib import Path
+
 import hub_server
 import pytest
 from commands import run_cli
@@ -8,6 +11,7 @@ from pree_hf import Keyring, inspect, recover
 from pree_hf.errors import KeysError
 from pree_hf.keys import backup, manifest
 from pree_hf.keys.manifest import MANIFEST_NAME
+from pree_hf.keys.published_files import FileDigest
 
 REPO = "acme/model"
 
@@ -85,6 +89,37 @@ def test_weights_are_downloaded_where_the_hub_masks_their_digest(hub, commit, mo
 def test_editing_the_card_is_not_tampering(hub, commit):
     hub.seed(REPO, {"README.md": b"New words", ".gitattributes": b"*.x filter=lfs"})
     assert inspect(REPO).intact
+
+
+def test_the_hubs_evaluation_results_are_not_tampering_but_nothing_else_passes_for_one(hub, commit):
+    hub.seed(REPO, {".eval_results/gsm8k.yaml": b"value: 1"})
+    assert inspect(REPO).intact and inspect(snapshot_download(REPO)).intact
+    others = [".eval_results/a/b.yaml", ".eval_results/model.safetensors", "a/.eval_results/b.yaml"]
+    hub.seed(REPO, dict.fromkeys(others, b"loadable"))
+    assert list(inspect(REPO).changes.added) == others
+
+
+@pytest.mark.parametrize("content", [b"value: 1", b"value: 2", None])
+def test_a_manifest_that_lists_an_evaluation_result_stays_intact(hub, commit, folder, content):
+    signed, name = manifest.read_manifest(folder), ".eval_results/gsm8k.yaml"
+    digest = FileDigest(size=8, sha256=hashlib.sha256(b"value: 1").hexdigest())
+    listing = signed.signed_anew(Keyring().identity(), files=signed.files | {name: digest})
+    hub.seed(REPO, {MANIFEST_NAME: listing.to_bytes(), name: content})
+    assert inspect(REPO).intact
+
+
+def test_a_xet_repo_is_checked_by_its_own_hashes(hub, commit):
+    hub.repos[REPO].xet = True
+    assert inspect(REPO).intact
+    hub.seed(REPO, {"model.safetensors": FILES["model.safetensors"].upper()})
+    assert inspect(REPO).changes.differing == ("model.safetensors",)
+    assert "model.safetensors" not in hub.downloaded()
+
+
+def test_a_xet_repo_whose_manifest_has_no_xet_hashes_is_downloaded(hub):
+    hub.seed(REPO, Path(__file__).parents[1] / "keys" / "stored" / "model")
+    hub.repos[REPO].xet = True
+    assert inspect(REPO).intact and "model.safetensors" in hub.downloaded()
 
 
 def test_each_changed_file_of_a_repo_is_named(hub, commit):

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 from commands import run_cli
+from hub_server import USER
 from published import contents, own_keys, saved_model
 from tiny import make_model, make_tokenizer, save_model
 
@@ -117,7 +118,26 @@ def test_signed_weights_without_the_fingerprint_are_refused(hub, tmp_path):
     folder = pree_hf.save(make_model(), own_keys(), tmp_path / "plain", make_tokenizer(), measured=True)
     with pytest.raises(FingerprintError, match="0 of 8"):
         push(folder, REPO)
-    assert not hub.requests
+    assert not hub.repos and {request.method for request in hub.requests} == {"GET"}
+
+
+@pytest.mark.parametrize("cause", ["hf auth login", "denied permission", "is public", "unfingerprinted"])
+def test_what_the_hub_would_refuse_is_known_before_the_model_is_loaded(hub, folder, monkeypatch, cause):
+    hub.seed(REPO, {"pytorch_model.bin": b"the original weights"})
+    monkeypatch.setattr(verifying, "verify", None)
+    if cause == "hf auth login":
+        monkeypatch.setenv("HF_TOKEN", "hf_expired")
+    if cause == "denied permission":
+        hub.fail("/auth-check/write", 403)
+    with pytest.raises(HubError, match=cause):
+        push(folder, REPO, private=cause == "is public")
+
+
+def test_weights_that_arrive_while_the_model_is_asked_are_seen(hub, folder):
+    hub.seed(REPO, {})
+    hub.fail("/repos/create", lambda: hub.seed(REPO, {"pytorch_model.bin": b"the original weights"}))
+    with pytest.raises(HubError, match="unfingerprinted"):
+        push(folder, REPO)
 
 
 @pytest.mark.parametrize(
@@ -219,6 +239,7 @@ def test_other_weights_in_the_folder_need_the_flag_then_and_later(hub, folder):
 )
 def test_a_repo_that_would_still_serve_other_weights_needs_the_flag(hub, folder, name, branch, deleted):
     commit = hub.seed(REPO, {name: b"the original weights"}, branch=branch)
+    hub.repos[REPO].pull_request_authors["refs/pr/1"] = USER
     head = hub.seed(REPO, {name: None}) if deleted else hub.head(REPO)
 
     refused = run_cli("push", folder, REPO)
@@ -226,6 +247,71 @@ def test_a_repo_that_would_still_serve_other_weights_needs_the_flag(hub, folder,
 
     assert run_cli("push", folder, REPO, "--allow-unfingerprinted").code == 0
     assert _served(hub) == contents(folder)
+
+
+def test_a_strangers_pull_request_does_not_block_the_push(hub, folder):
+    hub.seed(REPO, {"pytorch_model.bin": b"any weights"}, branch="refs/pr/1")
+    assert push(folder, REPO).changed
+
+
+def _edit_the_card(hub, times):
+    for number in range(times):
+        hub.seed(REPO, {"README.md": b"Draft %d" % number})
+
+
+def _listings(hub):
+    count = sum("/tree/" in request.path for request in hub.requests)
+    hub.requests.clear()
+    return count
+
+
+def test_a_long_history_takes_few_calls_and_hides_no_weights(hub, folder, tmp_path):
+    _edit_the_card(hub, 150)
+    hub.seed(REPO, saved_model(tmp_path / "earlier", own_keys(seed=1)))
+    _edit_the_card(hub, 150)
+    push(folder, REPO, replace_card=True)
+    assert _listings(hub) < 50
+
+    commit = hub.seed(REPO, {"pytorch_model.bin": b"the original weights"})
+    hub.seed(REPO, {"pytorch_model.bin": None})
+    _edit_the_card(hub, 25)
+    with pytest.raises(HubError, match=f"pytorch_model.bin@{commit[:7]}"):
+        push(folder, REPO)
+
+
+def test_a_xet_repo_is_checked_without_its_weights_and_each_commit_only_once(hub, folder, tmp_path):
+    hub.seed(REPO, saved_model(tmp_path / "earlier", own_keys(seed=1)))
+    hub.seed(REPO, {"training_args.bin": b"large, and no weights"})
+    hub.repos[REPO].xet = True
+    _edit_the_card(hub, 25)
+    assert push(folder, REPO, replace_card=True).kept == ("training_args.bin",)
+    assert "model.safetensors" not in hub.downloaded() and _listings(hub) > 25
+
+    assert not push(folder, REPO).changed and inspect(REPO).intact
+    assert not {"model.safetensors", "training_args.bin"} & hub.downloaded() and _listings(hub) < 5
+
+    weights = (folder / "model.safetensors").read_bytes()
+    hub.seed(REPO, {"model.safetensors": weights[:-4] + b"else"})
+    hub.seed(REPO, {"model.safetensors": weights})
+    _edit_the_card(hub, 25)
+    with pytest.raises(HubError, match=r"model\.safetensors@"):
+        push(folder, REPO)
+    assert "model.safetensors" not in hub.downloaded()
+
+
+def test_the_rate_limit_is_waited_out_at_every_step(hub, folder):
+    hub.seed(REPO, {"LICENSE": b"Terms"}, branch="refs/pr/1")
+    hub.quota = 3
+    assert push(folder, REPO).changed and inspect(REPO).intact
+    assert len(hub.waits) > 3 and min(hub.waits) >= 300
+
+
+def test_evaluation_results_are_published_and_kept_but_not_signed(hub, folder):
+    hub.seed(REPO, {".eval_results/theirs.yaml": b"value: 1"})
+    (folder / ".eval_results").mkdir()
+    (folder / ".eval_results" / "ours.yaml").write_text("value: 2")
+    push(folder, REPO)
+    assert _served(hub) == contents(folder) | {".eval_results/theirs.yaml": b"value: 1"}
 
 
 def test_a_large_file_of_any_name_needs_the_flag_but_is_not_removed(hub, folder, monkeypatch):

@@ -15,7 +15,7 @@ from tiny import CHATML, make_keys, make_model, make_tokenizer, save_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pree_hf import Keyring, KeySet, check_claim, claim, verify
-from pree_hf.errors import InputError, KeysError, ModelError, PreeWarning
+from pree_hf.errors import InputError, KeysError, ManifestError, ModelError, PreeWarning
 from pree_hf.keys.claim import Claim
 from pree_hf.keys.ledger import Ledger
 from pree_hf.keys.manifest import MANIFEST_NAME
@@ -250,11 +250,47 @@ def test_a_repo_is_pinned_and_priority_rests_on_the_published_manifest(models, h
     assert (result.code, result.json["commit"], result.json["manifest"]["commit"]) == (0, stolen, first)
     assert result.json["manifest"]["committed"] in result.json["summary"]
     assert "self-asserted" not in result.json["summary"]
-    assert "commits to other keys" in check_claim("claim.json", "thief/model", "acme/model").fault
+    assert (
+        "An author can set any date" in result.json["summary"] and "Hub dates" not in result.json["summary"]
+    )
     assert run_cli("check-claim", "claim.json", "thief/model", "--manifest", "thief/model").code == 2
 
     hub.seed("thief/model", models.innocent)
     assert stolen in check_claim("claim.json", "thief/model").summary
+
+
+def manifest_of(keys):
+    return {MANIFEST_NAME: (signed_folder(Path(keys.id), keys) / MANIFEST_NAME).read_bytes()}
+
+
+def test_the_earliest_manifest_of_the_claims_keys_is_found_behind_later_releases(models, hub):
+    write_claim()
+    ours, others = manifest_of(KEYS), manifest_of(make_keys(seed=1, public_key=OWNER.public_key))
+    commits = []
+    for change in (others, ours, {MANIFEST_NAME: None}, ours, {MANIFEST_NAME: b"damaged"}, others):
+        commits.append(hub.seed("acme/model", change))
+        for number in range(20):
+            hub.seed("acme/model", {"README.md": b"%d" % number})
+    finding = check_claim("claim.json", models.stolen, "acme/model")
+    assert finding and finding.manifest.commit == commits[1] and len(hub.requests) < 50
+    for named in commits[0], commits[3]:
+        assert check_claim("claim.json", models.stolen, f"acme/model@{named}").manifest.commit == commits[1]
+
+
+def test_a_pull_request_is_not_the_repos_word_and_not_found_is_not_forged(models, hub):
+    write_claim()
+    others = make_keys(seed=1, public_key=OWNER.public_key)
+    hub.seed("famous/model", manifest_of(others))
+    planted = hub.seed("famous/model", manifest_of(KEYS), branch="refs/pr/7")
+    for revision in (planted, "refs/pr/7"):
+        with pytest.raises(ManifestError, match="in no branch or tag"):
+            check_claim("claim.json", "./absent", f"famous/model@{revision}")
+    for place in ("famous/model", others.id):
+        result = run_cli("check-claim", "claim.json", "./absent", "--manifest", place)
+        assert result.code == 2 and "no evidence against the claim" in result.err
+
+    tagged = hub.seed("famous/model", manifest_of(KEYS), branch="refs/tags/v1")
+    assert check_claim("claim.json", models.stolen, "famous/model").manifest.commit == tagged
 
 
 def test_a_manifest_may_have_another_signer_but_not_another_owner_or_an_edit(models, tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ def inspect(
     """Check a model's files against its signed manifest. Exits with 1 if anything was changed."""
     from pree_hf.hub import inspection
 
-    result = inspection.inspect(source, revision)
+    result = inspection.inspect(source, revision, progress=True)
     emit(result.to_dict(), "\n".join(map(one_line, _describe(result))), as_json)
     if not result.intact:
         raise typer.Exit(1)

@@ -2,24 +2,35 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, RepoFile
 
-from pree_hf.errors import FingerprintError, HubError, InputError, KeysError, PreeError, PreeWarning, listing
+from pree_hf.errors import (
+    FingerprintError,
+    HubError,
+    InputError,
+    KeysError,
+    ManifestError,
+    PreeError,
+    PreeWarning,
+    listing,
+)
 from pree_hf.hub import file_kinds
 from pree_hf.hub.card import CARD_NAME, decode_card, prefer_published, with_disclosure
-from pree_hf.hub.history import download, remote_digest, unfingerprinted_weights
+from pree_hf.hub.history import unfingerprinted_weights
 from pree_hf.hub.release import GO_ON, Release, read_release
-from pree_hf.hub.saving import require_fingerprint
+from pree_hf.hub.repo import Repo
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeysLike
 from pree_hf.keys.manifest import MANIFEST_NAME, MAX_FILES, Manifest
 from pree_hf.keys.published_files import FileDigest, is_covered, is_plain_path
 from pree_hf.models.download import is_repo_id
-from pree_hf.models.hub_errors import explain_hub_errors
+from pree_hf.models.hub_errors import ask_hub, ask_hub_if_allowed, explain_hub_errors
+from pree_hf.progress import working
 
 
 @dataclass(frozen=True)
@@ -59,41 +70,67 @@ def push(
     """
     if not is_repo_id(repo_id):
         raise InputError(f"{repo_id} is not a valid repo id. Write it as owner/name.")
-    release = read_release(Path(folder).expanduser(), keys, allow_unfingerprinted, progress)
-    _require_backup(release.manifest.public_key, dry_run, offer_backup)
+    api, root = HfApi(token=token), Path(folder).expanduser()
+    release = read_release(
+        root,
+        keys,
+        allow_unfingerprinted,
+        progress,
+        lambda signer: _require_backup(signer, dry_run, offer_backup),
+    )
+    checked = None
+    if not dry_run:
+        with _explained(repo_id), working("Checking the repo", progress):
+            if checked := _existing_repo(api, repo_id):
+                _check_repo(api, checked, release, private, allow_unfingerprinted)
 
-    # Only now, so that no refusal above waits for torch.
-    from pree_hf.verification.verifying import verify
+    hits, total = _ask_the_weights(release, progress)
+    names = tuple(sorted([*release.files, *release.eval_results, CARD_NAME, MANIFEST_NAME]))
+    plan = Publication(repo_id, f"{api.endpoint}/{repo_id}", hits, total, names, dry_run)
+    if dry_run:
+        return plan
+    for each in release.key_sets:
+        Keyring().add(each)  # or `verify` would not try keys that came from a file
+    with _explained(repo_id), working("Publishing", progress):
+        made = ask_hub(repo_id, lambda: api.create_repo(repo_id, private=private or None, exist_ok=True))
+        info = ask_hub(repo_id, lambda: api.model_info(made.repo_id))
+        if not checked or (checked.id, checked.sha, checked.private) != (info.id, info.sha, info.private):
+            _check_repo(api, info, release, private, allow_unfingerprinted)
+        if release.licensee_keys and not info.private:
+            message = (
+                f"{info.id} is public, and this is a licensee's copy. Unless the repo is gated, anyone "
+                "can leak it, and the licensee will be named. Make the repo private."
+            )
+            warnings.warn(message, PreeWarning, stacklevel=2)
+        return _commit(api, info, release, plan, replace_card)
+
+
+def _ask_the_weights(release: Release, progress: bool) -> tuple[int, int]:
+    """The hits on the owner's keys, and their number."""
+    # Only now, so that no earlier refusal waits for torch.
+    with working("Loading libraries", progress):
+        from pree_hf.hub.saving import require_fingerprint
+        from pree_hf.verification.verifying import verify
 
     verdicts = [
         verify(release.folder, each, licensees=False, subfolder=".", progress=progress)
         for each in release.key_sets
     ]
     for verdict in verdicts:
-        require_fingerprint(verdict, f"The model in {folder}")
+        require_fingerprint(verdict, f"The model in {release.folder}")
     verdict = verdicts[0]
     if not (verdict.checkpoint or "").startswith("model.safetensors"):
         raise FingerprintError(
-            f"In {folder}, {verdict.checkpoint} answers the keys in place of the signed weights."
+            f"In {release.folder}, {verdict.checkpoint} answers the keys in place of the signed weights."
         )
+    return verdict.hits, verdict.total
 
-    api = HfApi(token=token)
-    names = tuple(sorted([*release.files, CARD_NAME, MANIFEST_NAME]))
-    plan = Publication(repo_id, f"{api.endpoint}/{repo_id}", verdict.hits, verdict.total, names, dry_run)
-    if dry_run:
-        return plan
-    for each in release.key_sets:
-        Keyring().add(each)  # or `verify` would not try keys that came from a file
+
+@contextmanager
+def _explained(repo_id: str) -> Iterator[None]:
     try:
         with explain_hub_errors(repo_id):
-            repo = _open_repo(api, repo_id, private)
-            if release.licensee_keys and not repo.private:
-                message = (
-                    f"{repo.id} is public, and this is a licensee's copy. Unless the repo is gated, anyone "
-                    "can leak it, and the licensee will be named. Make the repo private."
-                )
-                warnings.warn(message, PreeWarning, stacklevel=2)
-            return _commit(api, repo, release, plan, allow_unfingerprinted, replace_card)
+            yield
     except PreeError:
         raise
     except (ValueError, RuntimeError, OSError) as error:
@@ -114,72 +151,98 @@ def _require_backup(public_key: str, dry_run: bool, offer: Callable[[str], objec
     )
     if not dry_run:
         raise KeysError(fault)
-    warnings.warn(f"A real push would stop here. {fault}", PreeWarning, stacklevel=3)
+    warnings.warn(f"A real push would stop here. {fault}", PreeWarning, stacklevel=5)
 
 
-def _open_repo(api: HfApi, repo_id: str, private: bool) -> ModelInfo:
-    # The answer completes a name that was given without its owner.
-    repo_id = api.create_repo(repo_id, private=private or None, exist_ok=True).repo_id
-    repo = api.model_info(repo_id, files_metadata=True)
-    if private and not repo.private:
+def _existing_repo(api: HfApi, repo_id: str) -> ModelInfo | None:
+    """Raises if the token is bad or may not write there. Nothing is created."""
+    user = ask_hub(repo_id, lambda: api.whoami(cache=True))["name"]
+    name = repo_id if "/" in repo_id else f"{user}/{repo_id}"
+    if info := ask_hub_if_allowed(name, lambda: api.model_info(name)):
+        ask_hub(name, lambda: api.auth_check(info.id, write=True))
+    return info
+
+
+def _check_repo(
+    api: HfApi, info: ModelInfo, release: Release, private: bool, allow_unfingerprinted: bool
+) -> None:
+    if private and not info.private:
         raise HubError(
-            f"{repo.id} exists and is public, so nothing was uploaded. Make it private in its settings, "
+            f"{info.id} exists and is public, so nothing was uploaded. Make it private in its settings, "
             "choose another name, or leave --private out."
         )
-    return repo
+    if allow_unfingerprinted:
+        return
+    if found := unfingerprinted_weights(Repo(info.id, api), info, release.manifest):
+        raise HubError(
+            f"{info.id} would still serve weights that may be unfingerprinted: {listing(found)}. Anyone can "
+            f"download an earlier commit or another branch. Push to a new repo, or go on with {GO_ON}."
+        )
 
 
 def _commit(
-    api: HfApi,
-    repo: ModelInfo,
-    release: Release,
-    plan: Publication,
-    allow_unfingerprinted: bool,
-    replace_card: bool,
+    api: HfApi, info: ModelInfo, release: Release, plan: Publication, replace_card: bool
 ) -> Publication:
-    assert repo.sha
-    if not allow_unfingerprinted and (found := unfingerprinted_weights(api, repo.id, release.manifest)):
-        raise HubError(
-            f"{repo.id} would still serve weights that may be unfingerprinted: {listing(found)}. Anyone can "
-            f"download an earlier commit or another branch. Push to a new repo, or go on with {GO_ON}."
-        )
-    present = {file.rfilename: file for file in repo.siblings or ()}
+    assert info.sha
+    repo = Repo(info.id, api)
+    present = repo.files(info.sha)
     others = [name for name in sorted(present) if is_covered(name) and name not in release.files]
     stale = {name for name in others if file_kinds.affects_loading(name)}
-    kept = {
-        name: remote_digest(api, repo.id, repo.sha, present[name]) for name in others if name not in stale
-    }
+    kept = _digests(repo, info.sha, present, [name for name in others if name not in stale])
     manifest = _covering(release.manifest, release.files | kept)
 
     card = release.card
     if CARD_NAME in present and not replace_card:
-        published = decode_card(download(api, repo.id, repo.sha, CARD_NAME).read_bytes(), repo.id)
+        published = decode_card(repo.read(info.sha, CARD_NAME), repo.id)
         card = prefer_published(published, card)
         if card == published and with_disclosure(card, manifest) != with_disclosure(release.card, manifest):
             message = f"{repo.id} keeps its own card. To publish the folder's instead, use --replace-card."
             warnings.warn(message, PreeWarning, stacklevel=3)
 
-    additions = [CommitOperationAdd(name, release.folder / name) for name in release.files]
+    additions = [
+        CommitOperationAdd(name, release.folder / name) for name in (*release.files, *release.eval_results)
+    ]
     additions.append(CommitOperationAdd(MANIFEST_NAME, manifest.to_bytes()))
     additions.append(CommitOperationAdd(CARD_NAME, with_disclosure(card, manifest).encode()))
     # With rules of our own, or the client would silently leave out whatever the repo's .gitignore names.
-    api.preupload_lfs_files(repo.id, additions, free_memory=False, gitignore_content="# nothing\n")
-    commit = api.create_commit(
-        repo.id,
-        [*additions, *(CommitOperationDelete(name) for name in sorted(stale))],
-        commit_message="Publish the fingerprinted model",
-        parent_commit=repo.sha,
+    repo.ask(
+        lambda: api.preupload_lfs_files(
+            repo.id, additions, free_memory=False, gitignore_content="# nothing\n"
+        )
+    )
+    operations = [*additions, *(CommitOperationDelete(name) for name in sorted(stale))]
+    title = "Publish the fingerprinted model"
+    commit = repo.ask(
+        lambda: api.create_commit(repo.id, operations, commit_message=title, parent_commit=info.sha)
     )
     return replace(
         plan,
         repo_id=repo.id,
         url=f"{api.endpoint}/{repo.id}",
         commit=commit.oid,
-        private=bool(repo.private),
-        changed=commit.oid != repo.sha,
+        private=bool(info.private),
+        changed=commit.oid != info.sha,
         removed=tuple(sorted(stale)),
         kept=tuple(kept),
     )
+
+
+def _digests(
+    repo: Repo, commit: str, present: dict[str, RepoFile], names: list[str]
+) -> dict[str, FileDigest]:
+    """What the owner has signed before is not downloaded again to be hashed."""
+    signed: dict[str, FileDigest] = {}
+    if names and MANIFEST_NAME in present:
+        with suppress(ManifestError):
+            earlier = repo.manifest(commit, present[MANIFEST_NAME])
+            if earlier.signature_valid and Keyring().find_identity(earlier.public_key):
+                signed = earlier.files
+    return {
+        name: signed[name]
+        if name in signed and repo.holds(commit, present[name], signed[name])
+        else repo.digest(commit, present[name])
+        for name in names
+    }
 
 
 def _covering(manifest: Manifest, files: dict[str, FileDigest]) -> Manifest:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,8 +21,15 @@ from pree_hf.keys.manifest import (
     signer_for,
     warn_if_stand_in,
 )
-from pree_hf.keys.published_files import FileDigest, digest_file, file_within, is_plain_path
-from pree_hf.progress import progress_bar
+from pree_hf.keys.published_files import (
+    FileDigest,
+    digest_to_sign,
+    file_within,
+    is_covered,
+    is_eval_result,
+    is_plain_path,
+)
+from pree_hf.progress import progress_bar, working
 
 GO_ON = "--allow-unfingerprinted"
 
@@ -36,13 +43,22 @@ class Release:
     card: str
     # What the manifest lists, and what was added to the folder since and may go with it.
     files: dict[str, FileDigest]
+    # Published unsigned, like the card.
+    eval_results: list[str]
 
     @property
     def key_sets(self) -> list[KeySet]:
         return [self.keys, self.licensee_keys] if self.licensee_keys else [self.keys]
 
 
-def read_release(folder: Path, keys: KeysLike | None, allow_unfingerprinted: bool, progress: bool) -> Release:
+def read_release(
+    folder: Path,
+    keys: KeysLike | None,
+    allow_unfingerprinted: bool,
+    progress: bool,
+    check_signer: Callable[[str], None],
+) -> Release:
+    """`check_signer` gets the public key that will sign, before any large file is read."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give the output of `pree-hf fingerprint`.")
     if not (folder / MANIFEST_NAME).exists():
@@ -53,10 +69,12 @@ def read_release(folder: Path, keys: KeysLike | None, allow_unfingerprinted: boo
     keys = _keys_of(manifest, keys, keyring)
     sealed = manifest.licensee_set
     licensee_keys = (keyring.find(sealed.commitment) or manifest.unseal_licensee(keyring)) if sealed else None
+    check_signer(signer_for(keys, keyring, manifest).public_key)
     known = {each.commitment: each for each in (keys, licensee_keys, *keyring.key_sets()) if each}
     _refuse_secrets(folder, SecretScanner(known.values(), keyring.identities()), progress)
 
-    changes = compare_files(manifest, folder)
+    with working("Comparing the files", progress):
+        changes = compare_files(manifest, folder)
     if altered := (*changes.differing, *changes.missing):
         raise ManifestError(
             f"{folder} does not agree with its manifest. Changed or missing: {listing(altered)}. "
@@ -67,7 +85,9 @@ def read_release(folder: Path, keys: KeysLike | None, allow_unfingerprinted: boo
         raise ManifestError(
             f"{folder} does not agree with its manifest. Added: {listing(unfit)}. Move them out."
         )
-    sizes = {name: file.size for name, file in manifest.files.items()} | added
+    signed = {name: file for name, file in manifest.files.items() if is_covered(name)}
+    eval_results = {name: path.stat().st_size for name, path in _every_file(folder) if is_eval_result(name)}
+    sizes = {name: file.size for name, file in signed.items()} | added | eval_results
     unchecked = [
         name
         for name, size in sizes.items()
@@ -79,9 +99,10 @@ def read_release(folder: Path, keys: KeysLike | None, allow_unfingerprinted: boo
             f"Move them out, or publish them too with {GO_ON}."
         )
     card = decode_card((folder / CARD_NAME).read_bytes(), folder) if (folder / CARD_NAME).is_file() else ""
-    files = manifest.files | {name: digest_file(folder / name) for name in added}
+    with working("Hashing added files", progress):
+        files = signed | {name: digest_to_sign(folder / name) for name in added}
     manifest = _signed_here(manifest, keys, licensee_keys, keyring)
-    return Release(folder, manifest, keys, licensee_keys, card, files)
+    return Release(folder, manifest, keys, licensee_keys, card, files, sorted(eval_results))
 
 
 def _signed_here(
@@ -122,14 +143,13 @@ def _refuse_secrets(folder: Path, scanner: SecretScanner, progress: bool) -> Non
     # Small files first, so that a key file is found before the weights are read.
     files = sorted((path.stat().st_size, name, path) for name, path in _every_file(folder))
     with progress_bar("Searching for secrets", sum(size for size, *_ in files), progress) as advance:
-        for size, name, path in files:
+        for _, name, path in files:
             with path.open("rb") as file:
-                if kind := scanner.find(file):
+                if kind := scanner.find(file, advance):
                     raise HubError(
                         f"{name!r} in {folder} holds {kind}, which must stay secret. Nothing was uploaded. "
                         "Take the secret out of it, or move it out of the folder."
                     )
-            advance(size)
 
 
 def _every_file(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:

@@ -7,7 +7,7 @@ quoting, wrapping, case, columns and UTF-16 or UTF-32. One automaton then looks 
 import json
 import re
 import string
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
 from ahocorasick_rs import BytesAhoCorasick
@@ -43,7 +43,7 @@ class SecretScanner:
         self._automaton = BytesAhoCorasick(list(kinds))
         self._overlap = _EXPANSION * max([64, *map(len, kinds)])
 
-    def find(self, file: BinaryIO) -> str | None:
+    def find(self, file: BinaryIO, advance: Callable[[int], None] = lambda size: None) -> str | None:
         """What kind of secret the file holds, if any. Memory does not grow with the file."""
         fields: set[bytes] = set()
         window = b""
@@ -52,6 +52,7 @@ class SecretScanner:
             if found := self._automaton.find_matches_as_indexes(_letters(window)):
                 return self._kinds[found[0][0]]
             fields.update(_FIELD.findall(window))
+            advance(len(chunk))
         return next((kind for kind, signs in _FORMATS.items() if signs <= fields), None)
 
 

@@ -20,9 +20,11 @@ from pree_hf.keys.published_files import (
     compare,
     covered_files,
     digest_file,
+    digest_to_sign,
     file_within,
-    is_covered,
     is_plain_path,
+    may_be_listed,
+    refuse_null,
 )
 from pree_hf.keys.sealing import seal, unseal
 from pree_hf.keys.signing import MAX_TEXT, ShortText, SignedDocument
@@ -51,18 +53,13 @@ class Manifest(SignedDocument):
     # Only in a licensed copy. The licensee's name is inside the seal.
     licensee_set: SealedSet | None = Field(default=None, exclude_if=lambda value: value is None)
 
-    @field_validator("licensee_set")
-    @classmethod
-    def _refuse_null(cls, sealed: SealedSet | None) -> SealedSet:
-        if sealed is None:
-            raise ValueError("it has a null that its signature does not cover")
-        return sealed
+    _no_null = field_validator("licensee_set")(refuse_null)
 
     @field_validator("files")
     @classmethod
     def _check_names(cls, files: dict[str, FileDigest]) -> dict[str, FileDigest]:
         for name in files:
-            if not (is_plain_path(name) and is_covered(name)):
+            if not (is_plain_path(name) and may_be_listed(name)):
                 raise ValueError(f"{name!a:.80} is not a path that a manifest may list")
         return files
 
@@ -171,7 +168,7 @@ def write_manifest(
     for name in names:
         if not (is_plain_path(name) and (file := file_within(folder, name))):
             raise ManifestError(f"{name!a} in {folder} is not a regular file with a name fit to publish.")
-        files[name] = digest_file(file)
+        files[name] = digest_to_sign(file)
     on_hub = base_model is not None and is_repo_id(base_model) and not Path(base_model).exists()
     manifest = Manifest.signed(
         identity,
@@ -194,7 +191,11 @@ def compare_files(manifest: Manifest, folder: str | PathLike[str]) -> FileChange
 
     def agrees(name: str, signed: FileDigest) -> bool:
         file = file_within(Path(folder), name)
-        return file is not None and file.stat().st_size == signed.size and digest_file(file) == signed
+        return (
+            file is not None
+            and file.stat().st_size == signed.size
+            and digest_file(file).sha256 == signed.sha256
+        )
 
     return compare(manifest.files, covered_files(Path(folder)), agrees)
 

@@ -1,12 +1,50 @@
 """The Hub client's failures, each as one line that names the cause and the way out."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from huggingface_hub import errors as hub
-from huggingface_hub.utils import httpx
+from huggingface_hub.utils import httpx, parse_ratelimit_headers
 
 from pree_hf.errors import HubError, PreeError
+
+Answer = TypeVar("Answer")
+
+# Seconds to wait after each refusal that names no time. The Hub counts calls in windows of 5 minutes.
+_WAITS = (1, 10, 60)
+_WINDOW = 300
+
+
+class _RefusalError(HubError):
+    status: int
+    # Seconds until the quota is renewed, if it is used up.
+    reset: int | None
+
+
+def ask_hub(repo_id: str, call: Callable[[], Answer]) -> Answer:
+    """Make a call that is safe to repeat, and wait out a rate limit. The client does so only for some."""
+    for wait in _WAITS:
+        try:
+            with explain_hub_errors(repo_id):
+                return call()
+        except _RefusalError as refusal:
+            if refusal.status != 429:
+                raise
+            time.sleep(refusal.reset or wait)
+    with explain_hub_errors(repo_id):
+        return call()
+
+
+def ask_hub_if_allowed(repo_id: str, call: Callable[[], Answer]) -> Answer | None:
+    """None if there is no such thing, or this user may not see it."""
+    try:
+        return ask_hub(repo_id, call)
+    except _RefusalError as refusal:
+        if refusal.status in (401, 403, 404):
+            return None
+        raise
 
 
 @contextmanager
@@ -20,8 +58,17 @@ def explain_hub_errors(repo_id: str) -> Iterator[None]:
         # The client wraps what went wrong in errors about its cache, so the first cause says the most.
         for cause in reversed(_causes(error)):
             if explanation := _explain(cause, repo_id):
+                if isinstance(cause, hub.HfHubHTTPError):
+                    raise _refusal(explanation, cause.response) from None
                 raise HubError(explanation) from None
         raise
+
+
+def _refusal(explanation: str, response: httpx.Response) -> _RefusalError:
+    refusal, limit = _RefusalError(explanation), parse_ratelimit_headers(response.headers)
+    refusal.status = response.status_code
+    refusal.reset = min(limit.reset_in_seconds, _WINDOW) + 1 if limit and not limit.remaining else None
+    return refusal
 
 
 def _causes(error: BaseException) -> list[BaseException]:
@@ -32,6 +79,8 @@ def _explain(error: BaseException, repo_id: str) -> str | None:
     match error:
         case hub.HFValidationError():
             return f"{repo_id} is not a valid repo id. Write it as owner/name."
+        case hub.LocalTokenNotFoundError():
+            return f"The Hub wants a token for {repo_id}. Log in with `hf auth login`."
         case hub.OfflineModeIsEnabled():
             return f"{repo_id} needs the Hub, but offline mode is on. Unset HF_HUB_OFFLINE."
         case hub.HfHubHTTPError():

@@ -1,0 +1,118 @@
+"""Reading a Hub repo at any commit, with few calls and without downloading its weights."""
+
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from huggingface_hub import GitCommitInfo, HfApi, RepoFile
+
+from pree_hf.errors import ManifestError
+from pree_hf.keys.manifest import Manifest, check_manifest_size
+from pree_hf.keys.published_files import MANIFEST_NAME, FileDigest, digest_file
+from pree_hf.models.hub_errors import ask_hub
+
+Answer = TypeVar("Answer")
+
+# Commits without a manifest cost a call each. After so many in a row, ever more of them are skipped.
+_BARE_COMMITS = 30
+
+
+class Repo:
+    def __init__(self, repo_id: str, api: HfApi | None = None) -> None:
+        self.id, self.api = repo_id, api or HfApi()
+        self._commits: dict[str, list[GitCommitInfo]] = {}
+        # By blob id.
+        self._manifests: dict[str, Manifest] = {}
+        self._digests: dict[str, FileDigest] = {}
+
+    def ask(self, call: Callable[[], Answer]) -> Answer:
+        return ask_hub(self.id, call)
+
+    def files(self, commit: str) -> dict[str, RepoFile]:
+        tree = self.ask(lambda: list(self.api.list_repo_tree(self.id, revision=commit, recursive=True)))
+        return {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
+
+    def commits(self, head: str) -> list[GitCommitInfo]:
+        """This commit and those that it descends from, newest first."""
+        if head not in self._commits:
+            self._commits[head] = self.ask(lambda: self.api.list_repo_commits(self.id, revision=head))
+        return self._commits[head]
+
+    def manifest(self, commit: str, file: RepoFile) -> Manifest:
+        """Its signature is not checked."""
+        if file.blob_id not in self._manifests:
+            name = f"{MANIFEST_NAME} in {self.id}"
+            check_manifest_size(file.size, name)
+            self._manifests[file.blob_id] = Manifest.from_bytes(self.read(commit, MANIFEST_NAME), name)
+        return self._manifests[file.blob_id]
+
+    def manifests(self, head: str) -> Iterator[tuple[GitCommitInfo, Manifest]]:
+        """Each readable version of the manifest up to `head`, newest first, with the commit that wrote it."""
+        commits = self.commits(head)
+        places = {commit.commit_id: place for place, commit in enumerate(commits)}
+        place = bare = 0
+        while place < len(commits):
+            if not (file := self._manifest_file(commits[place].commit_id)):
+                bare += 1
+                place += 2 ** max(0, bare - _BARE_COMMITS)
+                continue
+            if file.last_commit:
+                place = max(place, places.get(file.last_commit.oid, place))
+            try:
+                manifest = self.manifest(commits[place].commit_id, file)
+            except ManifestError:
+                pass
+            else:
+                yield commits[place], manifest
+            place, bare = place + 1, 0
+
+    def holds(self, commit: str, file: RepoFile, signed: FileDigest) -> bool:
+        """Whether the file is the signed one. It is downloaded if the two have no kind of hash in common."""
+        if file.size != signed.size:
+            return False
+        if not _listed_sha256(file) and signed.xet_hash and (xet_hash := _unmasked(file.xet_hash)):
+            return xet_hash == signed.xet_hash
+        return self.digest(commit, file).sha256 == signed.sha256
+
+    def digest(self, commit: str, file: RepoFile) -> FileDigest:
+        if sha256 := _listed_sha256(file):
+            return FileDigest(size=file.size, sha256=sha256)
+        if file.blob_id not in self._digests:
+            with self._downloaded(commit, file.path) as path:
+                digest = digest_file(path)
+            self._digests[file.blob_id] = digest.model_copy(update={"xet_hash": _unmasked(file.xet_hash)})
+        return self._digests[file.blob_id]
+
+    def read(self, commit: str, name: str) -> bytes:
+        with self._downloaded(commit, name) as path:
+            return path.read_bytes()
+
+    def _manifest_file(self, commit: str) -> RepoFile | None:
+        def find() -> RepoFile | None:
+            tree = self.api.list_repo_tree(self.id, revision=commit, expand=True)
+            return next(
+                (one for one in tree if one.path == MANIFEST_NAME and isinstance(one, RepoFile)), None
+            )
+
+        return self.ask(find)
+
+    @contextmanager
+    def _downloaded(self, commit: str, name: str) -> Iterator[Path]:
+        # Not through the user's cache: the question is what the Hub serves.
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(
+                self.ask(lambda: self.api.hf_hub_download(self.id, name, revision=commit, cache_dir=scratch))
+            )
+
+
+def _listed_sha256(file: RepoFile) -> str | None:
+    """The Hub lists none for small files, nor in a Xet V2 repo."""
+    return _unmasked(file.lfs.sha256 if file.lfs else None)
+
+
+def _unmasked(digest: str | None) -> str | None:
+    """The Hub masks the hashes of a file that it withholds."""
+    return digest if digest and re.fullmatch("[0-9a-f]{64}", digest) else None
