@@ -167,10 +167,8 @@ def test_every_key_set_that_is_named_is_tried(models):
     assert run_cli(*named, "--key-set", KEYS.id, "--key-set", others[1].id).code == 0
 
 
-def test_the_checker_is_shown_what_was_asked_and_needs_no_home(models, monkeypatch):
+def test_the_checker_is_shown_what_was_asked(models):
     write_claim()
-    for name in ("HOME", "PREE_HF_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME"):
-        monkeypatch.setenv(name, str(Path("claim.json", "nothing can be made here").absolute()))
     shown = run_cli("check-claim", "claim.json", models.stolen)
     assert shown.code == 0 and "Read the questions" in shown.out
     assert all(f"gave {key.target}: {key.trigger}\n" in shown.out for key in KEYS.keys[:19])

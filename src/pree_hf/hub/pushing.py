@@ -1,13 +1,21 @@
 """`push`: publish a saved folder in one commit."""
 
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, RepoFile
+from huggingface_hub import (
+    CommitOperation,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    ModelInfo,
+    RepoFile,
+)
 
 from pree_hf.errors import (
     FingerprintError,
@@ -91,7 +99,8 @@ def push(
         return plan
     for each in release.key_sets:
         Keyring().add(each)  # or `verify` would not try keys that came from a file
-    with _explained(repo_id), working("Publishing", progress):
+    # In a terminal the client draws bars of its own.
+    with _explained(repo_id), working("Publishing", progress and not sys.stderr.isatty()):
         made = ask_hub(repo_id, lambda: api.create_repo(repo_id, private=private or None, exist_ok=True))
         info = ask_hub(repo_id, lambda: api.model_info(made.repo_id))
         if not checked or (checked.id, checked.sha, checked.private) != (info.id, info.sha, info.private):
@@ -210,7 +219,7 @@ def _commit(
             repo.id, additions, free_memory=False, gitignore_content="# nothing\n"
         )
     )
-    operations = [*additions, *(CommitOperationDelete(name) for name in sorted(stale))]
+    operations: list[CommitOperation] = [*additions, *map(CommitOperationDelete, sorted(stale))]
     title = "Publish the fingerprinted model"
     commit = repo.ask(
         lambda: api.create_commit(repo.id, operations, commit_message=title, parent_commit=info.sha)
