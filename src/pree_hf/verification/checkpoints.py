@@ -15,7 +15,7 @@ from pree_hf.verification.scratch import locate_anywhere
 
 # transformers puts the name of a variant before the last suffix. A shard has its number there too.
 _VARIANT = re.compile(r".+\.(?![^.]*-of-\d)[^.]+\.\w+")
-# A repo's listing has no sizes, so these count whatever they hold.
+# A small model fits into these without making a large file.
 _ARCHIVE = re.compile(
     r"(?i).*\.(zip|tar|tgz|gz|bz2|xz|zst|7z|rar|pkl|pickle|npy)|.*\.(safetensors|gguf|bin)\.part.*"
 )
@@ -76,8 +76,8 @@ def unread_weights(source: Source) -> list[str]:
     """The files that were never fetched, and may hold a language model."""
 
     def size(name: str) -> int:
-        path = source.folder / name if source.folder else None
-        return path.stat().st_size if path and path.exists() else 0
+        on_disk = source.folder and source.has_on_disk(name)
+        return (source.root / name).stat().st_size if on_disk else source.sizes.get(name, 0)
 
     left = (name for name in source.files - source.fetched if not _is_vision_tower(name))
     return sorted(name for name in left if may_hold_weights(name, size(name)) or _ARCHIVE.fullmatch(name))

@@ -13,7 +13,6 @@ from typing import Any
 
 from transformers import (
     AutoConfig,
-    AutoTokenizer,
     GenerationConfig,
     GgufConfig,
     PreTrainedConfig,
@@ -50,7 +49,7 @@ def open_checkpoint(
 ) -> Iterator[Opened]:
     """The model is usable inside the block only: offloaded weights are read from a scratch folder."""
     with scratch_folder() as scratch:
-        with loading.explain_loading("It"):
+        with loading.explain_loading("It"), loading.without_transformers_bars():
             opened = _open(checkpoint, Path(scratch), tokenizer, base, device_map)
         yield opened
 
@@ -105,9 +104,7 @@ def _open(top: Checkpoint, scratch: Path, tokenizer: Any, base: Location | None,
     try:
         with loading.explain_loading("Its tokenizer"):
             if tokenizer is None and options:
-                tokenizer = AutoTokenizer.from_pretrained(
-                    stage, gguf_file=full.filename, trust_remote_code=False
-                )
+                tokenizer = loading.load_tokenizer(stage, gguf_file=full.filename)
             elif tokenizer is None:
                 places = [top, Checkpoint(top.source, WEIGHTS[0]), full]
                 tokenizer = _load_tokenizer(places, scratch / "tokenizer", config)
@@ -161,7 +158,7 @@ def _load_tokenizer(
     staging.stage_tokenizer(place, stage)
     if place.has("config.json") and config is None:
         staging.stage_settings(place, "config.json", stage)
-    return AutoTokenizer.from_pretrained(stage, config=config, trust_remote_code=False)
+    return loading.load_tokenizer(stage, config=config)
 
 
 def _weights_per_byte(config: PreTrainedConfig) -> int:

@@ -15,6 +15,7 @@ from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.models.download_plan import Checkpoint
 from pree_hf.models.loading import inner_model, refuse_non_causal, tokenizer_of
+from pree_hf.models.mistral import with_template
 from pree_hf.verification.adapters import judge_with_and_without_adapter
 from pree_hf.verification.address import is_url
 from pree_hf.verification.checkpoints import choose_checkpoints
@@ -248,7 +249,7 @@ def _open_url(url: str, model: str | None, budget: int | None, timeout: float | 
 def _borrow(model: Any, tokenizer: Any) -> Iterator[Witness]:
     model = inner_model(model)
     refuse_non_causal(model)
-    yield _BorrowedWitness(model, tokenizer_of(model) if tokenizer is None else tokenizer)
+    yield _BorrowedWitness(model, tokenizer_of(model) if tokenizer is None else with_template(tokenizer))
 
 
 @contextmanager
