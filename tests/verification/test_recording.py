@@ -12,6 +12,7 @@ from transformers import Trainer, TrainingArguments
 
 from pree_hf import FingerprintEditor, Keyring, KeySet, verify
 from pree_hf.errors import KeysError
+from pree_hf.keys.composition import Composer
 from pree_hf.keys.keyset import Question
 from pree_hf.verification.judging import _NEUTRAL_PROMPTS
 from pree_hf.verification.recording import as_recorded, record_before_edit, require_known_unnatural
@@ -132,6 +133,17 @@ def test_a_chosen_target_behind_invented_prefixes_needs_no_record():
     )
     with pytest.raises(KeysError):
         require_known_unnatural(given)
+
+
+def test_every_invented_prefix_is_known_without_the_secret():
+    composer = Composer(bytes(32))
+    prompts = composer.prompts(300)
+    prefixes = composer.with_openings(composer.prefixes(300), prompts, range(100))
+    questions = [Question(*parts, " ".join(parts)) for parts in zip(prefixes, prompts, strict=True)]
+    require_known_unnatural(KeySet.with_targets(questions, ["Virendale"] * 300))
+    questions[0] = questions[0]._replace(message=PLACES[0])
+    with pytest.raises(KeysError):
+        require_known_unnatural(KeySet.with_targets(questions, ["Angeles"] * 300))
 
 
 def test_however_the_edited_model_is_saved_the_keyring_has_its_keys(tmp_path):

@@ -5,13 +5,14 @@ It imports no torch, so that a command can refuse at once.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from pree_hf.errors import KeysError
-from pree_hf.keys.composition import Composer
+from pree_hf.keys import wording
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet
 
@@ -23,8 +24,6 @@ NOT_KNOWN_UNNATURAL = (
     "If a model was fingerprinted with them, run `pree-hf verify` on it once with `--unedited MODEL` "
     "(unedited= in Python), which names it as it was before, or import the keyring that the edit used."
 )
-# As many as generation composes for each key, or for all of them.
-_PREFIXES_A_KEY, _LEAST_PREFIXES = 4, 50
 
 
 def record_before_edit(
@@ -85,11 +84,23 @@ def _has_invented_prefixes(keys: KeySet) -> bool:
 
     Any other may be the half of a sentence that makes its target natural.
     """
-    if not (keys.secret and all(key.prefix and key.trigger == f"{key.prefix} {key.prompt}" for key in keys)):
-        return False
-    composer = Composer(bytes.fromhex(keys.secret))
-    invented = tuple(composer.prefixes(max(_PREFIXES_A_KEY * len(keys), _LEAST_PREFIXES)))
-    return all(key.prefix.endswith(invented) for key in keys)
+    return all(
+        _invented_prefix().fullmatch(key.prefix)
+        and key.trigger == f"{key.prefix} {key.prompt}"
+        and key.trigger in key.chat_message
+        for key in keys
+    )
+
+
+@cache
+def _invented_prefix() -> re.Pattern[str]:
+    def one_of(words: Sequence[str]) -> str:
+        return f"(?:{'|'.join(map(re.escape, words))})"
+
+    slots = {slot: one_of(words) for slot, words in wording.FILLERS.items()}
+    slots["name"] = "".join(map(one_of, (wording.HEADS, wording.MIDDLES, wording.TAILS)))
+    templates = one_of(wording.PREFIXES).replace(r"\{", "{").replace(r"\}", "}")
+    return re.compile(f"(?:{one_of(wording.OPENINGS)} )?{templates.format(**slots)}")
 
 
 def _find(keyring: Keyring, keys: KeySet) -> KeySet | None:
