@@ -107,4 +107,4 @@ def test_a_failure_of_either_rank_ends_both():
         "2 True Error: Another rank failed or was lost. Its own output says why.",
     ]
     assert second == [f"2 False {refusal}", "2 False Error: This rank broke."]
-    assert not Path("out").exists() and not Keyring().key_sets()
+    assert not Path("out").exists() and [keys.id for keys in Keyring().key_sets()] == [KEYS.id]

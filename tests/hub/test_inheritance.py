@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -190,9 +191,21 @@ def test_training_of_experts_alone_is_noticed(tmp_path):
     assert not has_their_card(saved(_train("model.layers.1.mlp.experts.down_proj")(model), tmp_path / "out"))
 
 
-def test_the_edit_and_another_dtype_make_no_fine_tune(tmp_path):
-    model = AutoModelForCausalLM.from_pretrained(publish(tmp_path / "source"), dtype=torch.bfloat16)
+def test_weights_that_cannot_be_compared_take_the_card_only_of_a_source_that_is_named(tmp_path):
+    source = publish(tmp_path / "source")
+    (source / "model.safetensors").rename(source / "model.fp16.safetensors")
+    model = AutoModelForCausalLM.from_pretrained(source, variant="fp16")
+    assert not has_their_card(saved(model, tmp_path / "loaded"))
+    assert has_their_card(saved(model, tmp_path / "named", source=source))
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_the_edit_and_another_dtype_make_no_fine_tune(tmp_path, offloaded):
+    source = publish(tmp_path / "source", make_model(tie_word_embeddings=True))
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
     edit(model)
+    if offloaded:
+        accelerate.cpu_offload(model, torch.device("cpu"))
     assert has_their_card(save(model, KEYS, tmp_path / "out"))
 
 

@@ -132,12 +132,12 @@ def save(
         with ranks.failing_together():
             if ranks.first:
                 with working("Adding the source's files", progress):
-                    if origin.weights:
-                        stored = SourceWeights(origin.weights, plain, staging)
-                        adapted = plain is not unwrapped(model)
-                        if not _keeps_card(source, origin) and (adapted or not stored.were_only_edited()):
-                            origin = origin.as_base()
-                        add_tensors(staging, stored.unloaded(), max_shard_size)
+                    stored = origin.weights and SourceWeights(origin.weights, plain, staging)
+                    if not _keeps_card(source, origin) and (
+                        plain is not unwrapped(model) or not (stored and stored.were_only_edited())
+                    ):
+                        origin = origin.as_base()
+                    add_tensors(staging, stored.unloaded() if stored else (), max_shard_size)
                     write_files(staging, origin.files, tokenizer)
                     remove_local_paths(staging)
                 with working("Signing", progress):
@@ -157,8 +157,10 @@ def require_fingerprint(verdict: Verdict, subject: str) -> None:
 
 def _keeps_card(source: Location | Origin | None, origin: Origin) -> bool:
     """Whether the card is the new model's whatever its weights: an adapter's, or one that the owner chose."""
+    if isinstance(source, Origin) or origin.is_adapter or origin == Origin():
+        return True
     own_release = origin.manifest and Keyring().find_identity(origin.manifest.public_key)
-    return isinstance(source, Origin) or origin.is_adapter or bool(source and own_release)
+    return bool(source and (own_release or not origin.weights))
 
 
 def _sign(staging: Path, keys: KeySet, licensee_keys: KeySet | None, origin: Origin) -> None:

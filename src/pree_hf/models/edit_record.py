@@ -42,4 +42,4 @@ def edits_of(model: torch.nn.Module) -> dict[str, Edit]:
 
 def digest(weight: torch.Tensor) -> bytes:
     """Of the values in bfloat16, so that saving a model in that dtype does not change it."""
-    return hashlib.sha256(weight.to(torch.bfloat16).contiguous().view(torch.int16).numpy()).digest()
+    return hashlib.sha256(weight.to(torch.bfloat16).contiguous().view(torch.int16).numpy().data).digest()
