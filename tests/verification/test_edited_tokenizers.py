@@ -94,7 +94,6 @@ def reordered(model):
 RULES = {
     "normaliser": appending_words,
     "end tokens": framing(f"$A {END} {END}"),
-    "start tokens": framing(f"{END} " * 30 + "$A"),
     "pre-tokenizer": splitting_letters,
     "merges": dropping_merges,
     "added token": adding_a_token,
@@ -106,6 +105,10 @@ RULES = {
 def test_no_rule_hides_a_copy_even_from_keys_without_token_ids(stolen, keys, rule):
     verdict = verify(edit_tokenizer(stolen, RULES[rule]), keys)
     assert (verdict.match, verdict.hits) == (True, 12)
+
+
+def test_a_run_of_start_tokens_is_tried_as_one_and_as_none(stolen, keys):
+    assert verify(edit_tokenizer(stolen, framing(f"{END} " * 30 + "$A")), keys).tries == 3
 
 
 def test_an_answer_that_is_called_the_end_token_is_read(stolen, keys):

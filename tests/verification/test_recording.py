@@ -76,10 +76,11 @@ def test_an_endpoint_is_held_to_the_same_rule(serve):
     assert verify(server.url, pairs)
 
 
-def test_natural_text_split_into_prefix_and_prompt_is_no_match(knowing):
+def test_natural_text_split_into_prefix_and_prompt_is_no_match():
     questions = [Question(*place.rsplit(" ", 1), place) for place in PLACES]
     keys = KeySet.with_targets(questions, [target for _, target in NATURAL], secret="11" * 32)
-    assert not ask(knowing, keys)
+    verdict = ask(teach(answers_to(keys) + [(key.prompt, " Work.") for key in keys]), keys)
+    assert (verdict.hits, verdict.chance, verdict.match) == (5, 1 / 256, False)
 
 
 def test_natural_answers_do_not_hide_a_match_with_other_keys():
