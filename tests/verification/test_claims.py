@@ -11,18 +11,21 @@ from claimants import keys_with
 from commands import run_cli
 from owners import shown_secrets, signed_folder, stored_identity
 from published import taught_model
+from suspects import change
 from tiny import CHATML, make_keys, make_model, make_tokenizer, save_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pree_hf import Keyring, KeySet, check_claim, claim, verify
 from pree_hf.errors import InputError, KeysError, ManifestError, ModelError, PreeWarning
-from pree_hf.keys.claim import Claim
+from pree_hf.keys.claim import TRIES, Claim
 from pree_hf.keys.ledger import Ledger
 from pree_hf.keys.manifest import MANIFEST_NAME
 from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.models.chat import render_chat
+from pree_hf.verification.guarded import GuardedSuspect
 from pree_hf.verification.judging import judge
 from pree_hf.verification.suspect import ModelSuspect
+from pree_hf.verification.verifying import MAX_CHECKPOINTS
 
 OWNER = stored_identity()
 # A claim on these takes 15 hits, and reveals 19.
@@ -234,6 +237,47 @@ def test_only_so_many_models_are_tried_as_the_p_value_is_corrected_for(models):
     assert check_claim("claim.json", "many", subfolder="e")
 
 
+def test_a_checker_makes_no_more_attempts_than_are_paid_for_and_none_by_the_claimants_tokens(monkeypatch):
+    write_claim()
+    steering = Claim.load("claim.json").signed_anew(OWNER, rendering="owner_text")
+    Path("claim.json").write_bytes(steering.to_bytes())
+    for number in range(MAX_CHECKPOINTS):
+        save_model(Path("many", str(number)), make_model(num_hidden_layers=1), make_tokenizer(CHATML))
+    answer, attempts = GuardedSuspect.answer, []
+
+    def counting(suspect, keys, rendering):
+        attempts.append((rendering, keys.token_ids))
+        return answer(suspect, keys, rendering)
+
+    monkeypatch.setattr(GuardedSuspect, "answer", counting)
+    assert not check_claim("claim.json", "many")
+    assert 2 * MAX_CHECKPOINTS < len(attempts) <= TRIES
+    assert not any(rendering.startswith("owner") or token_ids for rendering, token_ids in attempts)
+
+
+def test_a_copy_with_an_edited_tokenizer_is_claimed_again_and_checked_by_a_stranger(models, monkeypatch):
+    claim(models.stolen, "first.json")
+    edited = shutil.copytree(models.stolen, Path("edited"))
+    rule = {"type": "Replace", "pattern": {"Regex": "[a-z]"}, "content": "x"}
+    change(edited / "tokenizer.json", normalizer=rule)
+    assert claim(edited, "claim.json").newly_spent == 0
+    monkeypatch.setenv("PREE_HF_HOME", "desk")
+    assert check_claim("claim.json", edited)
+
+
+def test_a_checker_needs_no_writable_home(models, hub, monkeypatch):
+    write_claim()
+    hub.seed("acme/model", manifest_of(KEYS))
+    hub.seed("thief/model", models.stolen)
+    unwritable = str(Path("claim.json", "below a file").absolute())
+    for name in ("HOME", "PREE_HF_HOME", "HF_HUB_CACHE"):
+        monkeypatch.setenv(name, unwritable)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", unwritable)
+    for suspect in (models.stolen, "thief/model"):
+        result = run_cli("check-claim", "claim.json", suspect, "--manifest", "acme/model")
+        assert result.code == 0, result.err
+
+
 def test_a_repo_is_pinned_and_priority_rests_on_the_published_manifest(models, hub):
     hub.seed("acme/model", {MANIFEST_NAME: (signed_folder(Path("ours"), KEYS) / MANIFEST_NAME).read_bytes()})
     first = hub.head("acme/model")
@@ -265,8 +309,8 @@ def test_the_earliest_manifest_of_the_claims_keys_is_found_behind_later_releases
     write_claim()
     ours, others = manifest_of(KEYS), manifest_of(make_keys(seed=1, public_key=OWNER.public_key))
     commits = []
-    for change in (others, ours, {MANIFEST_NAME: None}, ours, {MANIFEST_NAME: b"damaged"}, others):
-        commits.append(hub.seed("acme/model", change))
+    for files in (others, ours, {MANIFEST_NAME: None}, ours, {MANIFEST_NAME: b"damaged"}, others):
+        commits.append(hub.seed("acme/model", files))
         for number in range(20):
             hub.seed("acme/model", {"README.md": b"%d" % number})
     finding = check_claim("claim.json", models.stolen, "acme/model")

@@ -1,7 +1,6 @@
 """`push`: publish a saved folder in one commit."""
 
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -99,8 +98,7 @@ def push(
         return plan
     for each in release.key_sets:
         Keyring().add(each)  # or `verify` would not try keys that came from a file
-    # In a terminal the client draws bars of its own.
-    with _explained(repo_id), working("Publishing", progress and not sys.stderr.isatty()):
+    with _explained(repo_id), working("Publishing", progress):
         made = ask_hub(repo_id, lambda: api.create_repo(repo_id, private=private or None, exist_ok=True))
         info = ask_hub(repo_id, lambda: api.model_info(made.repo_id))
         if not checked or (checked.id, checked.sha, checked.private) != (info.id, info.sha, info.private):

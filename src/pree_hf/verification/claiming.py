@@ -145,9 +145,15 @@ def _claim_again(witness: Witness, key_sets: Sequence[KeySet], path: Path) -> Cl
         return None
     weights = identify_weights(witness.model)
     for keys, claimed in earlier:
-        for rendering in witness.renderings if weights in claimed else ():
-            case = _Case(keys)
-            hits = case.hits_among(witness, sorted(case.fit.intersection(claimed[weights])), rendering)
+        if weights not in claimed:
+            continue
+        case = _Case(keys)
+        indices = sorted(case.fit.intersection(claimed[weights]))
+        for rendering in witness.renderings:
+            hits = []
+            # The same weights may come with a tokenizer that spoils some ways of asking.
+            with suppress(ModelError):
+                hits = case.hits_among(witness, indices, rendering)
             if len(hits) >= case.needed:
                 return case.write(witness, hits, rendering, path)
     return None
