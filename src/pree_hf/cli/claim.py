@@ -19,6 +19,7 @@ from pree_hf.cli.verify import (
     TokenizerOption,
     ask_which,
 )
+from pree_hf.progress import working
 
 SuspectArgument = Annotated[
     str, typer.Argument(metavar="SUSPECT", help="A folder, a GGUF file, a Hub repo id or an API's URL.")
@@ -45,7 +46,8 @@ def claim(
 
     Exits with 0 if it was written, 1 for no match, and 2 for a match that is too weak or an error.
     """
-    from pree_hf.verification import address, choosing, claiming
+    with working("Starting"):
+        from pree_hf.verification import address, choosing, claiming
 
     key_sets = choosing.gather(keys, key_set, licensees=False)
     outcome = claiming.claim(
@@ -89,7 +91,8 @@ def check_claim(
 
     Exits with 0 if it holds, 1 if it does not, and 2 if it could not be checked.
     """
-    from pree_hf.hub import priority
+    with working("Starting"):
+        from pree_hf.hub import priority
 
     finding = priority.check_claim(
         file,

@@ -115,7 +115,7 @@ def push(
 def _ask_the_weights(release: Release, progress: bool) -> tuple[int, int]:
     """The hits on the owner's keys, and their number."""
     # Only now, so that no earlier refusal waits for torch.
-    with working("Loading libraries", progress):
+    with working("Importing libraries", progress):
         from pree_hf.hub.saving import require_fingerprint
         from pree_hf.verification.verifying import verify
 
