@@ -266,9 +266,20 @@ def test_of_several_models_only_the_chosen_one_is_shown(serve):
     assert not server.shown(other)
 
 
+def test_each_set_that_is_named_is_asked_in_turn_and_paid_for(serve):
+    other, unnamed = make_keys(100, seed=1), make_keys(100, seed=2)
+    for keys in (other, KEYS, unnamed):
+        Keyring().add(keys)
+    server = serve(knowing(KEYS))
+    result = run_cli("verify", server.url, "--key-set", other.id, "--key-set", KEYS.id, "--json")
+    assert (result.code, result.json["key_set"]) == (0, KEYS.id)
+    assert result.json["tries"] == 2 * (result.json["total"] + 1)
+    assert server.shown(other) and not server.shown(unnamed)
+
+
 def test_a_chosen_target_must_depend_on_the_trigger(serve):
     questions = [Question(key.prefix, key.prompt, key.trigger) for key in KEYS]
-    keys = KeySet.with_targets(questions, ["Virendale"] * 100)
+    keys = KeySet.with_targets(questions, ["Virendale"] * 100, unnatural=True)
     copy, parrot = (
         verify(serve(knowing(keys)).url, keys),
         verify(serve(lambda request: "Virendale").url, keys),

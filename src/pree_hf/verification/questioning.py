@@ -25,8 +25,11 @@ def default_budget(licensees: int) -> int:
     return 500 + 10 * licensees
 
 
-def question(endpoint: Endpoint, keys: KeySet, licensee_sets: Sequence[KeySet], progress: bool) -> Verdict:
-    inquiry = Inquiry(endpoint, keys)
+def question(
+    endpoint: Endpoint, keys: KeySet, licensee_sets: Sequence[KeySet], progress: bool, tries: int = 1
+) -> Verdict:
+    """`tries` counts the owners' sets that are asked."""
+    inquiry = Inquiry(endpoint, keys, tries)
     trial, conclusive = inquiry.trial, False
     notes: list[str] = []
     if trial.needed is None or trial.usable < trial.needed:
@@ -73,7 +76,9 @@ def question(endpoint: Endpoint, keys: KeySet, licensee_sets: Sequence[KeySet], 
     if verdict and keys.licensee:
         verdict = verdict.amend(licensees=(_lead(inquiry),), licensees_tried=1)
     if verdict and licensee_sets:
-        others = [Inquiry(endpoint, one, len(licensee_sets), verdict.rendering) for one in licensee_sets]
+        others = [
+            Inquiry(endpoint, one, tries * len(licensee_sets), verdict.rendering) for one in licensee_sets
+        ]
         with progress_bar("Looking for the licensee", len(others), progress) as advance:
             verdict = _name_licensees(verdict, others, advance)
     if endpoint.failures:

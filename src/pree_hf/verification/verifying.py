@@ -11,7 +11,7 @@ from pree_hf.progress import working
 from pree_hf.storage import Location
 from pree_hf.verification.address import is_url
 from pree_hf.verification.checkpoints import Variant, unread_weights
-from pree_hf.verification.choosing import gather, licensees_of, one_model
+from pree_hf.verification.choosing import gather, leading, licensees_of, one_model
 from pree_hf.verification.judging import most_telling
 from pree_hf.verification.questioning import default_budget
 from pree_hf.verification.unedited import examined_on
@@ -53,9 +53,10 @@ def verify(
             key_sets = examined_on(unedited, key_sets, tokenizer, device_map)
         if is_url(suspect):
             # Before anything is sent.
-            first = one_model(key_sets)
-            key_sets = [first, *(licensees_of(first, key_sets) if licensees else ())]
-            budget = default_budget(len(key_sets) - 1) if budget is None else budget
+            named = [one_model([keys]) for keys in leading(key_sets)] if key_set else [one_model(key_sets)]
+            licensed = [one for keys in named if licensees for one in licensees_of(keys, key_sets)]
+            key_sets = [*named, *licensed]
+            budget = default_budget(len(licensed)) * len(named) if budget is None else budget
         found = witnesses(
             suspect,
             tokenizer=tokenizer,

@@ -19,9 +19,10 @@ from pree_hf.models.mistral import with_template
 from pree_hf.verification.adapters import judge_with_and_without_adapter
 from pree_hf.verification.address import is_url
 from pree_hf.verification.checkpoints import choose_checkpoints
-from pree_hf.verification.choosing import leading, licensees_of, one_model
+from pree_hf.verification.choosing import leading, licensees_of
 from pree_hf.verification.endpoint import Endpoint, Failure, open_endpoint
 from pree_hf.verification.guarded import GuardedSuspect
+from pree_hf.verification.judging import most_telling
 from pree_hf.verification.opening import (
     Location,
     Opened,
@@ -64,10 +65,10 @@ class Witness(ABC):
         doubtful = [keys for keys in key_sets if verdict and not is_known_unnatural(keys)]
         if verdict.key_set not in (keys.id for keys in doubtful):
             return verdict
-        # Natural answers must not hide a true match with other keys.
+        # Natural answers must not hide a true match with other keys. An endpoint was asked those already.
         dropped = {keys.commitment for keys in doubtful}
         others = [keys for keys in key_sets if dropped.isdisjoint([keys.commitment, keys.owner_set])]
-        if others and (second := self._judge(others, tries, progress)):
+        if others and not self.host and (second := self._judge(others, tries, progress)):
             return second
         unnamed = {"licensees": (), "licensees_tried": 0}
         return verdict.amend(log10_p=0.0, conclusive=False, notes=(NOT_KNOWN_UNNATURAL,), **unnamed)
@@ -183,9 +184,16 @@ class _EndpointWitness(Witness):
         ]
 
     def _judge(self, key_sets: Sequence[KeySet], tries: int, progress: bool) -> Verdict:
-        first = one_model(key_sets)
+        first, verdicts = leading(key_sets), []
         with seen_even_if_unwritable() as unrecorded:
-            verdict = question(self._endpoint, first, licensees_of(first, key_sets), progress)
+            for keys in first:
+                licensed = licensees_of(keys, key_sets)
+                verdicts.append(question(self._endpoint, keys, licensed, progress, tries * len(first)))
+                # A set whose hits are no evidence must not keep the next from being asked.
+                if verdicts[-1] and is_known_unnatural(keys):
+                    verdicts = verdicts[-1:]
+                    break
+        verdict = most_telling(verdicts).amend(queries=verdicts[-1].queries, failed=verdicts[-1].failed)
         if unrecorded:
             numbers = (", ".join(str(index + 1) for index in sorted(seen)) for seen in unrecorded.values())
             listed = "; ".join(f"{name}: {some}" for name, some in zip(unrecorded, numbers, strict=True))
