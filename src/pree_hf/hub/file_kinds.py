@@ -4,31 +4,17 @@ import posixpath
 import re
 
 from pree_hf.models.download_plan import is_tokenizer_file
+from pree_hf.models.weight_files import is_weights
 
 _LICENCE = re.compile(
     r"(?i)([\w-]*[_-])?(licen[cs]e|notices?|copying|use_policy|terms)([_-][\w-]+|-[\d.]+)*(\.(txt|md|rst|pdf|html))?"
 )
-_WEIGHTS = re.compile(
-    r"(?i).*\.(safetensors|bin|pt|pth|pte|ckpt|distcp|gguf|ggml|llamafile|onnx|onnx[_.]data(_\d+)?|h5|keras|"
-    r"msgpack|tflite|pb|ot|npz|mlmodel|nemo|engine)"
-)
-_TRAINER_STATE = re.compile(r"training_args\.bin|rng_state(_\d+)?\.pth|(scheduler|scaler)\.pt")
-_LARGE = 100 * 2**20
 _CHECKPOINT = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _SETTINGS = re.compile(
     r"((adapter|generation|quantize|\w*processor|\w*tokenizer)_)?config\.json|.*\.index\.json"
 )
 _DOCUMENT = re.compile(r"(?i).*\.(md|pdf|png|jpe?g|gif|svg|webp)")
 _LITTER = re.compile(r"(.*/)?(\.DS_Store|\._[^/]+|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints/.+)")
-
-
-def is_weights(name: str) -> bool:
-    return bool(_WEIGHTS.fullmatch(name)) and not _TRAINER_STATE.fullmatch(posixpath.basename(name))
-
-
-def may_hold_weights(name: str, size: int) -> bool:
-    """A large file could be a model under any name, such as that of an archive."""
-    return is_weights(name) or size >= _LARGE
 
 
 def is_saved_checkpoint(name: str) -> bool:

@@ -13,6 +13,7 @@ from pree_hf.keys import draw
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.manifest import MANIFEST_NAME, Manifest
 from pree_hf.keys.published_files import FileDigest
+from pree_hf.models import weight_files
 from pree_hf.models.hub_errors import ask_hub_if_allowed
 from pree_hf.storage import cache_folder, write_private
 
@@ -34,7 +35,7 @@ def unfingerprinted_weights(repo: Repo, info: ModelInfo, new: Manifest) -> list[
             unvouched = [
                 file
                 for file in files.values()
-                if file_kinds.may_hold_weights(file.path, file.size)
+                if weight_files.may_hold_weights(file.path, file.size)
                 and not _is_among(repo, commit, file, vouchers.starting_at(commit, files))
             ]
             if not unvouched:
@@ -102,7 +103,7 @@ def _stores_only_vouched_weights(repo: Repo, info: ModelInfo, vouchers: _Voucher
     stored = ask_hub_if_allowed(repo.id, lambda: list(repo.api.list_lfs_files(repo.id)))
     if stored is None:
         return False
-    weights = {file.file_oid for file in stored if file_kinds.may_hold_weights(file.filename, file.size)}
+    weights = {file.file_oid for file in stored if weight_files.may_hold_weights(file.filename, file.size)}
     return not weights or weights <= {digest.sha256 for digest in chain(_weights_of(new), vouchers)}
 
 

@@ -29,6 +29,7 @@ from pree_hf.keys.published_files import (
     is_eval_result,
     is_plain_path,
 )
+from pree_hf.models import weight_files
 from pree_hf.progress import progress_bar, working
 
 GO_ON = "--allow-unfingerprinted"
@@ -91,7 +92,7 @@ def read_release(
     unchecked = [
         name
         for name, size in sizes.items()
-        if file_kinds.may_hold_weights(name, size) and not file_kinds.is_saved_checkpoint(name)
+        if weight_files.may_hold_weights(name, size) and not file_kinds.is_saved_checkpoint(name)
     ]
     if unchecked and not allow_unfingerprinted:
         raise HubError(
@@ -124,7 +125,7 @@ def _signed_here(
 
 def _may_join(name: str) -> bool:
     # A second `model.safetensors` would be loaded in place of the signed shards.
-    other_weights = file_kinds.is_weights(name) and not file_kinds.is_saved_checkpoint(name)
+    other_weights = weight_files.is_weights(name) and not file_kinds.is_saved_checkpoint(name)
     return (other_weights or file_kinds.is_document(name)) and is_plain_path(name)
 
 
