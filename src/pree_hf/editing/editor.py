@@ -36,6 +36,7 @@ from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
 from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.models.batching import is_out_of_memory
 from pree_hf.models.decoding import context_length
+from pree_hf.models.edit_record import note_edit
 from pree_hf.models.loading import adopt_tokenizer, refuse_uneditable
 from pree_hf.models.merging import merged, save_merged_from_now_on, unwrapped
 from pree_hf.models.modes import ordinary_torch
@@ -128,6 +129,7 @@ class FingerprintEditor:
                 seconds=time.perf_counter() - started,
                 calibration_cached=cached,
             )
+            note_edit(decoder.projections, originals)
             save_merged_from_now_on(model)
             return report
 

@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from transformers import PreTrainedModel
 
+from pree_hf.models.batching import input_device
+
 # Other implementations are compiled kernels, some of which have no backward pass.
 _DIFFERENTIABLE = {
     "attn": (None, "eager", "sdpa"),
@@ -39,6 +41,9 @@ def _without_kernels(model: PreTrainedModel) -> Iterator[None]:
     with ExitStack() as undo:
         if model.use_kernels:
             mode = model.kernels_mode
+            if model.device.type == "meta":
+                # `cpu_offload` and `disk_offload` leave transformers no other sign of where the model runs.
+                vars(model).setdefault("_kernels_device", input_device(model))
             model.reset_kernels()
             undo.callback(model.set_use_kernels, True, mode=mode)
         for kind, plain in _DIFFERENTIABLE.items():
