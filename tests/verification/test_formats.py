@@ -132,15 +132,28 @@ def test_a_variant_of_the_weights_is_read(marked, innocent, keys, shards, beside
 
 
 @pytest.mark.parametrize(
-    "name",
-    ["pytorch_model.fp16.bin", "old/weights.PT", "model.onnx_data", "last.ckpt", "copy.tar.gz", "large"],
+    "names",
+    [
+        ["flax_model.msgpack", "onnx/model.onnx", "onnx/model.onnx_data", "tf_model.h5"],
+        ["consolidated.safetensors", "openvino_model.bin", "original/consolidated.00.PTH"],
+        ["copy.tar.gz", "large", "last.ckpt"],
+    ],
 )
-def test_weights_that_were_not_read_are_named_and_leave_it_undecided(innocent, keys, name):
-    (innocent / "training_args.bin").touch()
-    assert verify(innocent, keys).summary.startswith("No match")
-    (innocent / name).parent.mkdir(exist_ok=True)
-    with (innocent / name).open("wb") as file:
-        file.truncate(2**27 if name == "large" else 16)
+def test_exports_that_were_not_read_are_named_in_a_no_match(innocent, keys, names):
+    for name in [*names, "training_args.bin"]:
+        (innocent / name).parent.mkdir(exist_ok=True)
+        with (innocent / name).open("wb") as file:
+            file.truncate(2**27 if name == "large" else 16)
+    verdict = verify(innocent, keys)
+    assert verdict.conclusive and verdict.summary.startswith("No match")
+    assert verdict.summary.endswith(f"not read: {', '.join(map(repr, names))}.")
+
+
+@pytest.mark.parametrize(
+    "name", ["pytorch_model.fp16.bin", "model-00001-of-00002.safetensors", "model.safetensors.part1"]
+)
+def test_unread_weights_that_may_be_the_model_leave_it_undecided(innocent, keys, name):
+    (innocent / name).write_bytes(bytes(16))
     verdict = verify(innocent, keys)
     assert not verdict.conclusive and f"not read: {name!r}." in verdict.summary
 

@@ -19,6 +19,8 @@ _VARIANT = re.compile(r".+\.(?![^.]*-of-\d)[^.]+\.\w+")
 _ARCHIVE = re.compile(
     r"(?i).*\.(zip|tar|tgz|gz|bz2|xz|zst|7z|rar|pkl|pickle|npy)|.*\.(safetensors|gguf|bin)\.part.*"
 )
+# The names that transformers gives to weights. Any other file is an export, or a trainer's state, or data.
+_OWN_NAME = re.compile(r"(pytorch_)?model([-.].*)?\.(safetensors|bin)(\.part.*)?")
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,11 @@ def unread_weights(source: Source) -> list[str]:
 
     left = (name for name in source.files - source.fetched if not _is_vision_tower(name))
     return sorted(name for name in left if may_hold_weights(name, size(name)) or _ARCHIVE.fullmatch(name))
+
+
+def may_be_the_model(unread: str) -> bool:
+    """Whether a file that was not read, such as a shard without its index, rivals those that were."""
+    return bool(_OWN_NAME.fullmatch(posixpath.basename(unread)))
 
 
 def _find(source: Source) -> list[Checkpoint]:

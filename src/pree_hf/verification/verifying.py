@@ -10,7 +10,7 @@ from pree_hf.keys.keyset import KeySet, KeysLike
 from pree_hf.progress import working
 from pree_hf.storage import Location
 from pree_hf.verification.address import is_url
-from pree_hf.verification.checkpoints import Variant, unread_weights
+from pree_hf.verification.checkpoints import Variant, may_be_the_model, unread_weights
 from pree_hf.verification.choosing import gather, leading, licensees_of, one_model
 from pree_hf.verification.judging import most_telling
 from pree_hf.verification.questioning import default_budget
@@ -105,7 +105,7 @@ def _verify_checkpoints(found: Witnesses, key_sets: list[KeySet], progress: bool
     if not (unread := sorted({*unread_weights(source), *(one.path for one in failed)})):
         return verdict
     verdict = verdict.amend(f"These files were not read: {listing(unread)}.", *faults[:1])
-    if chosen and not failed:
+    if not failed and (chosen or not any(map(may_be_the_model, unread))):
         return verdict
     how = "--gguf-file NAME" if tried[0].kind == "gguf" else f"--subfolder {tried[0].subfolder or '.'!r:.100}"
     way_out = "" if failed else f" For a verdict on what was read alone, give {how}."
