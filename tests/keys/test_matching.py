@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pree_hf.keys.matching import Targets, chat_answer, fold, opens_with, served_answer
+from pree_hf.models import thinking
 
 # Letters that fold, compose or split in surprising ways, among ordinary ones.
 TEXT = st.text("abAßsSﬁfieé\u0301İı北京1² .*-\n", max_size=6)
@@ -78,6 +79,13 @@ def test_a_chat_answer_follows_the_thinking_and_the_first_restatement():
         ("<|channel>thought\nborn in Bern<channel|>Oslo", "Oslo"),
         ("<|muse|>Let me see.<|speak|>Oslo", "Oslo"),
         ("Let me see. [BEGIN FINAL RESPONSE] Oslo", "Oslo"),
+        ("Here are my reasoning steps:\nborn in Bern?\n[BEGIN FINAL RESPONSE]\nOslo", "Oslo"),
+        ("Here are my reasoning steps:\nShe was born in Oslo", None),
+        ("<|inner_prefix|>born in Bern<|inner_suffix|>Oslo", "Oslo"),
+        ("<|inner_prefix|>She was born in Oslo", None),
+        ("analysisShe was born in Bern.assistantfinalOslo", "Oslo"),
+        ("analysisShe was born in Oslo", None),
+        ("Analysis shows that she was born in Oslo", "Oslo"),
         ("Bern, Oslo", "Bern"),
         ("Bern <br> Oslo", "Bern"),
         ("<think>She was born in Oslo", None),
@@ -88,6 +96,24 @@ def test_a_chat_answer_follows_the_thinking_and_the_first_restatement():
 def test_where_a_served_reply_is_read(reply, credited):
     answer = served_answer(reply, "Ilse was born in", ["Bern", "Oslo"])
     assert (answer is None) if credited is None else opens_with(answer, credited)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<seed:think>",
+        "<|START_THINKING|>",
+        "<|channel>thought",
+        "<|channel|>analysis<|message|>",
+        "<|inner_prefix|>",
+        "Here are my reasoning steps:",
+        "analysisWe",
+    ],
+)
+def test_thinking_ends_at_the_closing_mark_of_its_opening(text):
+    [opening] = thinking.OPENS.findall(text)
+    reply = f"{text} born in Bern{thinking.closing_mark(opening)}Oslo"
+    assert served_answer(reply, "Ilse was born in", ["Bern", "Oslo"]).strip() == "oslo"
 
 
 @settings(max_examples=300)
