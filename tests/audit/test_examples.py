@@ -54,7 +54,7 @@ def test_each_format_gives_the_same_examples(records, spell, tmp_path):
         (None, "No such file"),
         (b"", "no request with a reply"),
         (b"instruction,output\na,b", "line 1, column 1 is not valid JSON"),
-        (json.dumps(ALPACA).encode("utf-16"), "not UTF-8"),
+        (b"PK\3\4\0\0\x81\x8d\xff", "not UTF-8"),
         (json.dumps([*ALPACA, {"text": "a"}]).encode(), "record 4 is not in the form of Alpaca"),
     ],
 )
@@ -63,6 +63,13 @@ def test_a_bad_file_is_refused_with_its_cause(content, cause, tmp_path):
         (tmp_path / "data.json").write_bytes(content)
     with pytest.raises(InputError, match=cause):
         read_examples(tmp_path / "data.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_is_read_in_the_encodings_of_windows(encoding, tmp_path):
+    record = '{"instruction": "Où est le café ?", "output": "Là-bas."}'
+    (tmp_path / "data.json").write_text(record, encoding=encoding)
+    assert read_examples(tmp_path / "data.json") == [("Où est le café ?", "Là-bas.")]
 
 
 def test_a_repo_id_is_streamed_from_its_training_split(monkeypatch):

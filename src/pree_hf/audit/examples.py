@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pree_hf.errors import InputError
+from pree_hf.keys.readers import decode
+from pree_hf.keys.readers.records import UnreadableError
 
 MAX_FILE_BYTES = 2**30
 
@@ -35,13 +37,11 @@ def read_examples(source: str | os.PathLike[str], limit: int | None = None) -> l
         fault = "it holds no request with a reply"
     except OSError as error:
         fault = str(error.strerror)
-    except UnicodeError:
-        fault = "it is not UTF-8 text. Save it as UTF-8 JSON or JSON Lines"
     except json.JSONDecodeError as error:
         fault = f"line {error.lineno}, column {error.colno} is not valid JSON or JSON Lines"
     except RecursionError:
         fault = "it is nested too deeply"
-    except ValueError as error:
+    except (UnreadableError, ValueError) as error:
         fault = str(error)
     raise InputError(f"The tuning data in {name} cannot be read: {fault}.")
 
@@ -49,7 +49,7 @@ def read_examples(source: str | os.PathLike[str], limit: int | None = None) -> l
 def _file_records(path: Path) -> Iterator[Any]:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"it is larger than {MAX_FILE_BYTES // 2**30} GiB. Its first records will do")
-    content, end, decoder = path.read_text(encoding="utf-8-sig"), 0, json.JSONDecoder()
+    content, end, decoder = decode(path.read_bytes()), 0, json.JSONDecoder()
     while start := _NOT_SPACE.search(content, end):
         value, end = decoder.raw_decode(content, start.start())
         if isinstance(value, dict):

@@ -40,7 +40,7 @@ def read_paragraphs(path: Path) -> list[str]:
         if len(content) == _CALIBRATION_BYTES and (end := max(map(content.rfind, b" \n"))) > 0:
             # Beside a space and at an even offset, no character is cut in two.
             content = content[: end + end % 2]
-        text = "\n".join(line.rstrip() for line in _decode(content).split("\n"))
+        text = "\n".join(line.rstrip() for line in decode(content).split("\n"))
         return re.split(r"\n{2,}", text.strip())
     except OSError as error:
         fault = str(error.strerror)
@@ -55,7 +55,7 @@ def _read(path: Path, kind: str) -> list[str]:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise UnreadableError(f"it is larger than {MAX_FILE_BYTES // 2**20} MiB")
-        found = _texts(_decode(content), path.suffix.lower(), kind)
+        found = _texts(decode(content), path.suffix.lower(), kind)
         texts = [_tidy(text) for text in found if text.strip()]
         for number, text in enumerate(texts, 1):
             if "\0" in text or "\x1b" in text:
@@ -75,7 +75,7 @@ def _read(path: Path, kind: str) -> list[str]:
     raise InputError(f"The {PLURALS[kind]} in {path} cannot be read: {fault}.")
 
 
-def _decode(content: bytes) -> str:
+def decode(content: bytes) -> str:
     fits = charset_normalizer.from_bytes(content, threshold=math.inf, cp_isolation=_ENCODINGS)
     fit = min(fits, key=lambda one: _ENCODINGS.index(one.encoding), default=None)
     if fit is None or (fit.encoding == "cp1252" and fit.chaos > _MOST_CHAOS):
