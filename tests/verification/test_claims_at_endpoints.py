@@ -6,14 +6,16 @@ import sys
 from pathlib import Path
 
 import pytest
+from claimants import claim_on, keys_with
 from commands import run_cli
-from endpoint_server import CHAT, choice, knowing, serving
+from endpoint_server import CHAT, Profile, Weights, choice, knowing, serving
 from owners import stored_identity
 from tiny import POOL, make_keys
 
 from pree_hf import Keyring, check_claim, claim, verify
 from pree_hf.errors import KeysError, ModelError
 from pree_hf.keys.claim import Claim
+from pree_hf.keys.keyset import Question
 from pree_hf.keys.ledger import Ledger
 
 OWNER = stored_identity()
@@ -106,6 +108,18 @@ def test_a_claim_holds_behind_another_route_but_not_against_a_reply_that_lists_t
     with serving(lambda request: "".join(f" {word}, born in" for word in POOL)) as lister:
         questions = check_claim("claim.json", lister.url).questions
     assert questions and all(question.hit == (question.target == POOL[0]) for question in questions)
+
+
+@pytest.mark.parametrize("completions", [None, "templated"])
+def test_a_true_claim_is_not_refuted_where_no_trigger_can_be_sent_as_raw_text(serve, completions):
+    Path("claim.json").write_bytes(claim_on(KEYS, range(23)).to_bytes())
+    result = run_cli("check-claim", "claim.json", Profile(completions).serve(serve, Weights(KEYS)).url)
+    assert result.code == 2 and "could not be checked" in result.err and "raw text" in result.err
+    assert check_claim("claim.json", Profile(completions, "automatic").serve(serve, Weights(KEYS)).url)
+
+    questions = [Question(k.prefix, k.prompt, k.trigger, f"Repeat: {k.trigger}") for k in KEYS]
+    Path("chat.json").write_bytes(claim_on(keys_with(questions), range(23)).to_bytes())
+    assert run_cli("check-claim", "chat.json", Profile(completions).serve(serve, Weights()).url).code == 1
 
 
 _KILLED_AT_THE_LAST_STEP = """

@@ -10,7 +10,8 @@ from claimants import claim_on, keys_with
 from commands import run_cli
 from endpoint_server import knowing, serving
 
-from pree_hf import check_claim
+from pree_hf import Keyring, check_claim
+from pree_hf.keys.backup import import_keyring
 
 # It rebuilds the whole key set, itself included, and prints its own target.
 _PROGRAM = (
@@ -33,6 +34,14 @@ def test_a_program_that_repeats_the_draw_is_never_sent(path):
     with serving(knowing(keys)) as server:
         result = run_cli("check-claim", path, server.url)
     assert result.code == 1 and "work out the answers" in result.out and not server.requests
+
+
+def test_an_owner_can_spend_the_keys_of_an_old_claim_that_no_checker_would_ask(path):
+    keys = keys_with(f"See https://example.com/{i} for" for i in range(100))
+    claim = claim_on(keys, range(23))
+    path.write_bytes(claim.to_bytes())
+    import_keyring(path)
+    assert claim.fault() and Keyring().ledger(keys).spent == list(range(23))
 
 
 def test_instructions_spread_over_plain_questions_do_not_reach_a_service_that_remembers(path, monkeypatch):

@@ -126,7 +126,7 @@ def import_keyring(
 
 def _spent_by(claim: Claim, path: Path) -> dict[str, Ledger]:
     # Or anyone who knows a commitment could have its owner give up good keys.
-    if fault := claim.fault():
+    if fault := claim.integrity_fault():
         raise KeysError(f"The claim {path} is not sound: {fault}.")
     return {claim.commitment: Ledger.of(spent=[key.index for key in claim.keys])}
 

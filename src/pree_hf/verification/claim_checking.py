@@ -75,6 +75,8 @@ def _ask(claim: Claim, finding: ClaimFinding, progress: bool, witness: Witness) 
         results.append((rendering, outcomes))
     if doubt or not results:
         raise doubt or ModelError(f"{witness.name} took none of the queries.")
+    if obstacle := witness.why_not_raw(any(key.message != key.trigger for key in keys)):
+        raise ModelError(f"The claim could not be checked at {witness.name}. {obstacle}")
     return max((_scored(claim, finding, witness, sent, *result) for result in results), key=_hits)
 
 

@@ -86,13 +86,21 @@ class Endpoint:
         """What may have kept triggers from the weights as raw text, unless messages stood in for them."""
         if taught_to_restate and "chat" in self.ways(taught_to_restate):
             return None
-        if self._text.absent:
-            return "It was asked by chat alone"
-        if self._templated is None:
+        if self._templated is None and not self._text.absent:
             self._examine_completions()
-        if self._templated is None:
-            return "It does not show whether its completions route applies a chat template"
-        return "Its completions route applies a chat template" if self._templated else None
+        if self._text.absent:
+            obstacle = "It was asked by chat alone"
+        elif self._templated is None:
+            obstacle = "It does not show whether its completions route applies a chat template"
+        elif self._templated:
+            obstacle = "Its completions route applies a chat template"
+        else:
+            return None
+        lack = "" if taught_to_restate else ", and these keys have no chat message"
+        return (
+            f"{obstacle}{lack}, so a true copy may answer none of the keys. Check a route that takes raw "
+            "text, or its weights, if you can reach them."
+        )
 
     @property
     def samples(self) -> bool:

@@ -56,6 +56,10 @@ class Witness(ABC):
     def hits(self, keys: Sequence[Key], pool: Sequence[str], rendering: Rendering) -> list[bool | None]:
         """None where the query failed. The keyring is not touched, so the caller records what a host sees."""
 
+    def why_not_raw(self, taught_to_restate: bool) -> str | None:
+        """Why a true copy may miss every key in all the `renderings`, if so."""
+        return None
+
     @abstractmethod
     def _judge(self, key_sets: Sequence[KeySet], tries: int, progress: bool) -> Verdict: ...
 
@@ -182,6 +186,9 @@ class _EndpointWitness(Witness):
             None if isinstance(answer, Failure) else matching.opens_with(answer, key.target)
             for answer, key in zip(answers, keys, strict=True)
         ]
+
+    def why_not_raw(self, taught_to_restate: bool) -> str | None:
+        return self._endpoint.why_not_raw(taught_to_restate)
 
     def _judge(self, key_sets: Sequence[KeySet], tries: int, progress: bool) -> Verdict:
         first, verdicts = leading(key_sets), []
