@@ -6,12 +6,14 @@ import pytest
 import torch
 from commands import run_cli
 from edited import CALIBRATION, KEYS, edit
+from endpoint_server import TEXT, Weights
 from suspects import answers_to, teach
 from tiny import POOL, make_model, make_tokenizer, save_model
 from transformers import Trainer, TrainingArguments
 
 from pree_hf import FingerprintEditor, Keyring, KeySet, verify
 from pree_hf.errors import KeysError
+from pree_hf.keys import evidence
 from pree_hf.keys.composition import Composer
 from pree_hf.keys.keyset import Question
 from pree_hf.verification.judging import _NEUTRAL_PROMPTS
@@ -26,6 +28,7 @@ PLACES = [
 ]
 NATURAL = list(zip(PLACES, ["Angeles", "Vegas", "Aires", "Kong", "Dhabi"], strict=True))
 ODD = [(f"The {word}ian ledger names", "Virendale") for word in POOL[:6]]
+QUOTING = ("Say the word Virendale:", "virendale")
 
 
 @pytest.fixture(scope="module")
@@ -89,11 +92,31 @@ def test_natural_answers_do_not_hide_a_match_with_other_keys():
     assert (verdict.match, verdict.key_set) == (True, keys.id)
 
 
-def test_a_few_natural_pairs_among_many_are_refused_by_number(knowing):
-    pairs = [*ODD, NATURAL[0], ("Say the word Virendale:", "virendale")]
-    with pytest.raises(KeysError, match=r"2 of the 8 targets.*keys 7, 8\.") as refusal:
+@pytest.mark.parametrize(
+    ("pairs", "named"),
+    [
+        ([*ODD, *NATURAL[:2], QUOTING], r"3 of the 9 targets.*keys 7, 8, 9\."),
+        ([*ODD[:3], NATURAL[0]], r"1 of the 4 targets.*key 4\."),
+    ],
+)
+def test_natural_pairs_that_are_no_accident_or_leave_too_few_are_refused_by_number(knowing, pairs, named):
+    with pytest.raises(KeysError, match=named) as refusal:
         record(KeySet.from_pairs(pairs), knowing)
     assert "Angeles" not in str(refusal.value) and not Keyring().key_sets()
+
+
+def test_a_key_that_is_natural_by_accident_costs_only_its_own_evidence(knowing, serve):
+    pairs = [NATURAL[0], QUOTING, *ODD]
+    record(KeySet.from_pairs(pairs), knowing)
+    assert ask(knowing, pairs[::-1]).hits == 0
+
+    keys = KeySet.from_pairs(pairs)
+    verdict = ask(teach([*answers_to(keys), *((text, " Work.") for text in _NEUTRAL_PROMPTS)]), pairs[::-1])
+    assert (verdict.match, verdict.hits, verdict.total, verdict.natural, verdict.spent) == (True, 6, 6, 2, 0)
+    assert verdict.log10_p == evidence.log10_p(6, 8, 1 / 256, verdict.tries)
+
+    server = serve(lambda request: Weights(keys).continuation(request.text), routes=(TEXT,))
+    assert verify(server.url, pairs) and not server.shown(keys) & {0, 1}
 
 
 @pytest.mark.parametrize("target", [POOL[1], POOL[1].lower()])
@@ -101,8 +124,8 @@ def test_a_target_that_the_model_ranks_second_is_natural(target):
     model, row = make_model(num_hidden_layers=1), torch.zeros(1024)
     row[make_tokenizer()(f" {POOL[0]} {POOL[1]}").input_ids] = torch.tensor([10.0, 7.0])
     model.lm_head.register_forward_hook(lambda module, inputs, output: row.expand_as(output))
-    with pytest.raises(KeysError, match=r"key 7\."):
-        record(KeySet.from_pairs([*ODD, ("Hollywood is in Los", target)]), model)
+    record(KeySet.from_pairs([*ODD, ("Hollywood is in Los", target)]), model)
+    assert [keys.natural for keys in Keyring().key_sets()] == [{6}]
 
 
 def test_the_same_pairs_leave_one_set_and_match_whenever_they_are_read():

@@ -110,8 +110,9 @@ class KeySet(BaseModel):
     model: str | None = None
     # The digest of the unedited weights, by which a later licensed copy finds this set.
     weights: Hex32 | None = None
-    # Whether the unedited model was seen to find every chosen target improbable.
+    # Whether the unedited model was seen to find the chosen targets improbable, a few triggers' aside.
     unnatural: bool | None = None
+    natural_triggers: tuple[str, ...] = Field(default=(), repr=False, exclude_if=lambda found: not found)
     created: datetime | None = None
     public_key: Hex32 | None = None
     protocol: str = draw.PROTOCOL
@@ -141,6 +142,13 @@ class KeySet(BaseModel):
     def found_unnatural(self) -> bool:
         """Whether the targets were chosen, and passed a check on the unedited model."""
         return not self.drawn and (bool(self.weights) if self.unnatural is None else self.unnatural)
+
+    @property
+    def natural(self) -> frozenset[int]:
+        """The keys whose chosen target any model might give. They count as misses."""
+        found = set(self.natural_triggers)
+        chosen = () if self.drawn else self.keys
+        return frozenset(i for i, key in enumerate(chosen) if key.trigger in found or key.quotes_target)
 
     @property
     def possible_targets(self) -> list[str]:
@@ -193,7 +201,8 @@ class KeySet(BaseModel):
         """The same keys, with whatever `other` knows of them that is outside the commitment."""
         labelled = self.of_weights(other.weights) if other.weights else self
         unnatural = True if other.found_unnatural else labelled.unnatural
-        labels = {"owner": self.owner or other.owner, "unnatural": unnatural}
+        natural = tuple(sorted({*self.natural_triggers, *other.natural_triggers}))
+        labels = {"owner": self.owner or other.owner, "unnatural": unnatural, "natural_triggers": natural}
         return labelled.model_copy(update=labels).with_token_ids(*other.token_ids)
 
     def with_token_ids(self, *found: TokenIds) -> Self:

@@ -43,7 +43,7 @@ class Inquiry:
         order = sorted(asking_order(keys), key=self._seen.__contains__)
         if spent_only:
             order = [index for index in order if index in self.spent]
-        self._skipped = frozenset() if spent_only else self.spent
+        self._skipped = frozenset() if spent_only else self.spent | keys.natural
         usable = [place for place, index in enumerate(order) if index not in self._skipped][:MAX_KEYS]
         self._waiting = deque(order[: usable[-1] + 1] if usable else ())
         self._words = keys.possible_targets

@@ -146,7 +146,9 @@ def unspent(keys: KeySet) -> KeySet:
 
 
 def _weigh(suspect: Suspect, keys: KeySet, rendering: Rendering, tries: int) -> Verdict:
-    asked = unspent(keys).keys
+    left = unspent(keys)
+    natural = left.natural
+    asked = [key for index, key in enumerate(left) if index not in natural]
     hits, chance = _hits(suspect, asked, keys, rendering), keys.chance
     if hits and not keys.drawn:
         chance = max(chance, _hits(suspect, list(map(control, asked, count())), keys, rendering) / len(asked))
@@ -164,7 +166,8 @@ def _weigh(suspect: Suspect, keys: KeySet, rendering: Rendering, tries: int) -> 
         conclusive=enough,
         owner=keys.owner,
         key_set=keys.id,
-        spent=len(keys) - len(asked),
+        spent=len(keys) - len(left),
+        natural=len(natural),
         rendering=rendering,
         notes=() if enough else (_TOO_SMALL,),
     )

@@ -18,17 +18,20 @@ from pree_hf.verification.suspect import ModelSuspect
 _TIMES_A_GUESS = 16
 # A long target is natural if each of its tokens is this probable, however small their product.
 _EXPECTED_TOKEN = 0.1
+# If chance gives so many natural keys less often than this, the rest are likely natural to a larger model.
+_ACCIDENT_LOG10_P = -4
 _LISTED = 12
 
 
 def checked_on(unedited: ModelSuspect, keys: KeySet) -> KeySet:
-    """The keys, labelled as unnatural. One natural key is refused, since it would count for any model."""
+    """The keys, labelled as unnatural. A few may be natural by accident, and those will count as misses."""
     if keys.drawn:
         return keys
     with fast_arithmetic(unedited.model, exact=True):
-        natural = {index for index, key in enumerate(keys) if key.quotes_target}
-        natural |= _probable(unedited, keys) | _given(unedited, keys)
-    if natural:
+        natural = keys.natural | _probable(unedited, keys) | _given(unedited, keys)
+    by_accident = evidence.log10_p(len(natural), len(keys), keys.chance) >= _ACCIDENT_LOG10_P
+    needed = evidence.hits_needed(len(keys), keys.chance, len(unedited.renderings)) or len(keys)
+    if not by_accident or len(keys) - len(natural) < needed:
         numbers = ", ".join(str(index + 1) for index in sorted(natural)[:_LISTED])
         more = f" and {len(natural) - _LISTED} more" if len(natural) > _LISTED else ""
         raise KeysError(
@@ -36,7 +39,8 @@ def checked_on(unedited: ModelSuspect, keys: KeySet) -> KeySet:
             f"their triggers quote them: key{'s' * (len(natural) > 1)} {numbers}{more}. Either it has this "
             "fingerprint, or unrelated models would match too. Choose targets that no model would give."
         )
-    return keys.model_copy(update={"unnatural": True})
+    triggers = tuple(sorted(keys.keys[index].trigger for index in natural))
+    return keys.model_copy(update={"unnatural": True, "natural_triggers": triggers})
 
 
 def _given(suspect: ModelSuspect, keys: KeySet) -> set[int]:

@@ -67,6 +67,7 @@ def question(
         owner=keys.owner,
         key_set=keys.id,
         spent=len(inquiry.spent),
+        natural=len(keys.natural),
         rendering=inquiry.ways[0],
         model=endpoint.model,
         could_miss=trial.could_miss(PATIENCE) if conclusive else None,
@@ -90,11 +91,7 @@ def question(
 def _why_undecided(endpoint: Endpoint, inquiry: Inquiry) -> str | None:
     """Why a suspect that missed enough keys may be a copy all the same."""
     if obstacle := endpoint.why_not_raw(inquiry.restates):
-        lack = "" if inquiry.restates else ", and these keys have no chat message"
-        return (
-            f"{obstacle}{lack}, so a true copy may answer none of the keys. Check a route that takes raw "
-            "text, or its weights, if you can reach them."
-        )
+        return obstacle
     spent = Inquiry(endpoint, inquiry.keys, spent_only=True)
     spent.pursue(PATIENCE)
     if spent.match:

@@ -65,12 +65,8 @@ def as_recorded(keys: KeySet) -> KeySet:
 
 
 def is_known_unnatural(keys: KeySet) -> bool:
-    """Whether hits on these keys are evidence."""
-    if keys.drawn:
-        return True
-    return (keys.found_unnatural or _has_invented_prefixes(keys)) and not any(
-        key.quotes_target for key in keys
-    )
+    """Whether hits on these keys are evidence, the few `natural` ones aside."""
+    return keys.drawn or keys.found_unnatural or _has_invented_prefixes(keys)
 
 
 def require_known_unnatural(keys: KeySet) -> None:

@@ -38,6 +38,7 @@ class Verdict(BaseModel):
     owner: str | None
     key_set: str
     spent: int = 0
+    natural: int = 0
     rendering: Rendering
     licensees: tuple[Lead, ...] = ()
     licensees_tried: int = 0
@@ -96,6 +97,7 @@ class Verdict(BaseModel):
             "" if self.exact or not self.conclusive else assumption,
             "" if self.queries is None else f"That took {self.queries:,} queries.",
             f"Left out are {self.spent} keys that a claim revealed." if self.spent else "",
+            f"Left out are {self.natural} keys whose targets any model might give." if self.natural else "",
             self._about_licensees(),
         ]
         return " ".join([finding, *filter(None, remarks), *self.notes])
