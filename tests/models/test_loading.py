@@ -1,4 +1,5 @@
 import json
+import time
 import traceback
 
 import pytest
@@ -6,10 +7,17 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from tiny import VOCABULARY, make_model, make_tokenizer, save_model
-from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, PreTrainedModel
 
 from pree_hf.errors import ModelError
-from pree_hf.models.loading import explain_loading, load_for_editing, refuse_uneditable, tokenizer_of
+from pree_hf.models import hub_errors
+from pree_hf.models.loading import (
+    explain_loading,
+    load_for_editing,
+    plan_loading,
+    refuse_uneditable,
+    tokenizer_of,
+)
 
 IDS = torch.tensor([[5, 6, 7]])
 
@@ -58,6 +66,32 @@ def test_no_refusal_passes_on_the_advice_to_trust_remote_code(tmp_path):
         (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}}')
         AutoConfig.from_pretrained(tmp_path, trust_remote_code=False)
     assert "trust_remote_code=True" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_no_hub_kernel_is_asked_for(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    monkeypatch.setattr("transformers.modeling_utils.is_kernels_available", lambda: True)
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda model, wanted, *_: asked.append(wanted))
+    load_for_editing(save_model(tmp_path))
+    assert asked == [False]
+
+
+def test_a_rate_limit_is_waited_out_aloud(tmp_path, hub, monkeypatch, capsys):
+    hub.seed("acme/base", save_model(tmp_path))
+    hub.fail("/api/", 429, times=2)
+    monkeypatch.setattr("pree_hf.progress._FIRST_LINE_SECONDS", 0.01)
+    monkeypatch.setattr(hub_errors.time, "sleep", lambda seconds: time.sleep(0.3))
+    load_for_editing("acme/base")
+    assert "Waiting 10 s for the Hub's rate limit" in capsys.readouterr().err
+
+
+def test_under_a_rate_limit_a_cached_commit_is_completed_without_a_wait(tmp_path, hub):
+    hub.seed("acme/base", save_model(tmp_path))
+    plan_loading("acme/base")
+    hub.fail("/api/", 429)
+    load_for_editing("acme/base")
+    assert "model.safetensors" in hub.downloaded() and not hub.waits
 
 
 def test_a_source_without_a_model_is_named(tmp_path):

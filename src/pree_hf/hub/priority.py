@@ -8,10 +8,10 @@ from typing import Any
 from huggingface_hub import GitCommitInfo
 
 from pree_hf.errors import ManifestError
-from pree_hf.hub.inspection import pin
 from pree_hf.hub.repo import Repo
 from pree_hf.keys.claim import Claim
 from pree_hf.keys.manifest import Manifest, read_manifest
+from pree_hf.models.download import locate
 from pree_hf.progress import working
 from pree_hf.verification.claim_checking import examine, put_to_suspect
 from pree_hf.verification.claim_finding import ClaimFinding, PublishedManifest
@@ -50,7 +50,7 @@ def _disagreement(claim: Claim, manifest: Manifest) -> str | None:
 def _find(claim: Claim, place: str) -> tuple[Manifest, PublishedManifest]:
     source, _, revision = (place, "", "") if Path(place).expanduser().exists() else place.partition("@")
     commit, manifest = None, None
-    if Path(source).expanduser().is_file() or not (named := pin(source, revision or None)):
+    if Path(source).expanduser().is_file() or not (named := locate(source, revision or None).commit):
         manifest = read_manifest(Path(source).expanduser(), check_signature=False)
     elif found := _earliest(claim, Repo(source), named):
         commit, manifest = found

@@ -4,12 +4,13 @@ import glob
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import (
     HfApi,
+    ModelInfo,
     constants,
     get_cached_repo_tree,
     is_offline_mode,
@@ -21,7 +22,7 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import tqdm, validate_repo_id
 
 from pree_hf.errors import HubError, ModelError
-from pree_hf.models.hub_errors import explain_hub_errors
+from pree_hf.models.hub_errors import ask_hub, is_rate_limit
 
 # Far above the shard index of the largest open models.
 MAX_JSON_BYTES = 64 * 2**20
@@ -65,8 +66,7 @@ class Source:
         options = {"allow_patterns": [glob.escape(name) for name in absent], **self.hub_options}
         if not any(name.endswith((".safetensors", ".bin", ".gguf")) for name in absent):
             options["tqdm_class"] = _NoBar
-        with explain_hub_errors(self.name):
-            return Path(snapshot_download(self.name, revision=self.commit, **options))
+        return Path(ask_hub(self.name, lambda: snapshot_download(self.name, revision=self.commit, **options)))
 
     @property
     def root(self) -> Path:
@@ -123,31 +123,42 @@ def locate_repo(
     repo_id: str, revision: str | None = None, *, cached_will_do: bool = False, **hub_options: Any
 ) -> Source:
     """Pin a repo to a commit. A cached commit may be stale, so it stands in only offline or if allowed."""
+
+    def pin() -> ModelInfo:
+        token = hub_options.get("token")
+        info = HfApi().model_info(repo_id, revision=revision, files_metadata=True, token=token)
+        # Only this call tells the cache which commit a branch is at, which offline use needs later.
+        HfApi().resolve_revision(repo_id, revision=revision, **hub_options)
+        return info
+
+    may_stand_in = cached_will_do or is_offline_mode()
+    cached = _cached(repo_id, revision, hub_options.get("cache_dir")) if may_stand_in else None
+    # Without the commit's listing, nothing tells what the cache lacks, such as the licence.
+    listed = bool(cached and cached.sizes)
     try:
-        with explain_hub_errors(repo_id):
-            token = hub_options.get("token")
-            info = HfApi().model_info(repo_id, revision=revision, files_metadata=True, token=token)
-            # Only this call tells the cache which commit a branch is at, which offline use needs later.
-            HfApi().resolve_revision(repo_id, revision=revision, **hub_options)
-    except HubError:
-        if cached_will_do or is_offline_mode():
-            cache = hub_options.get("cache_dir")
-            if cached := _cached(repo_id, revision, cache):
-                return cached
-        raise
+        info = ask_hub(repo_id, pin, patient=not listed)
+    except HubError as error:
+        if not cached:
+            raise
+        # Downloads have a quota of their own, so the rest of that commit can still be fetched.
+        online = listed and is_rate_limit(error)
+        return replace(cached, folder=None, hub_options=hub_options) if online else cached
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
     return Source(repo_id, frozenset(sizes), commit=info.sha, hub_options=hub_options, sizes=sizes)
 
 
 def _cached(repo_id: str, revision: str | None, cache: str | None) -> Source | None:
     try:
-        listed = [file.path for file in get_cached_repo_tree(repo_id, revision=revision, cache_dir=cache)]
+        tree = get_cached_repo_tree(repo_id, revision=revision, cache_dir=cache)
     except CachedRepoTreeNotFoundError:
-        listed = []
+        tree = []
+    listed = {file.path: file.size for file in tree}
     for name in ("config.json", *listed):
         if isinstance(path := try_to_load_from_cache(repo_id, name, cache, revision), str):
             snapshot = Path(path).parents[name.count("/")]
-            return Source(repo_id, frozenset(listed) or _list(snapshot), snapshot, snapshot.name)
+            return Source(
+                repo_id, frozenset(listed) or _list(snapshot), snapshot, snapshot.name, sizes=listed
+            )
     return None
 
 

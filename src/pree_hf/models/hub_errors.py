@@ -9,6 +9,7 @@ from huggingface_hub import errors as hub
 from huggingface_hub.utils import httpx, parse_ratelimit_headers
 
 from pree_hf.errors import HubError, PreeError
+from pree_hf.progress import working
 
 Answer = TypeVar("Answer")
 
@@ -23,16 +24,19 @@ class _RefusalError(HubError):
     reset: int | None
 
 
-def ask_hub(repo_id: str, call: Callable[[], Answer]) -> Answer:
+def ask_hub(repo_id: str, call: Callable[[], Answer], *, patient: bool = True) -> Answer:
     """Make a call that is safe to repeat, and wait out a rate limit. The client does so only for some."""
-    for wait in _WAITS:
+    for wait in _WAITS if patient else ():
         try:
             with explain_hub_errors(repo_id):
                 return call()
         except _RefusalError as refusal:
-            if refusal.status != 429:
+            if not is_rate_limit(refusal):
                 raise
-            time.sleep(refusal.reset or wait)
+            seconds = refusal.reset or wait
+            # Even for a caller that wants no progress, to whom it would look like a hang.
+            with working(f"Waiting {seconds} s for the Hub's rate limit"):
+                time.sleep(seconds)
     with explain_hub_errors(repo_id):
         return call()
 
@@ -45,6 +49,10 @@ def ask_hub_if_allowed(repo_id: str, call: Callable[[], Answer]) -> Answer | Non
         if refusal.status in (401, 403, 404):
             return None
         raise
+
+
+def is_rate_limit(error: HubError) -> bool:
+    return isinstance(error, _RefusalError) and error.status == 429
 
 
 @contextmanager

@@ -90,7 +90,9 @@ def load_for_editing(
     with explain_loading(top.source.name):
         adapter = None if top is base else top.fetch(ADAPTER_CONFIG, top.filename)
         folder = base.fetch(*base.weight_files(), *filter(base.has, ["generation_config.json"]))
-        options = {"dtype": dtype, "device_map": device_map, "max_memory": max_memory, **kwargs}
+        options = {"dtype": dtype, "device_map": device_map, "max_memory": max_memory}
+        # Hub kernels are code that would be fetched and run, and some have no backward pass.
+        options |= {"use_kernels": False, **kwargs}
         with working("Loading the model", progress), without_transformers_bars():
             model = load_whole(plan.auto_class, folder, base, **options)
             if adapter:
