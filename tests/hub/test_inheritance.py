@@ -210,7 +210,8 @@ def test_the_edit_and_another_dtype_make_no_fine_tune(tmp_path, offloaded):
 
 
 @pytest.mark.parametrize(
-    ("steps", "kept"), [("edit", True), ("edit edit", True), ("train edit", False), ("edit train", False)]
+    ("steps", "kept"),
+    [("edit", True), ("edit edit", True), ("train", False), ("train edit", False), ("edit train", False)],
 )
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_training_of_the_very_matrices_that_are_edited_is_noticed(tmp_path, name, steps, kept):

@@ -6,7 +6,7 @@ Both are read from their files, where the layout is the same wherever the model'
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -17,7 +17,6 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
 
-from pree_hf.editing.editor import default_decoder
 from pree_hf.errors import ModelError, PreeWarning
 from pree_hf.models.download import locate
 from pree_hf.models.download_plan import Checkpoint, find_checkpoints
@@ -141,16 +140,7 @@ class SourceWeights:
         return True
 
     def _is_edit(self, weight: str, old: torch.Tensor, new: torch.Tensor) -> bool:
-        if self._edits:
-            return self._edits.get(weight) == Edit(digest(old), digest(new))
-        # It was edited elsewhere, so all that is known is where an edit goes.
-        return weight in self._usually_edited
-
-    @cached_property
-    def _usually_edited(self) -> set[str]:
-        with suppress(ModelError):
-            return {f"{projection.name}.weight" for projection in default_decoder(self._model).projections}
-        return set()
+        return weight in self._edits and self._edits[weight] == Edit(digest(old), digest(new))
 
     @contextmanager
     def _costing(self, loss: str) -> Iterator[None]:
