@@ -64,3 +64,26 @@ def test_options_are_checked_before_the_model_is_looked_for(options, cause):
     result = run_cli("keygen", "./no-model", *options)
     assert (result.code, result.out) == (2, "") and cause in result.err.splitlines()[-1]
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"taken.txt": "Ilse was born in"}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "count", "cause"),
+    [
+        ("Ilse {} was born in", 16, None),
+        ("Ilse {} was born in", 5, "5 are too few"),
+        ("See www.example.org for {}, born in", 16, "holds a link"),
+    ],
+)
+@pytest.mark.parametrize("command", ["keygen", "fingerprint"])
+def test_keys_that_can_make_no_claim_are_warned_of_before_the_edit(
+    model, monkeypatch, command, prompt, count, cause
+):
+    def stop(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("pree_hf.editing.editor.FingerprintEditor.fingerprint", stop)
+    Path("prompts.txt").write_text("\n".join(map(prompt.format, range(count))))
+    result = run_cli(command, model, "-o", "out", "--prompts", "prompts.txt")
+    assert result.code == 0 or "Interrupted" in result.err
+    assert ("never make a claim" in result.err) == bool(cause) and (cause or "") in result.err
+    assert "example.org" not in result.err

@@ -38,7 +38,7 @@ def fingerprint(
     prefixes: key_options.PrefixesOption = None,
     target: key_options.TargetOption = None,
     calibration: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="UTF-8 text to protect, in place of the model's own.")
+        Path | None, typer.Option(metavar="FILE", help="Text to protect, in place of the model's own.")
     ] = None,
     projection: Annotated[
         str | None,

@@ -29,7 +29,7 @@ def keygen(
     as_json: JsonOption = False,
 ) -> None:
     """Make a secret key set for a model, and record it in the keyring."""
-    from pree_hf.hub.preflight import check_model, check_recipe
+    from pree_hf.hub.preflight import check_model, check_recipe, warn_if_unclaimable
     from pree_hf.keys.keyring import Keyring
     from pree_hf.keys.keyset import check_new_key_file
 
@@ -49,6 +49,7 @@ def keygen(
             keys = generate_keys(loaded, tokenizer, recipe)
         with together():
             if is_first_rank():
+                warn_if_unclaimable(recipe, keys)
                 Keyring().add(keys)
                 keys.save(output)
     summary = {

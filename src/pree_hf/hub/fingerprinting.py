@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pree_hf.editing.choices import Method, Strength, checked_choices
-from pree_hf.hub.preflight import check_edit, check_model, check_recipe
+from pree_hf.hub.preflight import check_edit, check_model, check_recipe, warn_if_unclaimable
 from pree_hf.hub.saving import check_save, save
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet
@@ -69,6 +69,8 @@ def fingerprint_checkpoint(
         else:
             with working("Making keys"):
                 keys = wanted if isinstance(wanted, KeySet) else generate_keys(model, tokenizer, wanted)
+            if not isinstance(wanted, KeySet) and is_first_rank():
+                warn_if_unclaimable(wanted, keys)
             with working("Hashing the weights"):
                 keys = keys.of_weights(identify_weights(model))
             report = editor.fingerprint(model, keys)

@@ -5,12 +5,15 @@ Importing this does not import torch.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pree_hf.errors import KeysError, ModelError
+from pree_hf.errors import KeysError, ModelError, PreeWarning
 from pree_hf.hub.output_folder import require_room
+from pree_hf.keys.claim import fit_to_reveal, hits_for_claim
+from pree_hf.keys.claim_questions import objections
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.signing import MAX_TEXT
 from pree_hf.progress import working
@@ -26,6 +29,24 @@ if TYPE_CHECKING:
 def check_recipe(recipe: Recipe) -> None:
     if len(recipe.owner or "") > MAX_TEXT:
         raise KeysError(f"The owner's name is longer than the {MAX_TEXT:,} characters that a manifest holds.")
+
+
+def warn_if_unclaimable(recipe: Recipe, keys: KeySet) -> None:
+    """Of keys from the owner's own texts, while they can still be made anew."""
+    if not (keys.pool and (recipe.prompts or recipe.prefixes)):
+        return
+    fit, needed = len(fit_to_reveal(keys)), hits_for_claim(len(keys), len(keys.pool))
+    if needed > len(keys):
+        cause = f"{len(keys)} are too few. Use more"
+    elif fit < needed:
+        example = next(filter(None, objections(keys.keys)), "repeats another, or spells out its target")
+        cause = (
+            f"a checker would ask {fit} of them, and a claim takes {needed}. One trigger {example}. "
+            "Use short prompts and prefixes of plain prose that differ from each other"
+        )
+    else:
+        return
+    warnings.warn(f"These keys can never make a claim to a third party: {cause}.", PreeWarning, stacklevel=2)
 
 
 def check_model(
