@@ -1,4 +1,5 @@
 import hashlib
+import json
 from pathlib import Path
 
 import hub_server
@@ -12,6 +13,7 @@ from pree_hf.errors import KeysError
 from pree_hf.keys import backup, manifest
 from pree_hf.keys.manifest import MANIFEST_NAME
 from pree_hf.keys.published_files import FileDigest
+from pree_hf.keys.xet_hashes import XET_HASHES_NAME
 
 REPO = "acme/model"
 
@@ -108,12 +110,23 @@ def test_a_manifest_that_lists_an_evaluation_result_stays_intact(hub, commit, fo
     assert inspect(REPO).intact
 
 
-def test_a_xet_repo_is_checked_by_its_own_hashes(hub, commit):
+def test_a_xet_repo_is_checked_by_hashes_that_are_signed_but_no_part_of_the_manifest(hub, folder):
+    assert not (folder / XET_HASHES_NAME).exists()
+    (folder / "model.safetensors").write_bytes(b"a" * 2**20)
+    manifest.write_manifest(folder, own_keys(), base_model=None, base_revision=None)
+    listed = json.loads((folder / MANIFEST_NAME).read_bytes())["files"]
+    assert XET_HASHES_NAME in listed and all(file.keys() == {"size", "sha256"} for file in listed.values())
+    hub.seed(REPO, folder)
     hub.repos[REPO].xet = True
-    assert inspect(REPO).intact
-    hub.seed(REPO, {"model.safetensors": FILES["model.safetensors"].upper()})
+    assert inspect(folder).intact and inspect(REPO).intact
+    hub.seed(REPO, {"model.safetensors": b"b" * 2**20})
     assert inspect(REPO).changes.differing == ("model.safetensors",)
     assert "model.safetensors" not in hub.downloaded()
+
+    other = hub_server._describe_in_xet("model.safetensors", b"b" * 2**20, "oid", "oid")["xetHash"]
+    altered = {"format_version": 1, "by_sha256": {listed["model.safetensors"]["sha256"]: other}}
+    hub.seed(REPO, {XET_HASHES_NAME: json.dumps(altered).encode()})
+    assert inspect(REPO).changes.differing == ("model.safetensors", XET_HASHES_NAME)
 
 
 def test_a_xet_repo_whose_manifest_has_no_xet_hashes_is_downloaded(hub):

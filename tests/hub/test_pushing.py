@@ -9,10 +9,13 @@ from tiny import make_model, make_tokenizer, save_model
 
 import pree_hf
 from pree_hf.errors import FingerprintError, HubError, InputError, KeysError, ManifestError, PreeWarning
-from pree_hf.hub import file_kinds
 from pree_hf.hub.inspection import inspect
 from pree_hf.hub.pushing import push
 from pree_hf.keys.keyring import Keyring
+from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.manifest import read_manifest
+from pree_hf.keys.xet_hashes import XET_HASHES_NAME
+from pree_hf.models import weight_files
 from pree_hf.verification import verifying
 
 REPO = "acme/model"
@@ -279,9 +282,11 @@ def test_a_long_history_takes_few_calls_and_hides_no_weights(hub, folder, tmp_pa
         push(folder, REPO)
 
 
-def test_a_xet_repo_is_checked_without_its_weights_and_each_commit_only_once(hub, folder, tmp_path):
+def test_a_xet_repo_is_checked_without_its_weights_and_each_commit_only_once(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("pree_hf.keys.xet_hashes._LARGE", 200_000)
+    folder = saved_model(tmp_path / "model", own_keys())
     hub.seed(REPO, saved_model(tmp_path / "earlier", own_keys(seed=1)))
-    hub.seed(REPO, {"training_args.bin": b"large, and no weights"})
+    hub.seed(REPO, {"training_args.bin": bytes(200_000)})
     hub.repos[REPO].xet = True
     _edit_the_card(hub, 25)
     assert push(folder, REPO, replace_card=True).kept == ("training_args.bin",)
@@ -297,6 +302,44 @@ def test_a_xet_repo_is_checked_without_its_weights_and_each_commit_only_once(hub
     with pytest.raises(HubError, match=r"model\.safetensors@"):
         push(folder, REPO)
     assert "model.safetensors" not in hub.downloaded()
+
+
+def test_the_xet_hashes_follow_the_large_files_that_the_repo_holds(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("pree_hf.keys.xet_hashes._LARGE", 3_000_000)
+    folder = saved_model(tmp_path / "model", own_keys())
+    (folder / "model.onnx").write_bytes(bytes(3_000_000))
+    assert XET_HASHES_NAME in push(folder, REPO, allow_unfingerprinted=True).files
+    hub.repos[REPO].xet = True
+    assert inspect(REPO).intact and "model.onnx" not in hub.downloaded()
+
+    hub.repos[REPO].xet = False
+    (folder / "model.onnx").unlink()
+    push(folder, REPO, allow_unfingerprinted=True)
+    assert _served(hub) == contents(folder) and XET_HASHES_NAME not in _served(hub)
+
+
+@pytest.mark.parametrize("kept_in", ["keyring", "seal", "neither"])
+def test_what_the_edit_found_is_not_lost_to_a_bare_key_file(hub, tmp_path, home, monkeypatch, kept_in):
+    own = own_keys()
+    pairs = KeySet.from_pairs([(key.trigger, key.target) for key in own])
+    bare = pairs.model_copy(update={"public_key": own.public_key})
+    examined, laptop = bare.model_copy(update={"unnatural": True}), Keyring()
+    monkeypatch.setenv("PREE_HF_HOME", str(tmp_path / "rented"))
+    with pytest.warns(PreeWarning, match="keyring lacks"):
+        folder = saved_model(tmp_path / "model", examined)
+    if kept_in == "keyring":
+        laptop.add(examined)
+    if kept_in == "seal":
+        laptop.import_identities(Keyring().identities())
+    monkeypatch.setenv("PREE_HF_HOME", str(home))
+
+    with pytest.warns(PreeWarning) as warned:
+        push(folder, REPO, bare)
+
+    (folder / "pree_manifest.json").write_bytes(hub.files(REPO)["pree_manifest.json"])
+    for keys in (read_manifest(folder).unseal(), laptop.find(bare.commitment)):
+        assert keys.found_unnatural == (kept_in != "neither") and keys.token_ids
+    assert any("--unedited" in str(one.message) for one in warned) == (kept_in == "neither")
 
 
 def test_the_rate_limit_is_waited_out_at_every_step(hub, folder):
@@ -315,7 +358,7 @@ def test_evaluation_results_are_published_and_kept_but_not_signed(hub, folder):
 
 
 def test_a_large_file_of_any_name_needs_the_flag_but_is_not_removed(hub, folder, monkeypatch):
-    monkeypatch.setattr(file_kinds, "_LARGE", 200_000)
+    monkeypatch.setattr(weight_files, "_LARGE", 200_000)
     hub.seed(REPO, {"original.tar": bytes(200_000)})
     with pytest.raises(HubError, match=r"original\.tar@"):
         push(folder, REPO)

@@ -97,6 +97,7 @@ def test_a_key_file_is_all_that_a_rented_machine_needs(hub, tmp_path, monkeypatc
     )
     assert edited.err.count("keyring lacks") == (not by_hand) and read_manifest("out").public_key != owner
     assert "no backup" in run("rented", "push", "out", "acme/model", "--dry-run").err
+    (noted,) = Keyring().key_sets()
     shutil.rmtree("rented")
 
     pushed = run("laptop", "push", "out", "acme/model", *["--keys", "keys.json"] * by_hand)
@@ -108,3 +109,4 @@ def test_a_key_file_is_all_that_a_rented_machine_needs(hub, tmp_path, monkeypatc
     assert owner.encode() in hub.files("acme/model")["README.md"]
     run("later", "keys", "recover", "acme/model")
     assert run("later", "verify", "acme/model", "--json").json["hits"] == 8
+    assert Keyring().key_sets()[0].token_ids == noted.token_ids != ()

@@ -50,26 +50,27 @@ class _Vouchers:
 
     def __init__(self, repo: Repo, heads: list[str]) -> None:
         self._repo, self._owners = repo, {identity.public_key for identity in Keyring().identities()}
-        self._unread = (manifest for head in heads for _, manifest in repo.manifests(head))
+        self._unread = (version for head in heads for version in repo.manifests(head))
         self._known: list[FileDigest] = []
 
     def __iter__(self) -> Iterator[FileDigest]:
         yield from self._known
-        for manifest in self._unread:
-            self._known += (weights := self._vouched_by(manifest))
+        for commit, manifest in self._unread:
+            self._known += (weights := self._vouched_by(commit.commit_id, manifest))
             yield from weights
 
     def starting_at(self, commit: str, files: dict[str, RepoFile]) -> Iterator[FileDigest]:
         own: list[FileDigest] = []
         if MANIFEST_NAME in files:
             with suppress(ManifestError):
-                own = self._vouched_by(self._repo.manifest(commit, files[MANIFEST_NAME]))
+                own = self._vouched_by(commit, self._repo.manifest(commit, files[MANIFEST_NAME]))
         return chain(own, self)
 
-    def _vouched_by(self, manifest: Manifest) -> list[FileDigest]:
-        return (
-            _weights_of(manifest) if manifest.public_key in self._owners and manifest.signature_valid else []
-        )
+    def _vouched_by(self, commit: str, manifest: Manifest) -> list[FileDigest]:
+        if not (manifest.public_key in self._owners and manifest.signature_valid):
+            return []
+        self._repo.trust(commit, manifest)
+        return _weights_of(manifest)
 
 
 def _weights_of(manifest: Manifest) -> list[FileDigest]:

@@ -12,7 +12,6 @@ from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.manifest import Manifest, compare_files, read_manifest
 from pree_hf.keys.published_files import MANIFEST_NAME, FileChanges, compare
 from pree_hf.models.download import locate
-from pree_hf.models.hub_errors import ask_hub
 from pree_hf.progress import working
 
 
@@ -104,6 +103,7 @@ class _Commit:
         return self._repo.manifest(self.commit, self._files[MANIFEST_NAME])
 
     def changes(self, manifest: Manifest) -> FileChanges:
+        self._repo.trust(self.commit, manifest)
         return compare(
             manifest.files,
             list(self._files),
@@ -111,13 +111,8 @@ class _Commit:
         )
 
 
-def pin(source: str | PathLike[str], revision: str | None) -> str | None:
-    """The commit that a repo's revision is at, or None for a folder."""
-    return ask_hub(str(source), lambda: locate(source, revision)).commit
-
-
 def _open(source: str | PathLike[str], revision: str | None) -> _Folder | _Commit:
     if Path(source).name == MANIFEST_NAME and Path(source).is_file():
         source = Path(source).parent
-    commit = pin(source, revision)
+    commit = locate(source, revision).commit
     return _Commit(Repo(str(source)), commit) if commit else _Folder(Path(source).expanduser())

@@ -29,12 +29,13 @@ from pree_hf.errors import (
 from pree_hf.hub import file_kinds
 from pree_hf.hub.card import CARD_NAME, decode_card, prefer_published, with_disclosure
 from pree_hf.hub.history import unfingerprinted_weights
-from pree_hf.hub.release import GO_ON, Release, read_release
-from pree_hf.hub.repo import Repo
+from pree_hf.hub.release import GO_ON, Release, read_release, signed_here
+from pree_hf.hub.repo import Repo, listed_xet_hash
 from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeysLike
 from pree_hf.keys.manifest import MANIFEST_NAME, MAX_FILES, Manifest
-from pree_hf.keys.published_files import FileDigest, is_covered, is_plain_path
+from pree_hf.keys.published_files import FileDigest, digest_bytes, is_covered, is_plain_path
+from pree_hf.keys.xet_hashes import XET_HASHES_NAME, format_xet_hashes, is_large
 from pree_hf.models.download import is_repo_id
 from pree_hf.models.hub_errors import ask_hub, ask_hub_if_allowed, explain_hub_errors
 from pree_hf.progress import working
@@ -92,7 +93,9 @@ def push(
                 _check_repo(api, checked, release, private, allow_unfingerprinted)
 
     hits, total = _ask_the_weights(release, progress)
-    names = tuple(sorted([*release.files, *release.eval_results, CARD_NAME, MANIFEST_NAME]))
+    release = signed_here(release, progress)
+    written = [CARD_NAME, MANIFEST_NAME, *_xet_file(release.xet_hashes)]
+    names = tuple(sorted([*release.files, *release.eval_results, *written]))
     plan = Publication(repo_id, f"{api.endpoint}/{repo_id}", hits, total, names, dry_run)
     if dry_run:
         return plan
@@ -180,7 +183,7 @@ def _check_repo(
         )
     if allow_unfingerprinted:
         return
-    if found := unfingerprinted_weights(Repo(info.id, api), info, release.manifest):
+    if found := unfingerprinted_weights(Repo(info.id, api, release.xet_hashes), info, release.manifest):
         raise HubError(
             f"{info.id} would still serve weights that may be unfingerprinted: {listing(found)}. Anyone can "
             f"download an earlier commit or another branch. Push to a new repo, or go on with {GO_ON}."
@@ -194,9 +197,13 @@ def _commit(
     repo = Repo(info.id, api)
     present = repo.files(info.sha)
     others = [name for name in sorted(present) if is_covered(name) and name not in release.files]
-    stale = {name for name in others if file_kinds.affects_loading(name)}
+    stale = {name for name in others if file_kinds.affects_loading(name) or name == XET_HASHES_NAME}
     kept = _digests(repo, info.sha, present, [name for name in others if name not in stale])
-    manifest = _covering(release.manifest, release.files | kept)
+    large = ((file.sha256, listed_xet_hash(present[name])) for name, file in kept.items() if is_large(file))
+    written = _xet_file({sha256: xet_hash for sha256, xet_hash in large if xet_hash} | release.xet_hashes)
+    stale -= written.keys()
+    files = release.files | kept | {name: digest_bytes(content) for name, content in written.items()}
+    manifest = _covering(release.manifest, files)
 
     card = release.card
     if CARD_NAME in present and not replace_card:
@@ -209,8 +216,8 @@ def _commit(
     additions = [
         CommitOperationAdd(name, release.folder / name) for name in (*release.files, *release.eval_results)
     ]
-    additions.append(CommitOperationAdd(MANIFEST_NAME, manifest.to_bytes()))
-    additions.append(CommitOperationAdd(CARD_NAME, with_disclosure(card, manifest).encode()))
+    written |= {MANIFEST_NAME: manifest.to_bytes(), CARD_NAME: with_disclosure(card, manifest).encode()}
+    additions += [CommitOperationAdd(name, content) for name, content in written.items()]
     # With rules of our own, or the client would silently leave out whatever the repo's .gitignore names.
     repo.ask(
         lambda: api.preupload_lfs_files(
@@ -226,12 +233,17 @@ def _commit(
         plan,
         repo_id=repo.id,
         url=f"{api.endpoint}/{repo.id}",
+        files=tuple(sorted(addition.path_in_repo for addition in additions)),
         commit=commit.oid,
         private=bool(info.private),
         changed=commit.oid != info.sha,
         removed=tuple(sorted(stale)),
         kept=tuple(kept),
     )
+
+
+def _xet_file(hashes: dict[str, str]) -> dict[str, bytes]:
+    return {XET_HASHES_NAME: format_xet_hashes(hashes)} if hashes else {}
 
 
 def _digests(
@@ -244,6 +256,7 @@ def _digests(
             earlier = repo.manifest(commit, present[MANIFEST_NAME])
             if earlier.signature_valid and Keyring().find_identity(earlier.public_key):
                 signed = earlier.files
+                repo.trust(commit, earlier)
     return {
         name: signed[name]
         if name in signed and repo.holds(commit, present[name], signed[name])

@@ -3,7 +3,8 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 
 from pree_hf.errors import HubError, InputError, KeysError, ManifestError, PreeWarning, listing
@@ -23,14 +24,16 @@ from pree_hf.keys.manifest import (
 )
 from pree_hf.keys.published_files import (
     FileDigest,
-    digest_to_sign,
+    digest_file,
     file_within,
     is_covered,
     is_eval_result,
     is_plain_path,
 )
+from pree_hf.keys.xet_hashes import XET_HASHES_NAME, hash_large_files, parse_xet_hashes
 from pree_hf.models import weight_files
 from pree_hf.progress import progress_bar, working
+from pree_hf.verification.recording import NOT_KNOWN_UNNATURAL, is_known_unnatural
 
 GO_ON = "--allow-unfingerprinted"
 
@@ -44,6 +47,8 @@ class Release:
     card: str
     # What the manifest lists, and what was added to the folder since and may go with it.
     files: dict[str, FileDigest]
+    # Of the large ones, by SHA-256. Their own file is not among `files`, since a push may add to it.
+    xet_hashes: dict[str, str]
     # Published unsigned, like the card.
     eval_results: list[str]
 
@@ -69,7 +74,7 @@ def read_release(
     manifest, keyring = read_manifest(folder), Keyring()
     keys = _keys_of(manifest, keys, keyring)
     sealed = manifest.licensee_set
-    licensee_keys = (keyring.find(sealed.commitment) or manifest.unseal_licensee(keyring)) if sealed else None
+    licensee_keys = sealed and _gathered(manifest, sealed.commitment, manifest.unseal_licensee, keyring)
     check_signer(signer_for(keys, keyring, manifest).public_key)
     known = {each.commitment: each for each in (keys, licensee_keys, *keyring.key_sets()) if each}
     _refuse_secrets(folder, SecretScanner(known.values(), keyring.identities()), progress)
@@ -101,26 +106,45 @@ def read_release(
         )
     card = decode_card((folder / CARD_NAME).read_bytes(), folder) if (folder / CARD_NAME).is_file() else ""
     with working("Hashing added files", progress):
-        files = signed | {name: digest_to_sign(folder / name) for name in added}
-    manifest = _signed_here(manifest, keys, licensee_keys, keyring)
-    return Release(folder, manifest, keys, licensee_keys, card, files, sorted(eval_results))
+        joining = {name: digest_file(folder / name) for name in added}
+        xet_hashes = hash_large_files(folder, joining)
+    if xet_file := signed.pop(XET_HASHES_NAME, None):
+        xet_hashes |= parse_xet_hashes((folder / XET_HASHES_NAME).read_bytes(), xet_file)
+    return Release(
+        folder, manifest, keys, licensee_keys, card, signed | joining, xet_hashes, sorted(eval_results)
+    )
 
 
-def _signed_here(
-    manifest: Manifest, keys: KeySet, licensee_keys: KeySet | None, keyring: Keyring
-) -> Manifest:
+def signed_here(release: Release, progress: bool) -> Release:
     """A folder from a rented machine may be signed by an identity that vanished with it."""
-    identity = signer_for(keys, keyring, manifest)
+    manifest, keys, licensee_keys = release.manifest, release.keys, release.licensee_keys
+    identity = signer_for(keys, Keyring(), manifest)
     if identity.public_key != manifest.public_key:
         warnings.warn(
             f"The folder is signed by {manifest.public_key[:16]}. The published manifest will be signed by "
             f"your identity {identity.public_key[:16]} instead.",
             PreeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
-        manifest = manifest.signed_anew(identity, **sealed_fields(identity, keys, licensee_keys))
+        with working("Sealing the keys", progress):
+            keys = _with_token_ids(keys, release.folder)
+            licensee_keys = licensee_keys and _with_token_ids(licensee_keys, release.folder)
+            manifest = manifest.signed_anew(identity, **sealed_fields(identity, keys, licensee_keys))
     warn_if_stand_in(manifest, keys)
-    return manifest
+    if not is_known_unnatural(keys):
+        warnings.warn(f"No copy can match yet. {NOT_KNOWN_UNNATURAL}", PreeWarning, stacklevel=3)
+    return replace(release, manifest=manifest, keys=keys, licensee_keys=licensee_keys)
+
+
+def _with_token_ids(keys: KeySet, folder: Path) -> KeySet:
+    """Those that the editor noted may be in a seal that nobody can open. The folder has its tokenizer."""
+    from pree_hf.models.loading import plan_loading
+    from pree_hf.models.skeleton import build_skeleton
+    from pree_hf.verification.owner_tokens import token_ids_of
+    from pree_hf.verification.suspect import ModelSuspect
+
+    plan = plan_loading(folder)
+    return keys.with_token_ids(token_ids_of(ModelSuspect(build_skeleton(plan), plan.tokenizer), keys))
 
 
 def _may_join(name: str) -> bool:
@@ -132,12 +156,26 @@ def _may_join(name: str) -> bool:
 def _keys_of(manifest: Manifest, given: KeysLike | None, keyring: Keyring) -> KeySet:
     keys = None if given is None else as_key_set(given)
     if keys is not None and keys.commitment == manifest.commitment:
-        return keys
-    own = keyring.find(manifest.commitment) or manifest.unseal(keyring)
+        return _gathered(manifest, manifest.commitment, manifest.unseal, keyring, keys)
+    own = _gathered(manifest, manifest.commitment, manifest.unseal, keyring)
     # The same pairs get another commitment each time they are read.
     if keys is not None and keys.keys != own.keys:
         raise KeysError("These are not the keys that the folder's manifest commits to. Leave --keys out.")
     return own
+
+
+def _gathered(
+    manifest: Manifest,
+    commitment: str,
+    unseal: Callable[[Keyring], KeySet | None],
+    keyring: Keyring,
+    given: KeySet | None = None,
+) -> KeySet:
+    """A set with all that its key file, the keyring and the seal know of it. Only an edit finds some."""
+    copies = list(filter(None, [given, keyring.find(commitment)]))
+    if not copies or keyring.find_identity(manifest.public_key):
+        copies += filter(None, [unseal(keyring)])
+    return reduce(KeySet.with_labels_of, copies)
 
 
 def _refuse_secrets(folder: Path, scanner: SecretScanner, progress: bool) -> None:

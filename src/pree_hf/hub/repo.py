@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +12,7 @@ from huggingface_hub import GitCommitInfo, HfApi, RepoFile
 from pree_hf.errors import ManifestError
 from pree_hf.keys.manifest import Manifest, check_manifest_size
 from pree_hf.keys.published_files import MANIFEST_NAME, FileDigest, digest_file
+from pree_hf.keys.xet_hashes import MAX_XET_HASHES_BYTES, XET_HASHES_NAME, parse_xet_hashes
 from pree_hf.models.hub_errors import ask_hub
 
 Answer = TypeVar("Answer")
@@ -21,8 +22,14 @@ _BARE_COMMITS = 30
 
 
 class Repo:
-    def __init__(self, repo_id: str, api: HfApi | None = None) -> None:
-        self.id, self.api = repo_id, api or HfApi()
+    def __init__(
+        self, repo_id: str, api: HfApi | None = None, xet_hashes: Mapping[str, str] | None = None
+    ) -> None:
+        """`xet_hashes` are those that are known already, by SHA-256."""
+        self.id, self.api, self._xet_hashes = repo_id, api or HfApi(), dict(xet_hashes or {})
+        # Files with more of them that are still unread, and a commit that has each.
+        self._xet_files: dict[FileDigest, str] = {}
+        self._files: dict[str, dict[str, RepoFile]] = {}
         self._commits: dict[str, list[GitCommitInfo]] = {}
         # By blob id.
         self._manifests: dict[str, Manifest] = {}
@@ -32,8 +39,10 @@ class Repo:
         return ask_hub(self.id, call)
 
     def files(self, commit: str) -> dict[str, RepoFile]:
-        tree = self.ask(lambda: list(self.api.list_repo_tree(self.id, revision=commit, recursive=True)))
-        return {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
+        if commit not in self._files:
+            tree = self.ask(lambda: list(self.api.list_repo_tree(self.id, revision=commit, recursive=True)))
+            self._files[commit] = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
+        return self._files[commit]
 
     def commits(self, head: str) -> list[GitCommitInfo]:
         """This commit and those that it descends from, newest first."""
@@ -69,26 +78,38 @@ class Repo:
                 yield commits[place], manifest
             place, bare = place + 1, 0
 
+    def trust(self, commit: str, manifest: Manifest) -> None:
+        """Let `holds` go by the Xet hashes that this manifest of this commit signs."""
+        if signed := manifest.files.get(XET_HASHES_NAME):
+            self._xet_files.setdefault(signed, commit)
+
     def holds(self, commit: str, file: RepoFile, signed: FileDigest) -> bool:
         """Whether the file is the signed one. It is downloaded if the two have no kind of hash in common."""
         if file.size != signed.size:
             return False
-        if not _listed_sha256(file) and signed.xet_hash and (xet_hash := _unmasked(file.xet_hash)):
-            return xet_hash == signed.xet_hash
-        return self.digest(commit, file).sha256 == signed.sha256
+        if not _listed_sha256(file) and listed_xet_hash(file) and (known := self._xet_hash_of(signed)):
+            return listed_xet_hash(file) == known
+        return self.digest(commit, file) == signed
 
     def digest(self, commit: str, file: RepoFile) -> FileDigest:
         if sha256 := _listed_sha256(file):
             return FileDigest(size=file.size, sha256=sha256)
         if file.blob_id not in self._digests:
             with self._downloaded(commit, file.path) as path:
-                digest = digest_file(path)
-            self._digests[file.blob_id] = digest.model_copy(update={"xet_hash": _unmasked(file.xet_hash)})
+                self._digests[file.blob_id] = digest_file(path)
         return self._digests[file.blob_id]
 
     def read(self, commit: str, name: str) -> bytes:
         with self._downloaded(commit, name) as path:
             return path.read_bytes()
+
+    def _xet_hash_of(self, wanted: FileDigest) -> str | None:
+        while wanted.sha256 not in self._xet_hashes and self._xet_files:
+            signed, commit = self._xet_files.popitem()
+            file = self.files(commit).get(XET_HASHES_NAME)
+            if file and file.size <= MAX_XET_HASHES_BYTES:
+                self._xet_hashes |= parse_xet_hashes(self.read(commit, XET_HASHES_NAME), signed)
+        return self._xet_hashes.get(wanted.sha256)
 
     def _manifest_file(self, commit: str) -> RepoFile | None:
         def find() -> RepoFile | None:
@@ -106,6 +127,10 @@ class Repo:
             yield Path(
                 self.ask(lambda: self.api.hf_hub_download(self.id, name, revision=commit, cache_dir=scratch))
             )
+
+
+def listed_xet_hash(file: RepoFile) -> str | None:
+    return _unmasked(file.xet_hash)
 
 
 def _listed_sha256(file: RepoFile) -> str | None:

@@ -20,14 +20,13 @@ from pree_hf.keys.published_files import (
     compare,
     covered_files,
     digest_file,
-    digest_to_sign,
     file_within,
     is_plain_path,
     may_be_listed,
-    refuse_null,
 )
 from pree_hf.keys.sealing import seal, unseal
 from pree_hf.keys.signing import MAX_TEXT, ShortText, SignedDocument
+from pree_hf.keys.xet_hashes import XET_HASHES_NAME, format_xet_hashes, hash_large_files
 from pree_hf.models.download import is_repo_id
 
 MAX_MANIFEST_BYTES = 32 * 2**20
@@ -53,7 +52,12 @@ class Manifest(SignedDocument):
     # Only in a licensed copy. The licensee's name is inside the seal.
     licensee_set: SealedSet | None = Field(default=None, exclude_if=lambda value: value is None)
 
-    _no_null = field_validator("licensee_set")(refuse_null)
+    @field_validator("licensee_set")
+    @classmethod
+    def _refuse_null(cls, sealed: SealedSet | None) -> SealedSet:
+        if sealed is None:
+            raise ValueError("it has a null that its signature does not cover")
+        return sealed
 
     @field_validator("files")
     @classmethod
@@ -161,14 +165,18 @@ def write_manifest(
     """Sign the files that are in the folder now. `base_model` is recorded only if it is a repo id."""
     folder = Path(folder)
     identity = check_sealable(keys, previous, licensee_keys)
+    (folder / XET_HASHES_NAME).unlink(missing_ok=True)
     names = covered_files(folder)
-    if not 0 < len(names) <= MAX_FILES:
-        raise ManifestError(f"{folder} has {len(names):,} files, and a manifest lists 1 to {MAX_FILES:,}.")
+    _check_file_count(len(names), folder)
     files = {}
     for name in names:
         if not (is_plain_path(name) and (file := file_within(folder, name))):
             raise ManifestError(f"{name!a} in {folder} is not a regular file with a name fit to publish.")
-        files[name] = digest_to_sign(file)
+        files[name] = digest_file(file)
+    if xet_hashes := hash_large_files(folder, files):
+        _check_file_count(len(files) + 1, folder)
+        (folder / XET_HASHES_NAME).write_bytes(format_xet_hashes(xet_hashes))
+        files[XET_HASHES_NAME] = digest_file(folder / XET_HASHES_NAME)
     on_hub = base_model is not None and is_repo_id(base_model) and not Path(base_model).exists()
     manifest = Manifest.signed(
         identity,
@@ -191,11 +199,7 @@ def compare_files(manifest: Manifest, folder: str | PathLike[str]) -> FileChange
 
     def agrees(name: str, signed: FileDigest) -> bool:
         file = file_within(Path(folder), name)
-        return (
-            file is not None
-            and file.stat().st_size == signed.size
-            and digest_file(file).sha256 == signed.sha256
-        )
+        return file is not None and file.stat().st_size == signed.size and digest_file(file) == signed
 
     return compare(manifest.files, covered_files(Path(folder)), agrees)
 
@@ -209,6 +213,11 @@ def warn_if_stand_in(manifest: Manifest, keys: KeySet) -> None:
             PreeWarning,
             stacklevel=2,
         )
+
+
+def _check_file_count(count: int, folder: Path) -> None:
+    if not 0 < count <= MAX_FILES:
+        raise ManifestError(f"{folder} has {count:,} files, and a manifest lists 1 to {MAX_FILES:,}.")
 
 
 def _reuses(keys: KeySet, previous: Manifest, keyring: Keyring) -> bool:

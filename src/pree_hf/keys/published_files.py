@@ -6,14 +6,10 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
-import hf_xet
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from pree_hf.keys.documents import Hex32, Record
-
-Value = TypeVar("Value")
 
 MANIFEST_NAME = "pree_manifest.json"
 
@@ -22,25 +18,12 @@ _UNCOVERED_FILES = (MANIFEST_NAME, "README.md", ".gitattributes")
 _UNCOVERED_FOLDERS = (".cache/", ".git/")
 # The Hub adds these to a repo. Any other name in their folder could be loaded, and stays covered.
 _EVAL_RESULT = re.compile(r"\.eval_results/[^/]+\.ya?ml")
-# A smaller file is quickly downloaded, and the Hub keeps it in git unless it holds weights.
-_XET_FROM = 2**20
-
-
-def refuse_null(value: Value | None) -> Value:
-    """For a field that is left out when it has no value."""
-    if value is None:
-        raise ValueError("it has a null that its signature does not cover")
-    return value
 
 
 class FileDigest(Record):
     # The upper bound is the largest integer that every JSON parser keeps exact.
     size: int = Field(ge=0, lt=2**53)
     sha256: Hex32
-    # All that a Xet V2 repo lists of a large file.
-    xet_hash: Hex32 | None = Field(default=None, exclude_if=lambda value: value is None)
-
-    _no_null = field_validator("xet_hash")(refuse_null)
 
 
 @dataclass(frozen=True)
@@ -106,12 +89,8 @@ def digest_file(path: Path) -> FileDigest:
         return FileDigest(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=file.tell())
 
 
-def digest_to_sign(path: Path) -> FileDigest:
-    """With the hashes by which any repo lists such a file, so that checking it there takes no download."""
-    digest = digest_file(path)
-    if digest.size < _XET_FROM and path.suffix != ".safetensors":
-        return digest
-    return digest.model_copy(update={"xet_hash": hf_xet.hash_files([str(path)])[0].hash})
+def digest_bytes(content: bytes) -> FileDigest:
+    return FileDigest(sha256=hashlib.sha256(content).hexdigest(), size=len(content))
 
 
 def compare(
