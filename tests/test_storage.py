@@ -59,9 +59,12 @@ def held(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize(("kind", "replace"), [*((kind, False) for kind in SYSTEMS), (SYSTEMS[0], True)])
-def test_a_kill_at_any_step_leaves_the_file_whole_or_as_it_was(tmp_path, kind, replace):
-    path, before, outcomes = tmp_path / "keys.json", b"old" if replace else None, set()
+@pytest.mark.parametrize(
+    ("kind", "replace", "before"),
+    [*((kind, False, None) for kind in SYSTEMS), (SYSTEMS[0], True, None), (SYSTEMS[0], True, b"old")],
+)
+def test_a_kill_at_any_step_leaves_the_file_whole_or_as_it_was(tmp_path, kind, replace, before):
+    path, outcomes = tmp_path / "keys.json", set()
     for step in range(30):
         path.write_bytes(before) if before else path.unlink(missing_ok=True)
         command = [sys.executable, "-c", _WRITER, path, kind, str(replace), str(step)]
@@ -70,7 +73,7 @@ def test_a_kill_at_any_step_leaves_the_file_whole_or_as_it_was(tmp_path, kind, r
         assert status == -signal.SIGKILL
         left = held(tmp_path)
         outcomes.add(left.pop(path.name, None))
-        assert not left or replace or kind != "unnamed files"
+        assert not left or before or kind != "unnamed files"
         write_private(path, SECRET, replace=path.exists())
         assert held(tmp_path) == {path.name: SECRET}
     assert status == 0 and outcomes == {before, SECRET}

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import secrets
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -39,18 +40,18 @@ def write_private(path: Path, content: bytes, *, replace: bool = False) -> None:
 def staged_private(path: Path, content: bytes, *, replace: bool = False) -> Iterator[None]:
     """`write_private` in two steps: the bytes are on the disk on entry, and get their name on a clean exit.
 
-    Until then they have no name at all. Where the system cannot do that, and to replace a file, they are in
-    a hidden one. If a killed process leaves that behind, the next write to the folder removes it.
+    Until then they have no name at all. Where the system cannot do that, and for the instant in which they
+    replace a file, they are in a hidden one. If a killed process leaves that behind, the next write to the
+    folder removes it.
     """
     folder = path.parent
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     _remove_leftovers(folder)
     with ExitStack() as stack:
-        if not replace and (unnamed := _open_unnamed(folder)):
+        if unnamed := _open_unnamed(folder):
             _fill(stack.enter_context(unnamed), content)
             yield
-            # Only when it is given a descriptor does `os.link` follow the link in /proc.
-            if not _link(f"/proc/self/fd/{unnamed.fileno()}", path, unnamed.fileno()):
+            if not _give_name(unnamed.fileno(), path, replace):
                 stack.enter_context(_through_hidden_file(path, content, replace))
         else:
             stack.enter_context(_through_hidden_file(path, content, replace))
@@ -63,6 +64,24 @@ def _open_unnamed(folder: Path) -> BinaryIO | None:
         with suppress(OSError):
             return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600), "wb")
     return None
+
+
+def _give_name(descriptor: int, path: Path, replace: bool) -> bool:
+    # Only when it is given a descriptor does `os.link` follow the link in /proc.
+    source = f"/proc/self/fd/{descriptor}"
+    try:
+        return _link(source, path, descriptor)
+    except FileExistsError:
+        if not replace:
+            raise
+    hidden = path.with_name(f"{_PREFIX}{secrets.token_hex(8)}{_SUFFIX}")
+    _lock(descriptor)
+    try:
+        if linked := _link(source, hidden, descriptor):
+            hidden.replace(path)
+        return linked
+    finally:
+        hidden.unlink(missing_ok=True)
 
 
 @contextmanager
