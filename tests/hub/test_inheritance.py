@@ -210,6 +210,19 @@ def test_the_edit_and_another_dtype_make_no_fine_tune(tmp_path, offloaded):
 
 
 @pytest.mark.parametrize(
+    ("loaded_in", "saved_in"),
+    [(torch.float32, torch.float16), (torch.float16, torch.float32), (torch.bfloat16, torch.float32)],
+)
+def test_a_change_of_dtype_after_the_edit_makes_no_fine_tune(tmp_path, loaded_in, saved_in):
+    model = AutoModelForCausalLM.from_pretrained(publish(tmp_path / "source"), dtype=loaded_in)
+    decoder = default_decoder(model)
+    originals = decoder.read()
+    decoder.write([matrix + 0.01 for matrix in originals])
+    note_edit(decoder.projections, originals)
+    assert has_their_card(saved(model.to(saved_in), tmp_path / "out"))
+
+
+@pytest.mark.parametrize(
     ("steps", "kept"),
     [("edit", True), ("edit edit", True), ("train", False), ("train edit", False), ("edit train", False)],
 )

@@ -28,7 +28,8 @@ def saved(model, folder, tokenizer=None):
 
 
 def tokenizer_files(folder):
-    others = {"README.md", "pree_manifest.json", "config.json", "generation_config.json", "model.safetensors"}
+    others = {"README.md", "config.json", "generation_config.json", "model.safetensors"}
+    others |= {"pree_manifest.json", "pree_xet_hashes.json"}
     return {name: content for name, content in contents(folder).items() if name not in others}
 
 

@@ -20,7 +20,7 @@ from transformers.modeling_utils import load_state_dict
 from pree_hf.errors import ModelError, PreeWarning
 from pree_hf.models.download import locate
 from pree_hf.models.download_plan import Checkpoint, find_checkpoints
-from pree_hf.models.edit_record import Edit, digest, edits_of
+from pree_hf.models.edit_record import HALF_PRECISIONS, edits_of
 from pree_hf.models.loading import explain_loading, quantization_of
 
 # Some repos keep their multi-token-prediction weights in a file that the index does not list.
@@ -133,14 +133,13 @@ class SourceWeights:
         if weight is None or len(saved) != len(stored):
             return False
         for new_name, old_name in zip(saved, stored, strict=True):
-            new = self._saved.read(new_name)
-            old = self._source.read(old_name).to(new.dtype)
-            if not (torch.equal(old, new) or self._is_edit(weight, old, new)):
+            old, new = self._source.read(old_name), self._saved.read(new_name)
+            if not (
+                any(torch.equal(old.to(dtype).to(new.dtype), new) for dtype in (new.dtype, *HALF_PRECISIONS))
+                or (weight in self._edits and self._edits[weight].explains(old, new))
+            ):
                 return False
         return True
-
-    def _is_edit(self, weight: str, old: torch.Tensor, new: torch.Tensor) -> bool:
-        return weight in self._edits and self._edits[weight] == Edit(digest(old), digest(new))
 
     @contextmanager
     def _costing(self, loss: str) -> Iterator[None]:

@@ -9,15 +9,20 @@ from transformers.pytorch_utils import Conv1D
 
 from pree_hf.models.structure import Projection
 
+HALF_PRECISIONS = (torch.bfloat16, torch.float16)
+
 # On the module, so that it follows a copy of the model, and outlives an adapter around the module.
 _ATTRIBUTE = "_pree_hf_edit"
 
 
 class Edit(NamedTuple):
-    """Digests of one weight."""
+    """Digests of one weight, in each precision."""
 
-    before: bytes
-    after: bytes
+    before: set[bytes]
+    after: set[bytes]
+
+    def explains(self, old: torch.Tensor, new: torch.Tensor) -> bool:
+        return bool(self.before & _digests(old)) and _digest(new) in self.after
 
 
 def note_edit(projections: Sequence[Projection], originals: Sequence[torch.Tensor]) -> None:
@@ -25,12 +30,12 @@ def note_edit(projections: Sequence[Projection], originals: Sequence[torch.Tenso
     for projection, original in zip(projections, originals, strict=True):
         module = projection.module
         before, after = (
-            digest(matrix if isinstance(module, Conv1D) else matrix.T)
+            _digests(matrix if isinstance(module, Conv1D) else matrix.T)
             for matrix in (original, projection.read())
         )
         earlier = getattr(module, _ATTRIBUTE, None)
         setattr(
-            module, _ATTRIBUTE, Edit(earlier.before if earlier and earlier.after == before else before, after)
+            module, _ATTRIBUTE, Edit(earlier.before if earlier and earlier.after & before else before, after)
         )
 
 
@@ -40,6 +45,10 @@ def edits_of(model: torch.nn.Module) -> dict[str, Edit]:
     return {f"{name}.weight": edit for name, edit in noted if edit}
 
 
-def digest(weight: torch.Tensor) -> bytes:
-    """Of the values in bfloat16, so that saving a model in that dtype does not change it."""
+def _digests(weight: torch.Tensor) -> set[bytes]:
+    """So that a model may be loaded in one dtype, and saved in another."""
+    return {_digest(weight.to(dtype)) for dtype in HALF_PRECISIONS}
+
+
+def _digest(weight: torch.Tensor) -> bytes:
     return hashlib.sha256(weight.to(torch.bfloat16).contiguous().view(torch.int16).numpy().data).digest()
