@@ -306,15 +306,20 @@ def test_the_output_is_named_after_the_model_and_each_long_step_shows(source, hu
     hub.seed("acme/model", source)
     Path("model-fingerprinted").mkdir()
     loading.load_for_editing("acme/model")
-    steps, step = [], progress._step
-    monkeypatch.setattr(progress, "_step", lambda name, *rest: steps.append(name) or step(name, *rest))
+    steps, reporting = [], progress._reporting
+
+    def noting(status, console, show):
+        steps.extend([status()] * show)
+        return reporting(status, console, show)
+
+    monkeypatch.setattr(progress, "_reporting", noting)
 
     result = run_cli("fingerprint", "acme/model", *QUICK, "--json")
 
     assert result.code == 0, result.err
     assert result.json["path"] == "model-fingerprinted-2" and inspect("model-fingerprinted-2").intact
     slow = {"Importing libraries", "Loading the model", "Hashing the weights", "Saving the model", "Signing"}
-    assert slow <= set(steps)
+    assert {f"{name}..." for name in slow} <= set(steps)
     assert not re.search("Fetching|Download|Reconstruct|it/s", result.err)
 
 
