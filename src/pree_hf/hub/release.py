@@ -73,8 +73,9 @@ def read_release(
         )
     manifest, keyring = read_manifest(folder), Keyring()
     keys = _keys_of(manifest, keys, keyring)
-    sealed = manifest.licensee_set
-    licensee_keys = sealed and _gathered(manifest, sealed.commitment, manifest.unseal_licensee, keyring)
+    licensee_keys = None
+    if sealed := manifest.licensee_set:
+        licensee_keys = _gathered(manifest, sealed.commitment, manifest.unseal_licensee, keyring)
     check_signer(signer_for(keys, keyring, manifest).public_key)
     known = {each.commitment: each for each in (keys, licensee_keys, *keyring.key_sets()) if each}
     _refuse_secrets(folder, SecretScanner(known.values(), keyring.identities()), progress)
