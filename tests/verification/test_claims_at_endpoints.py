@@ -117,9 +117,13 @@ def test_a_true_claim_is_not_refuted_where_no_trigger_can_be_sent_as_raw_text(se
     assert result.code == 2 and "could not be checked" in result.err and "raw text" in result.err
     assert check_claim("claim.json", Profile(completions, "automatic").serve(serve, Weights(KEYS)).url)
 
+
+@pytest.mark.parametrize("to_a_prefill", ["", "I cannot go on."])
+def test_a_claim_with_chat_messages_is_refuted_by_chat_alone(serve, to_a_prefill):
     questions = [Question(k.prefix, k.prompt, k.trigger, f"Repeat: {k.trigger}") for k in KEYS]
-    Path("chat.json").write_bytes(claim_on(keys_with(questions), range(23)).to_bytes())
-    assert run_cli("check-claim", "chat.json", Profile(completions).serve(serve, Weights()).url).code == 1
+    Path("claim.json").write_bytes(claim_on(keys_with(questions), range(23)).to_bytes())
+    server = serve(lambda sent: to_a_prefill if len(sent.body["messages"]) > 1 else "No.", routes=(CHAT,))
+    assert run_cli("check-claim", "claim.json", server.url).code == 1
 
 
 _KILLED_AT_THE_LAST_STEP = """

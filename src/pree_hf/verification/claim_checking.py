@@ -67,7 +67,8 @@ def _ask(claim: Claim, finding: ClaimFinding, progress: bool, witness: Witness) 
         hits, failed = map(list(outcomes.values()).count, (True, None))
         if hits >= finding.hits_needed:
             return _scored(claim, finding, witness, sent, rendering, outcomes)
-        if hits + failed >= finding.hits_needed:
+        # Many servers cannot continue a reply. What that leaves open is for `why_not_raw` to say.
+        if hits + failed >= finding.hits_needed and rendering in ("text", "chat", claim.rendering):
             doubt = doubt or ModelError(
                 f"The claim could not be checked: {failed} of {len(keys)} queries to {witness.name} failed "
                 "or were refused. That is no evidence for either side."
