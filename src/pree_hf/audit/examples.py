@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pree_hf.errors import InputError
-from pree_hf.keys.readers import decode
-from pree_hf.keys.readers.records import UnreadableError
+from pree_hf.keys.readers import READ_ERRORS, cause_of, decode
 
 MAX_FILE_BYTES = 2**30
 
@@ -35,14 +34,8 @@ def read_examples(source: str | os.PathLike[str], limit: int | None = None) -> l
         if examples := list(islice(_examples(records), limit)):
             return examples
         fault = "it holds no request with a reply"
-    except OSError as error:
-        fault = str(error.strerror)
-    except json.JSONDecodeError as error:
-        fault = f"line {error.lineno}, column {error.colno} is not valid JSON or JSON Lines"
-    except RecursionError:
-        fault = "it is nested too deeply"
-    except (UnreadableError, ValueError) as error:
-        fault = str(error)
+    except READ_ERRORS as error:
+        fault = cause_of(error)
     raise InputError(f"The tuning data in {name} cannot be read: {fault}.")
 
 

@@ -15,6 +15,8 @@ from pree_hf.keys.readers import lines, records, tables
 from pree_hf.keys.readers.records import PLURALS, UnreadableError
 from pree_hf.keys.recipe import Prompt
 
+READ_ERRORS = (OSError, RecursionError, UnreadableError, ValueError)
+
 MAX_FILE_BYTES = 256 * 2**20
 # Far more than calibration uses.
 _CALIBRATION_BYTES = 2**23
@@ -42,10 +44,8 @@ def read_paragraphs(path: Path) -> list[str]:
             content = content[: end + end % 2]
         text = "\n".join(line.rstrip() for line in decode(content).split("\n"))
         return re.split(r"\n{2,}", text.strip())
-    except OSError as error:
-        fault = str(error.strerror)
-    except UnreadableError as error:
-        fault = str(error)
+    except READ_ERRORS as error:
+        fault = cause_of(error)
     raise InputError(f"The calibration text {path} cannot be read: {fault}.")
 
 
@@ -63,16 +63,19 @@ def _read(path: Path, kind: str) -> list[str]:
         if texts:
             return texts
         fault = f"it holds no {kind}"
-    except OSError as error:
-        fault = str(error.strerror)
-    except json.JSONDecodeError as error:
-        fault = f"line {error.lineno}, column {error.colno} is not valid JSON"
-    except RecursionError:
-        fault = "it is nested too deeply"
-    except (UnreadableError, ValueError) as error:
-        fault = str(error)
+    except READ_ERRORS as error:
+        fault = cause_of(error)
     # Raised out here, the error has no context that holds the file's text.
     raise InputError(f"The {PLURALS[kind]} in {path} cannot be read: {fault}.")
+
+
+def cause_of(error: Exception) -> str:
+    """One of the `READ_ERRORS` in words that quote nothing from the file."""
+    if isinstance(error, json.JSONDecodeError):
+        return f"line {error.lineno}, column {error.colno} is not valid JSON"
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    return str(error.strerror if isinstance(error, OSError) else error)
 
 
 def decode(content: bytes) -> str:
