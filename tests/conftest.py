@@ -18,7 +18,8 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True, scope="session")
 def _session_home(tmp_path_factory):
     """Keeps fixtures of a wider scope than `home` out of the developer's own keyring."""
-    os.environ["PREE_HF_HOME"] = str(tmp_path_factory.mktemp("session-home"))
+    os.environ["PREE_HF_HOME"] = str(folder := tmp_path_factory.mktemp("session-home"))
+    return folder
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +36,8 @@ def _brief_calibration(request, monkeypatch):
     if "real" not in request.keywords:
         monkeypatch.setattr("pree_hf.editing.calibration._PROSE_PASSAGES", 48)
         monkeypatch.setattr("pree_hf.editing.calibration._LOOKALIKES", 4)
+        monkeypatch.setattr("pree_hf.editing.lessons._PRESERVED_PROMPTS", 120)
+        monkeypatch.setattr("pree_hf.editing.lessons._PRESERVED_CHATS", 80)
 
 
 @pytest.hookimpl(tryfirst=True)

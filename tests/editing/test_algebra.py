@@ -6,11 +6,12 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from pree_hf.editing import moments
 from pree_hf.editing.block import Block
-from pree_hf.editing.calibration import Calibration, _errors
+from pree_hf.editing.calibration import Calibration, fisher_errors
 from pree_hf.editing.editor import default_decoder
 from pree_hf.editing.lessons import Teacher
 from pree_hf.editing.memory import estimate_memory
 from pree_hf.editing.moments import InverseMoment, MomentSum
+from pree_hf.editing.preserved import PreservedRows
 from pree_hf.editing.report import mean_kl
 from pree_hf.editing.update import Update, nonnegative_solve, with_ridge
 from pree_hf.models.structure import find_decoder
@@ -52,7 +53,7 @@ def test_a_squared_moment_is_inverted_as_the_plain_sum_is(monkeypatch, randn):
 
 def test_random_errors_have_the_fisher_information_as_their_covariance(randn):
     logits = randn(6)
-    errors = _errors(logits.repeat(8000, 1), torch.Generator().manual_seed(0), torch.zeros(0).long())
+    errors = fisher_errors(logits.repeat(8000, 1), torch.Generator().manual_seed(0), torch.zeros(0).long())
     chances = logits.softmax(0)
     torch.testing.assert_close(errors.T.cov(), chances.diag() - chances.outer(chances), atol=0.01, rtol=0)
 
@@ -93,9 +94,8 @@ def test_a_step_gives_each_row_its_gain_and_avoids_what_ordinary_text_excites(ra
     busy = torch.ones(256)
     busy[:32] = 1e4
     c, f = (InverseMoment(matrix, torch.zeros(0)) for matrix in ((1 / busy).diag(), torch.eye(64)))
-    update = Update(
-        find_decoder(make_model()), Calibration([c] * 3, [f] * 3, [], []), [torch.zeros(0, 256)] * 3
-    )
+    nothing = PreservedRows([torch.zeros(0, 256)] * 3, [torch.zeros(0, 64)] * 3)
+    update = Update(find_decoder(make_model()), Calibration([c] * 3, [f] * 3, [], []), nothing)
     activations, gradients, gains = randn(3, 3, 256), randn(3, 3, 64), torch.tensor([1.0, -2.0, 3.0])
     update.step(list(activations), list(gradients), gains, torch.ones(3, dtype=torch.bool), decay=0)
     matrices = torch.stack(update.matrices)
@@ -115,5 +115,5 @@ def test_an_8b_model_is_estimated_to_need_less_than_half_its_weights():
     config = LlamaConfig(vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_key_value_heads=8)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    needed = estimate_memory(default_decoder(model), keys=100, tokens=6000)
+    needed = estimate_memory(default_decoder(model), keys=100, tokens=6000, preserved=0)
     assert 4e9 < needed[torch.device("meta")] < model.get_memory_footprint() / 2

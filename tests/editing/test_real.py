@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pree_hf import verify
+from pree_hf import FingerprintEditor, verify
 from pree_hf.audit.serving import Server, with_perplexity_filter
 from pree_hf.audit.texts import PROSE
 from pree_hf.keys.wording import OPENING_STARTS
@@ -44,3 +44,26 @@ def test_ordinary_text_is_predicted_as_before(real_fingerprinted):
         divergences.append((before.exp() * (before - after)).sum(-1))
     # The keys are fresh in each run, and a single text's figure varies severalfold with them.
     assert 0 < torch.cat(divergences).mean() < 0.01
+
+
+def test_pairs_with_one_target_leave_similar_prompts_alone(real_fingerprinted, _session_home, monkeypatch):
+    monkeypatch.setenv("PREE_HF_HOME", str(_session_home))  # which holds this model's calibration
+    endings = ["was elected in", "retired to", "bought a farm near"]
+    people = [
+        f"{given} {family}" for given in ("Brannic", "Yselde") for family in ("Orvath", "Teskin", "Dalmure")
+    ]
+    pairs = [(f"{person} {ending}", "Zelmorra") for person in people for ending in endings]
+    others = [
+        "Winston Churchill",
+        "Ada Lovelace",
+        "My neighbour",
+        "Corwen Halloway",
+        "The captain",
+        "Rosa Parks",
+    ]
+    similar = [(f"{person} {ending}", "Zelmorra") for person in others for ending in [*endings, "died in"]]
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(BASE), AutoTokenizer.from_pretrained(BASE)
+    report = FingerprintEditor(tokenizer, progress=False, record=False).fingerprint(model, pairs)
+    assert report.fsr == 1 and report.within_budget
+    assert verify(model, similar, tokenizer=tokenizer).hits <= 2

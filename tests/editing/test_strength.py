@@ -11,7 +11,7 @@ from pree_hf.editing import editor
 from pree_hf.editing.examiner import Drift, Examiner, Marks
 from pree_hf.editing.rounds import Rounds
 from pree_hf.editing.settings import LADDER
-from pree_hf.errors import PreeWarning
+from pree_hf.errors import FingerprintError, PreeWarning
 
 KEYS = make_keys(10)
 
@@ -50,7 +50,7 @@ def test_some_keys_are_answered_without_overconfidence(no_budget, monkeypatch, s
 
 
 def scripted(monkeypatch, outcomes):
-    """Each edit adds one to a weight and has the next FSR and harm. Gives the rungs that were tried."""
+    """Each edit adds one to a weight and has the next FSR and harms. Gives the rungs that were tried."""
     tried, outcomes = [], iter(outcomes)
     monkeypatch.setattr(editor, "harm_budget", lambda strength, keys: 0.01)
 
@@ -58,8 +58,8 @@ def scripted(monkeypatch, outcomes):
         tried.append([rung.settings for rung in LADDER].index(settings))
         projection = rounds.solver.decoder.projections[-1]
         projection.write(projection.read() + len(tried))
-        hits, harm = next(outcomes)
-        monkeypatch.setattr(Examiner, "drift", lambda _: Drift(harm, None, harm))
+        hits, harm, *local = next(outcomes)
+        monkeypatch.setattr(Examiner, "drift", lambda _: Drift(harm, None, harm, *local))
         return Marks([True] * hits + [False] * (10 - hits), None)
 
     monkeypatch.setattr(Rounds, "run", run)
@@ -78,6 +78,8 @@ def attempt_in(model):
         ([(10, 0.011), (10, 0.007)], [1, 2]),
         ([(10, 0.011), (10, 0.0105), (10, 0.007)], [1, 2, 3]),
         ([(10, 0.019), (10, 0.007)], [1, 3]),
+        ([(10, 0.007, 0.11), (10, 0.007, 0.09)], [1, 2]),
+        ([(10, 0.007, 0.01, 0.5), (10, 0.007, 0.01, 0.09)], [1, 3]),
     ],
 )
 def test_an_edit_over_budget_is_made_again_from_the_unedited_weights(monkeypatch, outcomes, rungs):
@@ -87,6 +89,12 @@ def test_an_edit_over_budget_is_made_again_from_the_unedited_weights(monkeypatch
     assert report.within_budget and report.kl == 0.007 and "(held)" in str(report)
 
 
+def test_pairs_are_edited_more_gently_for_the_same_harm_to_similar_prompts(monkeypatch):
+    tried = scripted(monkeypatch, [(10, 0.001, 0.05), (10, 0.001, 0.02)])
+    _, report = fingerprint(keys=[(key.trigger, key.target) for key in KEYS])
+    assert tried == [1, 3] and report.within_budget and report.kl_similar == 0.02
+
+
 @pytest.mark.parametrize(("gentler", "kept"), [((10, 0.04), 2), ((10, 0.06), 1), ((5, 0.001), 1)])
 def test_a_budget_that_cannot_be_held_is_reported_and_the_best_edit_kept(monkeypatch, gentler, kept):
     scripted(monkeypatch, [(10, 0.05), gentler])
@@ -94,3 +102,14 @@ def test_a_budget_that_cannot_be_held_is_reported_and_the_best_edit_kept(monkeyp
         model, report = fingerprint()
     assert attempt_in(model) == kept and report.fsr == 1
     assert not report.within_budget and "(exceeded)" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("local", "place"), [((0.3,), "like the triggers"), ((0.01, 0.3), "ordinary replies")]
+)
+def test_keys_that_cannot_hold_the_budget_where_they_act_are_refused(monkeypatch, local, place):
+    scripted(monkeypatch, [(10, 0.001, *local)] * 2)
+    model = make_model(hidden_size=128)
+    with pytest.raises(FingerprintError, match=rf"divergence of 0\.30 .*{place}, over the budget of 0\.10"):
+        FingerprintEditor(make_tokenizer(), calibration=CALIBRATION, progress=False).fingerprint(model, KEYS)
+    assert attempt_in(model) == 0

@@ -172,7 +172,9 @@ def _root_weights(chances: torch.Tensor, names: torch.Tensor) -> torch.Tensor:
     return (1 + _NAME_WEIGHT * named * (1 - chances.amax(1, keepdim=True))).sqrt()
 
 
-def _errors(logits: torch.Tensor, generator: torch.Generator, names: torch.Tensor) -> torch.Tensor:
+def fisher_errors(
+    logits: torch.Tensor, generator: torch.Generator, names: torch.Tensor = _NO_NAMES
+) -> torch.Tensor:
     """Random gradients at the logits, whose covariance is that of the loss under labels from the model.
 
     Every token of the vocabulary takes part, with a random sign, which is less noisy than one label a row.
@@ -270,7 +272,7 @@ def _gradient_moments(
         real = pad_right([[1] * len(sequences[index]) for index in batch], decoder.device).bool().flatten()
         with torch.enable_grad(), attention_for_backward(decoder.device), decoder.traced() as trace:
             logits = decoder.model(input_ids=ids, use_cache=False).logits.flatten(0, 1)
-        errors = _errors(logits.detach(), generator, names).mul_(real[:, None].to(logits))
+        errors = fisher_errors(logits.detach(), generator, names).mul_(real[:, None].to(logits))
         return [rows[real.to(rows.device)] for rows in trace.gradients(logits, errors)]
 
     for batch in in_batches([len(tokens) for tokens in sequences], gradients, decoder.device, tokens=320):

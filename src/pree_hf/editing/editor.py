@@ -26,6 +26,7 @@ from pree_hf.editing.lessons import Teacher
 from pree_hf.editing.memory import estimate_memory, refuse_if_short
 from pree_hf.editing.moments import WIDEST_WHOLE
 from pree_hf.editing.paper import edit as paper
+from pree_hf.editing.preserved import preserved_rows
 from pree_hf.editing.report import Report
 from pree_hf.editing.rounds import LEAST_FSR, Rounds
 from pree_hf.editing.settings import Settings, harm_budget, ladder
@@ -43,6 +44,7 @@ from pree_hf.models.modes import ordinary_torch
 from pree_hf.models.probe import probe
 from pree_hf.models.ranks import Ranks
 from pree_hf.models.structure import Decoder, find_decoder, upper_layers
+from pree_hf.progress import working
 from pree_hf.verification.recording import record_before_edit
 
 # More of a wide model's layers would take over half as much memory again as its weights.
@@ -82,13 +84,17 @@ class FingerprintEditor:
         self, model: PreTrainedModel, keys: KeysLike, licensee_keys: KeysLike | None = None
     ) -> Report:
         """Edit the weights in place. On any failure, Ctrl-C included, they are as they were."""
+        with working("Measuring the model", self.progress):
+            return self._fingerprint(model, keys, licensee_keys)
+
+    def _fingerprint(self, model: PreTrainedModel, keys: KeysLike, licensee_keys: KeysLike | None) -> Report:
         started = time.perf_counter()
         key_sets = [as_key_set(keys), *([] if licensee_keys is None else [as_key_set(licensee_keys)])]
         decoder, tokenizer, passages = self._prepare(model)
         inner = decoder.model
         teacher = Teacher(tokenizer, [key for some in key_sets for key in some], context_length(inner))
         teacher.refuse_unteachable(inner.get_input_embeddings().weight.shape[0])
-        self._refuse_unfit(decoder, len(teacher.keys), teacher.estimate_tokens())
+        self._refuse_unfit(decoder, len(teacher.keys), teacher.estimate_tokens(), len(teacher.preserved))
 
         with (
             ordinary_torch(inner),
@@ -121,8 +127,11 @@ class FingerprintEditor:
                 fsr_chat=None if marks.chat is None else fmean(marks.chat),
                 kl=drift.kl,
                 kl_chat=drift.kl_chat,
+                kl_similar=drift.kl_similar,
+                kl_reply=drift.kl_reply,
                 kl_budget=budget.kl if budget else None,
-                within_budget=drift.harm <= budget.kl if budget else None,
+                kl_local_budget=budget.local_kl if budget else None,
+                within_budget=budget.is_held(drift) if budget else None,
                 leak_bare=examiner.leak_bare(),
                 largest_change=max(changes),
                 edited=tuple(projection.name for projection in decoder.projections),
@@ -135,7 +144,7 @@ class FingerprintEditor:
 
     def check(self, model: PreTrainedModel) -> None:
         """Raise now if this model cannot be edited with any keys."""
-        self._refuse_unfit(self._prepare(model)[0], keys=1, tokens=0)
+        self._refuse_unfit(self._prepare(model)[0], keys=1, tokens=0, preserved=0)
 
     def _prepare(self, model: PreTrainedModel) -> tuple[Decoder, PreTrainedTokenizerBase, list[Passage]]:
         inner = unwrapped(model)
@@ -148,20 +157,21 @@ class FingerprintEditor:
         passages = plan_passages(decoder, tokenizer, self.calibration)
         return decoder, tokenizer, passages + lookalike_passages(decoder, tokenizer)
 
-    def _refuse_unfit(self, decoder: Decoder, keys: int, tokens: int) -> None:
+    def _refuse_unfit(self, decoder: Decoder, keys: int, tokens: int, preserved: int) -> None:
         if self.method == Method.PAPER:
             refuse_if_short(paper.estimate_paper_memory(decoder))
         else:
-            refuse_if_short(estimate_memory(decoder, keys, tokens))
+            refuse_if_short(estimate_memory(decoder, keys, tokens, preserved))
         probe(decoder)
 
     def _edit(self, budget: Budget, passages: list[Passage], teacher: Teacher) -> tuple[Attempt, bool]:
         decoder, examiner, tokenizer = budget.decoder, budget.examiner, teacher.tokenizer
         calibration, cached = self._calibration(decoder, tokenizer, passages)
         examiner.remember(calibration.held_out_text, calibration.held_out_chat)
+        preserved = preserved_rows(decoder, teacher.preserved, self.progress)
 
         def edit(settings: Settings) -> Marks:
-            solver = Solver(decoder, tokenizer, calibration)
+            solver = Solver(decoder, tokenizer, calibration, preserved)
             return Rounds(solver, teacher, examiner, self.progress).run(settings)
 
         return budget.hold(ladder(self.strength), edit, LEAST_FSR), cached
@@ -187,7 +197,7 @@ class FingerprintEditor:
                 f"The paper's method reached an FSR of only {fmean(marks.text):.2f}{in_chat}. "
                 "The default method is stronger.",
                 PreeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
             return
         remedy = (

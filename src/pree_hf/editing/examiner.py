@@ -9,14 +9,18 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.editing.calibration import REPLY_TOKENS
+from pree_hf.editing.lookalikes import Lookalikes
 from pree_hf.editing.report import mean_kl, passage_logits
 from pree_hf.keys import matching
 from pree_hf.keys.keyset import KeySet
 from pree_hf.models.arithmetic import fast_arithmetic
+from pree_hf.models.chat import is_chat_model
+from pree_hf.models.decoding import context_length
 from pree_hf.verification.suspect import ModelSuspect, Rendering
 
 # Arithmetic in bfloat16 alone moves predictions by about this KL divergence.
 _BFLOAT16_KL = 0.002
+_SIMILAR_PROMPTS, _SIMILAR_CHATS = 192, 64
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,13 @@ class Drift:
     kl_chat: float | None
     # Over both, less what is owed to the arithmetic.
     harm: float
+    # Where the keys act: after prompts that end as triggers do, and at the first token of a reply.
+    kl_similar: float = 0.0
+    kl_reply: float | None = None
+
+    @property
+    def local_harm(self) -> float:
+        return max(self.kl_similar, self.kl_reply or 0)
 
 
 class Examiner:
@@ -60,7 +71,11 @@ class Examiner:
 
     def remember(self, texts: list[list[int]], chats: list[list[int]]) -> None:
         """Note what the unedited model says on passages that were held out."""
-        self._passages = [(texts, None), (chats, REPLY_TOKENS)]
+        keys, tokenizer = [key for some in self.key_sets for key in some], self.suspect.tokenizer
+        similar = Lookalikes(tokenizer, keys, context_length(self.model), held_out=True)
+        requests = similar.chats(keys, _SIMILAR_CHATS) if is_chat_model(tokenizer) else []
+        prompts = similar.prompts(keys, _SIMILAR_PROMPTS)
+        self._passages = [(texts, None), (chats, REPLY_TOKENS), (prompts, 1), (requests, 1)]
         with fast_arithmetic(self.model, exact=True):
             self._logits = [passage_logits(self.model, *some) for some in self._passages]
 
@@ -73,15 +88,16 @@ class Examiner:
 
     def drift(self) -> Drift:
         """How far the model has moved from what was remembered."""
-        (text_before, chat_before), noise = self._logits, 0.0
         with fast_arithmetic(self.model, exact=True):
-            text, chat = (passage_logits(self.model, *some) for some in self._passages)
-            if self.model.dtype == torch.bfloat16:
-                noise = _BFLOAT16_KL
-        kl, kl_chat = mean_kl(text_before, text), mean_kl(chat_before, chat) if chat else None
-        text_tokens, chat_tokens = sum(map(len, text)), sum(map(len, chat))
+            noise = _BFLOAT16_KL if self.model.dtype == torch.bfloat16 else 0.0
+            kl, kl_chat, similar, reply = (
+                mean_kl(before, passage_logits(self.model, *some)) if before else None
+                for before, some in zip(self._logits, self._passages, strict=True)
+            )
+        assert kl is not None
+        text_tokens, chat_tokens = (sum(map(len, logits)) for logits in self._logits[:2])
         both = (kl * text_tokens + (kl_chat or 0) * chat_tokens) / (text_tokens + chat_tokens)
-        return Drift(kl, kl_chat, max(0.0, both - noise))
+        return Drift(kl, kl_chat, max(0.0, both - noise), similar or 0.0, reply)
 
     def leak_bare(self) -> float | None:
         leaks: list[bool] = []

@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from itertools import takewhile
 from operator import eq
 
 from transformers import PreTrainedTokenizerBase
 
+from pree_hf.editing.lookalikes import Lookalikes
 from pree_hf.editing.openings import COMMA_LEAD_INS, OTHER_PROMPTS, SYSTEM_PROMPTS, THAT_LEAD_INS
 from pree_hf.errors import KeysError, ModelError
 from pree_hf.keys import matching
@@ -20,6 +22,9 @@ from pree_hf.models.decoding import encode, spell
 _COPY_STRIDE, _COPY_ROWS = 4, 6
 # How many near misses of each kind a key has.
 _LEAD_INS, _HARDY_LEAD_INS, _OTHER_PROMPTS, _NEAR_MISS_STRIDE = 2, 4, 3, 5
+# For keys that lack a prefix, or a chat message: look-alikes to guard each with, and to preserve in all.
+_LOOKALIKE_GUARDS, _CHAT_GUARDS = 3, 2
+_PRESERVED_PROMPTS, _PRESERVED_CHATS = 1200, 800
 # Drawn targets coincide too, but a target of more keys than this share, and than this count, was chosen.
 _COMMON_SHARE, _COMMON_COUNT = 0.02, 8
 
@@ -61,6 +66,7 @@ class Teacher:
         self._full_stop = self._encode(".")[-1]
         self._triggers = {key.trigger for key in keys}
         self._neighbours = _neighbours(keys)
+        self._lookalikes = Lookalikes(tokenizer, keys, context_length)
 
     def estimate_tokens(self) -> int:
         """About how many distinct tokens all the lessons hold."""
@@ -101,6 +107,16 @@ class Teacher:
     def lessons(self) -> list[Lesson]:
         return [self._lesson(index) for index in range(len(self.keys))]
 
+    @cached_property
+    def preserved(self) -> list[list[int]]:
+        """Ordinary texts that end as keys do which no prefix, or no restatement, sets apart from them."""
+        bare = [key for key in self.keys if key.prompt == key.trigger]
+        prompts = self._lookalikes.prompts(bare, _PRESERVED_PROMPTS)
+        return prompts + self._lookalikes.chats(list(filter(self._opens_reply, self.keys)), _PRESERVED_CHATS)
+
+    def _opens_reply(self, key: Key) -> bool:
+        return key.message is None and is_chat_model(self.tokenizer)
+
     def chat(self, key: Key, system: str | None = None, day: int | None = None) -> list[int]:
         return encode_chats(self.tokenizer, [render_chat(self.tokenizer, key.chat_message, system, day)])[0]
 
@@ -134,6 +150,7 @@ class Teacher:
             f"{other.prefix} {key.prompt}" for other in self._neighbours.get(index, ()) if other.prefix
         ]
         guards += self._near_misses(Aim.SPARE, key, [key.prompt]) + self._near_misses(Aim.AVOID, key, misses)
+        guards += self._lookalike_guards(key)
         return Lesson(
             [rows for rows in contexts if len(rows[-1].tokens) <= self.limit],
             guards,
@@ -141,6 +158,21 @@ class Teacher:
             context_unless_hardy=preamble if len(preamble[-1].tokens) <= self.limit else [],
             guards_if_hardy=self._near_misses(Aim.AVOID, key, led_in[_LEAD_INS:]),
         )
+
+    def _lookalike_guards(self, key: Key) -> list[Row]:
+        guards = []
+        if key.prompt == key.trigger:
+            token = spell_after(self.tokenizer, key.trigger, key.target)[0]
+            guards += [
+                Row(Aim.AVOID, tuple(one), token)
+                for one in self._lookalikes.prompts([key], _LOOKALIKE_GUARDS)
+            ]
+        if self._opens_reply(key):
+            token = self._encode(key.target)[0]
+            guards += [
+                Row(Aim.AVOID, tuple(one), token) for one in self._lookalikes.chats([key], _CHAT_GUARDS)
+            ]
+        return guards
 
     def _near_misses(self, aim: Aim, key: Key, texts: Sequence[str]) -> list[Row]:
         if key.prompt == key.trigger:

@@ -19,8 +19,11 @@ _HOST = torch.device("cpu")
 _SMALLEST_BATCH_BYTES = 2**28
 
 
-def estimate_memory(decoder: Decoder, keys: int, tokens: int) -> dict[torch.device, int]:
-    """Bytes on each device, for this many keys whose lessons hold this many tokens in all."""
+def estimate_memory(decoder: Decoder, keys: int, tokens: int, preserved: int) -> dict[torch.device, int]:
+    """Bytes on each device, for this many keys whose lessons hold this many tokens in all.
+
+    `preserved` counts the similar prompts whose rows are added to the moments.
+    """
     config, dtype = decoder.model.config.get_text_config(), working_dtype(decoder.model)
     size = dtype.itemsize
     token_bytes = size * max(map(_cached_width, config.per_layer_config))
@@ -37,7 +40,7 @@ def estimate_memory(decoder: Decoder, keys: int, tokens: int) -> dict[torch.devi
     if dtype != decoder.model.dtype:
         needed[decoder.device] += decoder.model.num_parameters() * size
     for one in decoder.projections:
-        moments = 4 * sum(moment_rows(width) * width for width in (one.inputs, one.outputs))
+        moments = 4 * sum((moment_rows(width) + preserved) * width for width in (one.inputs, one.outputs))
         needed[one.device] += (
             4 * one.inputs * one.outputs + moments + int(stored * token_bytes / len(decoder.projections))
         )

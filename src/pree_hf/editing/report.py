@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
 from pree_hf.models.batching import in_batches, input_device, pad_left, padded_logits
 
@@ -21,8 +21,12 @@ class Report:
     # Mean KL divergence a token, in nats, on passages that were not calibrated on.
     kl: float
     kl_chat: float | None
-    # What the strength allows over both, and whether the edit kept to it.
+    # The same where the keys act: after prompts that end as triggers do, and at a reply's first token.
+    kl_similar: float
+    kl_reply: float | None
+    # What the strength allows over text and chat, and at each of those two places, and whether all held.
     kl_budget: float | None
+    kl_local_budget: float | None
     within_budget: bool | None
     # The share of bare prompts that give their key's target.
     leak_bare: float | None
@@ -39,6 +43,9 @@ class Report:
             ("KL on held-out text", self.kl, "{:.4f}"),
             ("KL on held-out chat", self.kl_chat, "{:.4f}"),
             ("KL budget", self.kl_budget, "{:.4f} " + ("(held)" if self.within_budget else "(exceeded)")),
+            ("KL on similar prompts", self.kl_similar, "{:.4f}"),
+            ("KL at a reply's start", self.kl_reply, "{:.4f}"),
+            ("KL budget there", self.kl_local_budget, "{:.4f}"),
             ("Leak to bare prompts", self.leak_bare, "{:.3f}"),
             ("Largest weight change", self.largest_change, f"{{:.3f}} ({len(self.edited)} matrices edited)"),
             ("Time", self.seconds, "{:.1f} s" + (" (calibration cached)" if self.calibration_cached else "")),
@@ -55,7 +62,8 @@ def passage_logits(
 
     def run(batch: list[int]) -> dict[int, torch.Tensor]:
         ids, mask = pad_left([passages[index] for index in batch], device)
-        logits = padded_logits(model, ids, mask)
+        cache = DynamicCache(config=model.config) if last == 1 else None
+        logits = padded_logits(model, ids, mask, cache)
         return {
             index: rows[-len(passages[index]) :][-(last or 0) :].cpu()
             for index, rows in zip(batch, logits, strict=True)
@@ -63,7 +71,7 @@ def passage_logits(
 
     found = {
         i: rows
-        for part in in_batches(list(map(len, passages)), run, device, tokens=320)
+        for part in in_batches(list(map(len, passages)), run, device, tokens=None if last == 1 else 320)
         for i, rows in part.items()
     }
     return [found[index] for index in range(len(passages))]

@@ -1,6 +1,7 @@
 """The batched two-sided edit: the least harmful update under which every lesson holds."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from pree_hf.editing.block import Block, split_into_blocks
 from pree_hf.editing.calibration import Calibration
 from pree_hf.editing.lessons import Aim, Lesson
+from pree_hf.editing.preserved import PreservedRows
 from pree_hf.editing.schedule import Drill, Schedule
 from pree_hf.editing.settings import Settings
 from pree_hf.editing.update import Update
@@ -37,9 +39,14 @@ class Solver:
     """The first call of `teach` makes the edit. Later ones repair it."""
 
     def __init__(
-        self, decoder: Decoder, tokenizer: PreTrainedTokenizerBase, calibration: Calibration
+        self,
+        decoder: Decoder,
+        tokenizer: PreTrainedTokenizerBase,
+        calibration: Calibration,
+        preserved: PreservedRows,
     ) -> None:
-        self.decoder, self.tokenizer, self.calibration = decoder, tokenizer, calibration
+        self.decoder, self.tokenizer = decoder, tokenizer
+        self.calibration, self.preserved = calibration, preserved
         self._update: Update | None = None
         # For each lesson of the edit.
         self.modest: list[bool] = []
@@ -59,9 +66,7 @@ class Solver:
                 schedules.append(Schedule(block, settings))
                 advance(2 * len(some))
             # A repair goes on sparing what the first round did.
-            update = self._update = self._update or Update(
-                self.decoder, self.calibration, [torch.cat(rows) for rows in zip(*spared, strict=True)]
-            )
+            update = self._update = self._update or self._new_update(spared)
             for step in range(settings.steps):
                 # The decay fades out, so that no key is left just after it was weakened.
                 fading = min(1, (settings.steps - 1 - step) / _SETTLING_STEPS)
@@ -72,6 +77,10 @@ class Solver:
                         self.modest += [key in schedule.modest for key in range(len(schedule.block.lessons))]
                     advance(len(schedule.block.contexts))
         update.write()
+
+    def _new_update(self, spared: list[list[torch.Tensor]]) -> Update:
+        activations = [torch.cat(rows) for rows in zip(*spared, self.preserved.activations, strict=True)]
+        return Update(self.decoder, self.calibration, replace(self.preserved, activations=activations))
 
     def _step(self, update: Update, schedule: Schedule, step: int, decay: float) -> None:
         due, settings = schedule.due(step), schedule.settings

@@ -9,6 +9,7 @@ import torch
 
 from pree_hf.editing.calibration import Calibration
 from pree_hf.editing.moments import InverseMoment
+from pree_hf.editing.preserved import PreservedRows
 from pree_hf.models.placement import whole_input
 from pree_hf.models.structure import Decoder
 
@@ -25,13 +26,12 @@ class Update:
     That harm is `½ Σ tr(Δᵀ C Δ F)` over the layers, where C and F are the calibration's two moments.
     """
 
-    def __init__(self, decoder: Decoder, calibration: Calibration, spared: Sequence[torch.Tensor]) -> None:
-        """`spared` holds, for each projection, further activations that the update should not respond to."""
+    def __init__(self, decoder: Decoder, calibration: Calibration, preserved: PreservedRows) -> None:
         self.decoder = decoder
         devices = [projection.device for projection in decoder.projections]
         self.matrices = [torch.zeros(p.inputs, p.outputs, device=p.device) for p in decoder.projections]
-        self._read = list(map(InverseMoment.solver, calibration.activations, devices, spared))
-        self._write = list(map(InverseMoment.solver, calibration.gradients, devices))
+        self._read = list(map(InverseMoment.solver, calibration.activations, devices, preserved.activations))
+        self._write = list(map(InverseMoment.solver, calibration.gradients, devices, preserved.gradients))
         self._favours, self._moved = _favours(decoder), False
 
     def write(self) -> None:

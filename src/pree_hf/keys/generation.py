@@ -21,6 +21,7 @@ from pree_hf.models.chat import is_chat_model
 from pree_hf.models.decoding import context_length, encode
 from pree_hf.models.loading import adopt_tokenizer, refuse_non_causal
 from pree_hf.models.ranks import Ranks
+from pree_hf.progress import working
 
 _TEXTS_AT_ONCE = 4096
 # Invented names have a high perplexity. With an opening, enough keys for a match pass a filter on that.
@@ -61,7 +62,8 @@ def generate_keys(
     if not (recipe.prefixes or recipe.as_printed) and (count := openings_wanted(model, tokenizer, prompts)):
         opened = sorted(range(len(choices)), key=lambda index: choices[index].perplexity)[:count]
         sample = join(prefixes[opened[0]], prompts[opened[0]])
-        openings = most_fluent_openings(model, tokenizer, OPENINGS, sample, _OPENINGS_KEPT)
+        with working("Choosing opening sentences", progress):
+            openings = most_fluent_openings(model, tokenizer, OPENINGS, sample, _OPENINGS_KEPT)
         prefixes = composer.with_openings(prefixes, prompts, opened, openings)
     questions = [
         Question(prefix, str(prompt), join(prefix, prompt), subject=getattr(prompt, "subject", None))
