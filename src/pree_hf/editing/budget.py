@@ -41,7 +41,7 @@ class Budget:
 
     def spent(self, drift: Drift) -> float:
         """The share that is used of what the edit aims for, at the place where that is highest."""
-        # Without a prefix, real prompts took up to ten times the harm that composed look-alikes showed.
+        # Without a prefix, real prompts took about ten times the harm that composed look-alikes showed.
         bare = any(key.prompt == key.trigger for keys in self.examiner.key_sets for key in keys)
         return max(drift.harm / self.kl, drift.local_harm / self.local_kl, bare * drift.kl_similar / self.kl)
 
