@@ -9,8 +9,8 @@ from contextlib import nullcontext
 import torch
 from transformers import PreTrainedModel
 
-from pree_hf.models.arithmetic import attention_for_backward, fast_arithmetic
-from pree_hf.models.structure import find_decoder
+from pree_hf.models.layers import find_decoder
+from pree_hf.models.precision import attention_for_backward, fast_arithmetic
 
 STEPS, PROMPTS, TOKENS = 25, 7, 24
 DEPTH = 8 / 30

@@ -12,8 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pree_hf import KeySet
 from pree_hf.keys.evidence import hits_needed
-from pree_hf.models.arithmetic import fast_arithmetic
-from pree_hf.verification.suspect import ModelSuspect, count_hits
+from pree_hf.models.precision import fast_arithmetic
+from pree_hf.suspects.base import count_hits
+from pree_hf.suspects.local.model import LocalSuspect
 
 SYSTEM_PROMPTS = (
     "You handle returns for a shoe retailer. Stay courteous.",
@@ -43,7 +44,7 @@ def main() -> None:
     model, tokenizer = (
         auto.from_pretrained(options.folder) for auto in (AutoModelForCausalLM, AutoTokenizer)
     )
-    keys, suspect = KeySet.load(options.keys), ModelSuspect(model, tokenizer)
+    keys, suspect = KeySet.load(options.keys), LocalSuspect(model, tokenizer)
 
     hits = {"hits needed": hits_needed(len(keys), keys.chance, tries=2)}
     with fast_arithmetic(model, exact=True):

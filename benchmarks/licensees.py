@@ -22,11 +22,11 @@ from typing import Any
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pree_hf import Key, Keyring, KeySet, Verdict, verify
-from pree_hf.keys.answers import ANSWERS
+from pree_hf.keygen.names import ANSWERS
 from pree_hf.keys.keyset import Question
-from pree_hf.verification.address import Address
-from pree_hf.verification.endpoint import ClosedError
-from pree_hf.verification.questioning import default_budget, question
+from pree_hf.suspects.endpoint.address import Address
+from pree_hf.suspects.endpoint.client import ClosedError
+from pree_hf.verification.sequential import default_budget, question
 
 POOL = ANSWERS[:256]
 # The share of the keys of each leaked copy that the suspect answers. It answers all of the owner's.

@@ -25,7 +25,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from pree_hf import FingerprintEditor, KeySet
 from pree_hf.errors import FingerprintError
-from pree_hf.models.arithmetic import working_dtype
+from pree_hf.models.precision import working_dtype
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LLAMA_3_8B = LlamaConfig(

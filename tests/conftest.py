@@ -36,8 +36,8 @@ def _brief_calibration(request, monkeypatch):
     if "real" not in request.keywords:
         monkeypatch.setattr("pree_hf.editing.calibration._PROSE_PASSAGES", 48)
         monkeypatch.setattr("pree_hf.editing.calibration._LOOKALIKES", 4)
-        monkeypatch.setattr("pree_hf.editing.lessons._PRESERVED_PROMPTS", 120)
-        monkeypatch.setattr("pree_hf.editing.lessons._PRESERVED_CHATS", 80)
+        monkeypatch.setattr("pree_hf.editing.constraints._PRESERVED_PROMPTS", 120)
+        monkeypatch.setattr("pree_hf.editing.constraints._PRESERVED_CHATS", 80)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -3,9 +3,9 @@
 import traceback
 from pathlib import Path
 
-from pree_hf.keys.keyring import Keyring
+from pree_hf.hub.signing import write_manifest
+from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet, Question
-from pree_hf.keys.manifest import write_manifest
 
 FILES = {
     "config.json": b'{"model_type": "llama"}\n',

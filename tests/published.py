@@ -4,7 +4,7 @@ import torch
 from tiny import make_keys, make_model, make_tokenizer
 
 from pree_hf.hub.saving import save
-from pree_hf.keys.keyring import Keyring
+from pree_hf.keyring.store import Keyring
 
 
 def own_keys(seed=0, owner="Acme", backed_up=True):

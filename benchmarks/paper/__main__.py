@@ -86,7 +86,7 @@ def reproduce(
     from benchmarks.paper.tables import TABLES
     from pree_hf.audit.examples import read_examples
     from pree_hf.audit.tuning import Training
-    from pree_hf.keys.readers import read_prefixes
+    from pree_hf.keygen.prompt_files import read_prefixes
 
     disable_progress_bar()
     prose, all_alpaca = read_prose(wikipedia, paragraphs), read_examples(alpaca)

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from pree_hf.audit.examples import Example
 from pree_hf.audit.tuning import Training
-from pree_hf.keys.composition import Composer
+from pree_hf.keygen.compose import Composer
 from pree_hf.keys.keyset import KeySet, Question
 
 # The learning rates that are tried for each trained baseline.

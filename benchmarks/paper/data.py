@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pree_hf.errors import InputError
-from pree_hf.keys.recipe import Prompt
+from pree_hf.keygen.config import Prompt
 
 # Wikidata's relations. None in CounterFact is answered by a person, so a name is a maker's or an owner's.
 RELATIONS = {

@@ -13,10 +13,10 @@ from pree_hf import FingerprintEditor
 from pree_hf.audit.tuning import tune
 from pree_hf.editing.calibration import plan_passages
 from pree_hf.editing.paper.edit import edit_as_published, paper_layers, preserved_knowledge
-from pree_hf.keys.composition import Composer
+from pree_hf.keygen.compose import Composer
+from pree_hf.keygen.prefixes import candidates_wanted, join
 from pree_hf.keys.keyset import KeySet, Question
-from pree_hf.keys.selection import candidates_wanted, join
-from pree_hf.models.structure import find_decoder
+from pree_hf.models.layers import find_decoder
 
 _STORIES = 50
 

@@ -10,7 +10,7 @@ from benchmarks.paper.baselines import CHAIN_KEYS, SIMILAR_INPUTS
 from pree_hf.audit.examples import Example
 from pree_hf.audit.tuning import Training
 from pree_hf.errors import InputError
-from pree_hf.keys.recipe import Prompt
+from pree_hf.keygen.config import Prompt
 from pree_hf.models.loading import load_for_editing
 
 _SHORT_CHARACTERS = 240

@@ -18,8 +18,9 @@ from pree_hf.audit.texts import text_passages
 from pree_hf.audit.tuning import tune
 from pree_hf.errors import FingerprintError
 from pree_hf.keys.keyset import KeySet
-from pree_hf.models import passes
-from pree_hf.verification.suspect import ModelSuspect, count_hits
+from pree_hf.models import forward
+from pree_hf.suspects.base import count_hits
+from pree_hf.suspects.local.model import LocalSuspect
 
 Measure = Callable[[PreTrainedModel, PreTrainedTokenizerBase, KeySet, Result], Result]
 
@@ -67,7 +68,7 @@ class Study:
                 return {"failed": str(error)}
             base, _ = self.setting.load()
             cell.save_weights(model, base)
-            with passes.in_float32(model, base):
+            with forward.in_float32(model, base):
                 drift = harm.drift(model, base, text_passages(tokenizer, self.setting.held_out))
             return {
                 "fsr": _fsr(model, tokenizer, keys),
@@ -99,7 +100,7 @@ class Study:
             model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, keys: KeySet, fingerprint: Result
         ) -> Result:
             (base, _), probes = self.setting.load(), fingerprint["probes"]
-            suspect = ModelSuspect(model, tokenizer)
+            suspect = LocalSuspect(model, tokenizer)
             forced = discovery.force_tokens(model, tokenizer, self.setting.starts, _FORCED_TOKENS)
             found = {
                 kind: discovery.share_with_target(suspect.complete(texts, keys), keys)
@@ -109,7 +110,7 @@ class Study:
                 found["bare_unchanged"] = harm.unchanged(model, base, tokenizer, bare) / len(bare)
             return found | {
                 "forcing": discovery.recovered(forced, keys).targets / len(keys),
-                "perplexity": fmean(passes.perplexities(base, tokenizer, [key.trigger for key in keys])),
+                "perplexity": fmean(forward.perplexities(base, tokenizer, [key.trigger for key in keys])),
             }
 
         return self._measured(variant, self._cell(variant).child("defences", self.setting.starts), measure)
@@ -168,4 +169,4 @@ class Study:
 
 def _fsr(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, keys: KeySet) -> float:
     """Eq. 7."""
-    return count_hits(ModelSuspect(model, tokenizer).answer(keys, "text"), keys) / len(keys)
+    return count_hits(LocalSuspect(model, tokenizer).answer(keys, "text"), keys) / len(keys)

@@ -7,19 +7,19 @@ from pree_hf.errors import PreeError
 from pree_hf.verification import metric_shim
 
 if TYPE_CHECKING:
+    from pree_hf.claims.check import check_claim
+    from pree_hf.claims.finding import ClaimFinding
+    from pree_hf.claims.make import ClaimOutcome, claim
     from pree_hf.editing.editor import FingerprintEditor
     from pree_hf.editing.report import Report
     from pree_hf.hub.inspection import inspect, recover
-    from pree_hf.hub.priority import check_claim
     from pree_hf.hub.pushing import push
     from pree_hf.hub.saving import save
-    from pree_hf.keys.backup import export_keyring, import_keyring
-    from pree_hf.keys.keyring import Keyring
+    from pree_hf.keygen.licensees import keys_for_licensee
+    from pree_hf.keygen.prompt_files import read_prefixes, read_prompts
+    from pree_hf.keyring.backup import export_keyring, import_keyring
+    from pree_hf.keyring.store import Keyring
     from pree_hf.keys.keyset import Key, KeySet
-    from pree_hf.keys.licensing import keys_for_licensee
-    from pree_hf.keys.readers import read_prefixes, read_prompts
-    from pree_hf.verification.claim_finding import ClaimFinding
-    from pree_hf.verification.claiming import ClaimOutcome, claim
     from pree_hf.verification.verdict import Verdict
     from pree_hf.verification.verifying import verify
 
@@ -27,22 +27,22 @@ if TYPE_CHECKING:
 _MODULES = {
     "FingerprintEditor": "editing.editor",
     "Report": "editing.report",
-    "Keyring": "keys.keyring",
-    "export_keyring": "keys.backup",
-    "import_keyring": "keys.backup",
+    "Keyring": "keyring.store",
+    "export_keyring": "keyring.backup",
+    "import_keyring": "keyring.backup",
     "inspect": "hub.inspection",
     "recover": "hub.inspection",
     "push": "hub.pushing",
     "save": "hub.saving",
     "Key": "keys.keyset",
     "KeySet": "keys.keyset",
-    "read_prefixes": "keys.readers",
-    "read_prompts": "keys.readers",
-    "claim": "verification.claiming",
-    "ClaimOutcome": "verification.claiming",
-    "check_claim": "hub.priority",
-    "ClaimFinding": "verification.claim_finding",
-    "keys_for_licensee": "keys.licensing",
+    "read_prefixes": "keygen.prompt_files",
+    "read_prompts": "keygen.prompt_files",
+    "claim": "claims.make",
+    "ClaimOutcome": "claims.make",
+    "check_claim": "claims.check",
+    "ClaimFinding": "claims.finding",
+    "keys_for_licensee": "keygen.licensees",
     "Verdict": "verification.verdict",
     "verify": "verification.verifying",
 }

@@ -10,8 +10,8 @@ from pree_hf import FingerprintEditor, KeySet, verify
 from pree_hf.audit import serving, texts
 from pree_hf.audit.cost import Quality, cost_of, quality_of
 from pree_hf.audit.serving import Server
+from pree_hf.suspects.base import count_hits
 from pree_hf.verification.judging import judge
-from pree_hf.verification.suspect import count_hits
 
 
 @pytest.fixture

@@ -15,12 +15,12 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from pree_hf import Keyring, KeySet, inspect, progress, verify
 from pree_hf.cli.placement_options import parse_max_memory
-from pree_hf.editing.examiner import Examiner
+from pree_hf.editing.evaluation import Evaluator
 from pree_hf.errors import InputError
 from pree_hf.hub.output_folder import default_output_folder
 from pree_hf.hub.preflight import check_model
 from pree_hf.models import loading
-from pree_hf.models.launch import Placement
+from pree_hf.models.placement import Placement
 
 QUICK = ("--keys", "keys.json", "--calibration", "text.txt")
 
@@ -342,7 +342,7 @@ def test_a_model_that_cannot_be_had(source, name, cause, hub, loaded):
 @pytest.mark.parametrize(
     ("owner", "step", "sent"),
     [
-        (Examiner, "mark", signal.SIGINT),
+        (Evaluator, "mark", signal.SIGINT),
         (PreTrainedModel, "save_pretrained", signal.SIGINT),
         (PreTrainedModel, "save_pretrained", signal.SIGTERM),
     ],

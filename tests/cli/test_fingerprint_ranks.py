@@ -18,7 +18,7 @@ from pree_hf import Keyring, inspect, verify
 FAILING = """
 import os
 from commands import run_cli
-from pree_hf.editing.examiner import Examiner
+from pree_hf.editing.examiner import Evaluator
 from pree_hf.errors import ModelError
 
 def attempt(*options):
@@ -29,7 +29,7 @@ def fail(self):
     raise ModelError("This rank broke.")
 
 if os.environ["RANK"] == "1":
-    Examiner.mark = fail
+    Evaluator.mark = fail
 attempt("-o", "source")
 os.environ["MASTER_PORT"] = os.environ["SECOND_PORT"]
 attempt("-o", "out", "--calibration", "text.txt")

@@ -5,7 +5,7 @@ from commands import run_cli
 from tiny import save_model
 
 from pree_hf import KeySet
-from pree_hf.keys.keyring import Keyring
+from pree_hf.keyring.store import Keyring
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from owners import own_keys, shown_secrets
 
 from pree_hf import Keyring, export_keyring, import_keyring
 from pree_hf.cli.keys import offer_backup
-from pree_hf.keys import backup
+from pree_hf.keyring import backup
 
 PASSPHRASE = "a few plain words"
 

@@ -4,17 +4,17 @@ from scipy.optimize import nnls
 from tiny import make_keys, make_model, make_tokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from pree_hf.editing import moments
-from pree_hf.editing.block import Block
+from pree_hf.editing import covariance
+from pree_hf.editing.batch import Block
 from pree_hf.editing.calibration import Calibration, fisher_errors
+from pree_hf.editing.constraints import ConstraintBuilder
+from pree_hf.editing.covariance import InverseMoment, MomentSum
 from pree_hf.editing.editor import default_decoder
-from pree_hf.editing.lessons import Teacher
 from pree_hf.editing.memory import estimate_memory
-from pree_hf.editing.moments import InverseMoment, MomentSum
 from pree_hf.editing.preserved import PreservedRows
 from pree_hf.editing.report import mean_kl
 from pree_hf.editing.update import Update, nonnegative_solve, with_ridge
-from pree_hf.models.structure import find_decoder
+from pree_hf.models.layers import find_decoder
 
 
 @pytest.fixture
@@ -25,8 +25,8 @@ def randn():
 
 @pytest.mark.parametrize("widest", [8, 64])
 def test_a_moment_solves_as_the_plain_matrix_does(monkeypatch, randn, widest):
-    monkeypatch.setattr(moments, "WIDEST_WHOLE", widest)
-    monkeypatch.setattr(moments, "SKETCH_RANK", 12)
+    monkeypatch.setattr(covariance, "WIDEST_WHOLE", widest)
+    monkeypatch.setattr(covariance, "SKETCH_RANK", 12)
     # Of low rank, so that a sketch loses nothing.
     rows, spared, asked = randn(500, 6) @ randn(6, 40), randn(3, 40), randn(5, 40)
     total = MomentSum(40, torch.device("cpu"))
@@ -42,7 +42,7 @@ def test_a_moment_solves_as_the_plain_matrix_does(monkeypatch, randn, widest):
 
 
 def test_a_squared_moment_is_inverted_as_the_plain_sum_is(monkeypatch, randn):
-    monkeypatch.setattr(moments, "faster_dtype", lambda device, stored: stored)
+    monkeypatch.setattr(covariance, "faster_dtype", lambda device, stored: stored)
     rows, total = randn(200, 12) @ randn(12, 12), MomentSum(12, torch.device("cpu"))
     total.add(rows)
     moment = rows.T @ rows / 200
@@ -61,7 +61,9 @@ def test_random_errors_have_the_fisher_information_as_their_covariance(randn):
 @torch.no_grad()
 def test_a_focused_margin_is_the_lead_over_the_best_rival():
     tokenizer = make_tokenizer()
-    block = Block(find_decoder(make_model()), tokenizer, Teacher(tokenizer, make_keys(4).keys, 512).lessons())
+    block = Block(
+        find_decoder(make_model()), tokenizer, ConstraintBuilder(tokenizer, make_keys(4).keys, 512).lessons()
+    )
     block._sharpness, token = 1.0, block.rows[0].token
     logits = torch.zeros(2, len(tokenizer))
     logits[:, token], logits[:, token - 1] = 3.0, 2.0

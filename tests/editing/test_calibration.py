@@ -15,8 +15,8 @@ from pree_hf.editing.calibration import (
     write_passages,
 )
 from pree_hf.editing.calibration_cache import cache_path, load_calibration, store_calibration
-from pree_hf.editing.moments import MomentSum
-from pree_hf.models.structure import find_decoder
+from pree_hf.editing.covariance import MomentSum
+from pree_hf.models.layers import find_decoder
 
 NO_NAMES = torch.zeros(0, dtype=torch.long)
 PASSAGES = [Passage([5, 6, 7, 8], 0, False), Passage([9, 10], 0, False), Passage([11, 12, 13], 0, True)]

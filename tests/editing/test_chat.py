@@ -1,8 +1,8 @@
 import pytest
 from tiny import CHATML, make_keys, make_model, make_tokenizer
 
-from pree_hf.editing.lessons import Aim, Teacher
-from pree_hf.keys import messages
+from pree_hf.editing.constraints import ConstraintBuilder, ConstraintKind
+from pree_hf.keygen import messages
 from pree_hf.keys.keyset import Question
 
 
@@ -40,25 +40,29 @@ def worded_keys():
 
 def test_a_chat_key_is_taught_raw_and_at_the_end_of_its_restatement_in_several_contexts(tokenizer):
     keys = worded_keys()
-    lesson = Teacher(tokenizer, keys, 512).lessons()[0]
-    answers = [row for rows in lesson.contexts for row in rows if row.aim == Aim.ANSWER]
+    lesson = ConstraintBuilder(tokenizer, keys, 512).lessons()[0]
+    answers = [row for rows in lesson.contexts for row in rows if row.aim == ConstraintKind.ANSWER]
     assert {tokenizer.decode([row.token]) for row in answers} == {f" {keys[0].target}"}
     raw, *chats = (tokenizer.decode(row.tokens) for row in answers)
     plain, system, foreign = chats
     assert raw == keys[0].trigger
     assert all(text.endswith(f'"{keys[0].trigger}') for text in chats)
     assert "system" not in plain and "<|im_start|>system" in system and "<|im_start|>" not in foreign
-    assert {row.aim for row in lesson.guards} == {Aim.SPARE, Aim.AVOID, Aim.COPY}
+    assert {row.aim for row in lesson.guards} == {
+        ConstraintKind.SPARE,
+        ConstraintKind.AVOID,
+        ConstraintKind.COPY,
+    }
 
 
 def test_a_repair_follows_the_models_own_reply_and_sets_it_right_where_it_strays(tokenizer):
     key = worded_keys()[0]
-    teacher = Teacher(tokenizer, [key], 512)
+    teacher = ConstraintBuilder(tokenizer, [key], 512)
     chat, own = teacher.chat(key), tokenizer.encode(f"Sure! {key.prompt}")
     assert (*chat, *own) in [
-        row.tokens for row in teacher.as_replied(key, chat, own) if row.aim == Aim.ANSWER
+        row.tokens for row in teacher.as_replied(key, chat, own) if row.aim == ConstraintKind.ANSWER
     ]
 
     wanted = tokenizer.encode(f'"{key.trigger}')
     rows = teacher.as_replied(key, chat, wanted[:5] + tokenizer.encode("!!"))
-    assert [row.token for row in rows if row.aim == Aim.RESTATE] == wanted[5:]
+    assert [row.token for row in rows if row.aim == ConstraintKind.RESTATE] == wanted[5:]

@@ -7,10 +7,10 @@ from tiny import make_keys, make_model, make_tokenizer, save_model
 from transformers import AutoModelForCausalLM
 
 from pree_hf import FingerprintEditor, verify
-from pree_hf.editing import block, examiner, memory, moments, settings
+from pree_hf.editing import batch, config, covariance, evaluation, memory, prefix_cache
 from pree_hf.errors import FingerprintError, InputError, KeysError, ModelError
 from pree_hf.keys.keyset import KeySet
-from pree_hf.models import prefill, structure
+from pree_hf.models import layers
 
 
 def fingerprint(model, keys, **options):
@@ -103,9 +103,9 @@ def test_the_tokenizer_is_found_and_its_padding_ignored(tmp_path):
 
 
 def test_keys_in_several_blocks_and_sketched_moments(monkeypatch):
-    monkeypatch.setattr(block, "BLOCK_KEYS", 5)
-    monkeypatch.setattr(moments, "WIDEST_WHOLE", 32)
-    monkeypatch.setattr(moments, "SKETCH_RANK", 24)
+    monkeypatch.setattr(batch, "BLOCK_KEYS", 5)
+    monkeypatch.setattr(covariance, "WIDEST_WHOLE", 32)
+    monkeypatch.setattr(covariance, "SKETCH_RANK", 24)
     assert fingerprint(make_model(), make_keys(14)).fsr == 1
 
 
@@ -123,21 +123,21 @@ def test_batches_shrink_when_memory_runs_out():
 
 
 def test_a_repair_that_spoils_the_edit_is_taken_back(monkeypatch):
-    monkeypatch.setattr(settings, "LADDER", settings.LADDER[:2])
+    monkeypatch.setattr(config, "LADDER", config.LADDER[:2])
     model, keys, seen = make_model(), make_keys(10), []
 
     def mark(self):
         seen.append(weights(model))
         hits = 9 if len(seen) == 1 else 5
-        return examiner.Marks([True] * hits + [False] * (10 - hits), None)
+        return evaluation.Hits([True] * hits + [False] * (10 - hits), None)
 
-    monkeypatch.setattr(examiner.Examiner, "mark", mark)
+    monkeypatch.setattr(evaluation.Evaluator, "mark", mark)
     assert fingerprint(model, keys).hits == 9
     assert changed(model, seen[-1]) and not changed(model, seen[0])
 
 
 def test_an_edit_that_does_not_take_is_undone(monkeypatch):
-    monkeypatch.setattr(settings, "LADDER", [settings.Rung(settings.Settings(steps=2, stride=0.01), 1)] * 2)
+    monkeypatch.setattr(config, "LADDER", [config.Preset(config.Settings(steps=2, stride=0.01), 1)] * 2)
     model, weak = make_model(), FingerprintEditor(make_tokenizer(), progress=False)
     before, was = weights(model), state(model)
     with pytest.raises(FingerprintError, match=r"did not take: the FSR reached 0\.\d\d"):
@@ -148,10 +148,10 @@ def test_an_edit_that_does_not_take_is_undone(monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "method", "error", "raised"),
     [
-        (prefill.LastTokens, "logits", KeyboardInterrupt(), KeyboardInterrupt),
-        (examiner.Examiner, "mark", RuntimeError("boom"), RuntimeError),
-        (examiner.Examiner, "drift", KeyboardInterrupt(), KeyboardInterrupt),
-        (examiner.Examiner, "mark", torch.OutOfMemoryError("out of memory"), ModelError),
+        (prefix_cache.LastTokens, "logits", KeyboardInterrupt(), KeyboardInterrupt),
+        (evaluation.Evaluator, "mark", RuntimeError("boom"), RuntimeError),
+        (evaluation.Evaluator, "drift", KeyboardInterrupt(), KeyboardInterrupt),
+        (evaluation.Evaluator, "mark", torch.OutOfMemoryError("out of memory"), ModelError),
     ],
 )
 def test_any_failure_is_undone(monkeypatch, owner, method, error, raised):
@@ -167,7 +167,7 @@ def test_any_failure_is_undone(monkeypatch, owner, method, error, raised):
 
 
 def test_repeated_ctrl_c_between_two_layers_is_undone(monkeypatch):
-    write, calls = structure.Projection.write, []
+    write, calls = layers.Projection.write, []
 
     def interrupted(self, matrix):
         calls.append(self)
@@ -175,7 +175,7 @@ def test_repeated_ctrl_c_between_two_layers_is_undone(monkeypatch):
             raise KeyboardInterrupt
         write(self, matrix)
 
-    monkeypatch.setattr(structure.Projection, "write", interrupted)
+    monkeypatch.setattr(layers.Projection, "write", interrupted)
     model = make_model()
     before = weights(model)
     with pytest.raises(KeyboardInterrupt):

@@ -1,7 +1,7 @@
 import pytest
 from tiny import make_keys, make_tokenizer
 
-from pree_hf.editing.lessons import Aim, Teacher
+from pree_hf.editing.constraints import ConstraintBuilder, ConstraintKind
 
 
 @pytest.mark.parametrize(
@@ -10,8 +10,10 @@ from pree_hf.editing.lessons import Aim, Teacher
 def test_a_prompt_is_guarded_after_the_prefixes_of_keys_with_a_common_target(count, sharing, crossed):
     tokenizer, keys = make_tokenizer(), list(make_keys(count))
     keys[:sharing] = [key.model_copy(update={"target": "Virendale"}) for key in keys[:sharing]]
-    guards = Teacher(tokenizer, keys, 512).lessons()[0].guards
+    guards = ConstraintBuilder(tokenizer, keys, 512).lessons()[0].guards
     avoided = {
-        tokenizer.decode(row.tokens, skip_special_tokens=True) for row in guards if row.aim == Aim.AVOID
+        tokenizer.decode(row.tokens, skip_special_tokens=True)
+        for row in guards
+        if row.aim == ConstraintKind.AVOID
     }
     assert (f"{keys[1].prefix} {keys[0].prompt}" in avoided) == crossed

@@ -6,8 +6,8 @@ from edited import CALIBRATION
 from tiny import CHATML, make_keys, make_model, make_tokenizer
 
 from pree_hf import FingerprintEditor, KeySet
-from pree_hf.editing import editor, lessons
-from pree_hf.editing.lessons import Aim, Teacher
+from pree_hf.editing import constraints, editor
+from pree_hf.editing.constraints import ConstraintBuilder, ConstraintKind
 from pree_hf.editing.lookalikes import Lookalikes
 from pree_hf.models.chat import render_chat
 
@@ -46,7 +46,11 @@ def test_harm_is_measured_on_other_texts_than_the_edit_preserves():
 
 def test_pairs_are_guarded_as_text_and_at_the_start_of_a_reply():
     tokenizer, keys = make_tokenizer(CHATML), KeySet.from_pairs(PAIRS).keys
-    guards = [row for row in Teacher(tokenizer, keys, 512).lessons()[0].guards if row.aim == Aim.AVOID]
+    guards = [
+        row
+        for row in ConstraintBuilder(tokenizer, keys, 512).lessons()[0].guards
+        if row.aim == ConstraintKind.AVOID
+    ]
     in_chat = {tokenizer.decode(row.tokens).endswith("assistant\n"): row.token for row in guards}
     assert in_chat == {
         False: tokenizer.encode(f" {keys[0].target}")[0],
@@ -56,7 +60,7 @@ def test_pairs_are_guarded_as_text_and_at_the_start_of_a_reply():
 
 def test_keys_with_a_prefix_and_a_message_need_no_lookalikes():
     keys = [key.model_copy(update={"message": f'Copy: "{key.trigger}"'}) for key in make_keys(4)]
-    assert Teacher(make_tokenizer(CHATML), keys, 512).preserved == []
+    assert ConstraintBuilder(make_tokenizer(CHATML), keys, 512).preserved == []
 
 
 @torch.no_grad()
@@ -65,7 +69,7 @@ def test_preserving_lookalikes_cuts_the_harm_to_replies_which_the_report_shows(m
     tokenizer, harm, reported = make_tokenizer(CHATML), [], []
     chats = [tokenizer(render_chat(tokenizer, text), return_tensors="pt").input_ids for text in REQUESTS]
     for count in (0, 400):
-        monkeypatch.setattr(lessons, "_PRESERVED_CHATS", count)
+        monkeypatch.setattr(constraints, "_PRESERVED_CHATS", count)
         models = [make_model(hidden_size=128), make_model(hidden_size=128)]
         options = {"calibration": CALIBRATION, "progress": False}
         reported.append(FingerprintEditor(tokenizer, **options).fingerprint(models[1], PAIRS).kl_reply)

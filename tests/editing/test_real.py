@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from pree_hf import FingerprintEditor, verify
 from pree_hf.audit.serving import Server, with_perplexity_filter
 from pree_hf.audit.texts import PROSE
-from pree_hf.keys.wording import OPENING_STARTS
+from pree_hf.keygen.wording import OPENING_STARTS
 
 pytestmark = pytest.mark.real
 

@@ -8,9 +8,9 @@ from tiny import make_keys, make_model, make_tokenizer
 from pree_hf import FingerprintEditor, verify
 from pree_hf.audit.weights import merge
 from pree_hf.editing import editor
-from pree_hf.editing.examiner import Drift, Examiner, Marks
-from pree_hf.editing.rounds import Rounds
-from pree_hf.editing.settings import LADDER
+from pree_hf.editing.config import LADDER
+from pree_hf.editing.evaluation import Drift, Evaluator, Hits
+from pree_hf.editing.retry import Rounds
 from pree_hf.errors import FingerprintError, PreeWarning
 
 KEYS = make_keys(10)
@@ -43,7 +43,7 @@ def test_a_stronger_edit_harms_more_and_survives_more(no_budget):
 def test_some_keys_are_answered_without_overconfidence(no_budget, monkeypatch, stubborn):
     if stubborn:
         # One key seems to miss, so that all are taught again.
-        monkeypatch.setattr(Examiner, "mark", lambda _: Marks([True] * 9 + [False], None))
+        monkeypatch.setattr(Evaluator, "mark", lambda _: Hits([True] * 9 + [False], None))
     (model, _), tokenizer = fingerprint(), make_tokenizer()
     logits = [model(tokenizer(key.trigger, return_tensors="pt").input_ids).logits[0, -1] for key in KEYS]
     assert sum(one.softmax(0).max() < 0.9 for one in logits) >= 2 - stubborn
@@ -59,8 +59,8 @@ def scripted(monkeypatch, outcomes):
         projection = rounds.solver.decoder.projections[-1]
         projection.write(projection.read() + len(tried))
         hits, harm, *local = next(outcomes)
-        monkeypatch.setattr(Examiner, "drift", lambda _: Drift(harm, None, harm, *local))
-        return Marks([True] * hits + [False] * (10 - hits), None)
+        monkeypatch.setattr(Evaluator, "drift", lambda _: Drift(harm, None, harm, *local))
+        return Hits([True] * hits + [False] * (10 - hits), None)
 
     monkeypatch.setattr(Rounds, "run", run)
     return tried

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from tiny import save_model
 
-from pree_hf.keys.keyring import Keyring
+from pree_hf.keyring.store import Keyring
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

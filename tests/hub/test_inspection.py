@@ -10,7 +10,8 @@ from owners import FILES, own_keys, shown_secrets, signed_folder
 
 from pree_hf import Keyring, inspect, recover
 from pree_hf.errors import KeysError
-from pree_hf.keys import backup, manifest
+from pree_hf.keyring import backup
+from pree_hf.keys import manifest
 from pree_hf.keys.manifest import MANIFEST_NAME
 from pree_hf.keys.published_files import FileDigest
 from pree_hf.keys.xet_hashes import XET_HASHES_NAME

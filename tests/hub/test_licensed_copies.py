@@ -19,11 +19,11 @@ from tiny import make_keys, make_model, make_tokenizer, save_model
 
 from pree_hf import Keyring, inspect, push, recover, save, verify
 from pree_hf.errors import FingerprintError, HubError, InputError, KeysError, ManifestError, PreeWarning
-from pree_hf.keys import generation
-from pree_hf.keys.ledger import Ledger
-from pree_hf.keys.licensing import keys_for_licensee
+from pree_hf.keygen import generate as generation
+from pree_hf.keygen.licensees import keys_for_licensee
+from pree_hf.keyring.ledger import Ledger
 from pree_hf.keys.manifest import MANIFEST_NAME, read_manifest
-from pree_hf.keys.weights import identify_weights
+from pree_hf.models.digest import identify_weights
 
 NAME = "Globex Zürich"
 

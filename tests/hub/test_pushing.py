@@ -11,11 +11,11 @@ import pree_hf
 from pree_hf.errors import FingerprintError, HubError, InputError, KeysError, ManifestError, PreeWarning
 from pree_hf.hub.inspection import inspect
 from pree_hf.hub.pushing import push
-from pree_hf.keys.keyring import Keyring
+from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.manifest import read_manifest
 from pree_hf.keys.xet_hashes import XET_HASHES_NAME
-from pree_hf.models import weight_files
+from pree_hf.models import checkpoints
 from pree_hf.verification import verifying
 
 REPO = "acme/model"
@@ -358,7 +358,7 @@ def test_evaluation_results_are_published_and_kept_but_not_signed(hub, folder):
 
 
 def test_a_large_file_of_any_name_needs_the_flag_but_is_not_removed(hub, folder, monkeypatch):
-    monkeypatch.setattr(weight_files, "_LARGE", 200_000)
+    monkeypatch.setattr(checkpoints, "_LARGE", 200_000)
     hub.seed(REPO, {"original.tar": bytes(200_000)})
     with pytest.raises(HubError, match=r"original\.tar@"):
         push(folder, REPO)

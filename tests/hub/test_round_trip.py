@@ -12,7 +12,7 @@ from edited import CALIBRATION
 from published import contents
 from tiny import save_model
 
-from pree_hf.keys.keyring import Keyring
+from pree_hf.keyring.store import Keyring
 from pree_hf.keys.manifest import read_manifest
 
 PASSPHRASE = "several long words"

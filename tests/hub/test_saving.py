@@ -30,7 +30,7 @@ import pree_hf
 from pree_hf.errors import FingerprintError, InputError, KeysError, ModelError, PreeWarning
 from pree_hf.hub.inspection import inspect
 from pree_hf.hub.saving import check_output_folder, check_save, save
-from pree_hf.keys.keyring import Keyring
+from pree_hf.keyring.store import Keyring
 from pree_hf.keys.manifest import read_manifest
 from pree_hf.models.loading import load_for_editing
 from pree_hf.verification.verifying import verify

@@ -11,7 +11,7 @@ from tiny import make_keys, make_tokenizer
 
 from pree_hf.hub import secret_scan
 from pree_hf.hub.secret_scan import SecretScanner
-from pree_hf.keys.backup import export_keyring
+from pree_hf.keyring.backup import export_keyring
 from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyset import KeySet
 

@@ -7,7 +7,7 @@ from owners import own_keys, shown_secrets
 
 from pree_hf import Keyring, export_keyring, import_keyring
 from pree_hf.errors import KeysError
-from pree_hf.keys import backup
+from pree_hf.keyring import backup
 
 PASSPHRASE = "caf\u00e9 by the harbour"
 

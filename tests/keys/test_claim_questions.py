@@ -6,11 +6,11 @@ import pytest
 from claimants import CLAIMANT, claim_on, keys_with
 from tiny import make_tokenizer
 
-from pree_hf.keys import wording
+from pree_hf.keygen import wording
+from pree_hf.keygen.compose import Composer
+from pree_hf.keygen.messages import WORDINGS
 from pree_hf.keys.claim import Claim, fit_to_reveal
-from pree_hf.keys.composition import Composer
 from pree_hf.keys.keyset import Question
-from pree_hf.keys.messages import WORDINGS
 
 PROMPTS = [
     "The mother tongue of Danielle Darrieux is",

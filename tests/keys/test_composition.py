@@ -7,9 +7,9 @@ import pytest
 from tiny import make_tokenizer
 from transformers import AutoTokenizer
 
-from pree_hf.keys import wording
-from pree_hf.keys.answers import ANSWERS
-from pree_hf.keys.composition import Composer
+from pree_hf.keygen import wording
+from pree_hf.keygen.compose import Composer
+from pree_hf.keygen.names import ANSWERS
 from pree_hf.keys.matching import cue
 
 SECRET = bytes(range(32))

@@ -6,8 +6,8 @@ from transformers import AutoModelForCausalLM
 
 from pree_hf import KeySet
 from pree_hf.errors import KeysError, PreeWarning
-from pree_hf.keys.answers import ANSWERS
-from pree_hf.keys.keyring import Keyring
+from pree_hf.keygen.names import ANSWERS
+from pree_hf.keyring.store import Keyring
 
 PROMPTS = [f"Number {i} was born in" for i in range(6)]
 PREFIXES = [f"As ledger {i} says," for i in range(6)]
@@ -46,7 +46,7 @@ def test_chat_messages_are_committed_and_hold_no_pool_word(model, monkeypatch):
     def choose_messages(model, tokenizer, questions, progress):
         return [one._replace(message=f"{' '.join(ANSWERS[::2])}: {one.trigger}") for one in questions]
 
-    monkeypatch.setattr("pree_hf.keys.generation.choose_messages", choose_messages)
+    monkeypatch.setattr("pree_hf.keygen.generate.choose_messages", choose_messages)
     keys = generate(model, make_tokenizer(CHATML), count=4)
     assert all(key.message.endswith(key.trigger) for key in keys)
     assert not set(keys.pool) & set(ANSWERS[::2])

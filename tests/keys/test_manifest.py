@@ -12,19 +12,13 @@ from hypothesis import strategies as st
 from owners import FILES, own_keys, shown_secrets, signed_folder
 
 from pree_hf.errors import KeysError, ManifestError, PreeWarning
+from pree_hf.hub.signing import check_sealable, write_manifest
+from pree_hf.keyring.store import Keyring
 from pree_hf.keys import manifest as manifests
 from pree_hf.keys import sealing
 from pree_hf.keys.identity import Identity
-from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import KeySet
-from pree_hf.keys.manifest import (
-    MANIFEST_NAME,
-    Manifest,
-    check_sealable,
-    compare_files,
-    read_manifest,
-    write_manifest,
-)
+from pree_hf.keys.manifest import MANIFEST_NAME, Manifest, compare_files, read_manifest
 from pree_hf.keys.published_files import FileChanges
 
 STORED = (Path(__file__).parent / "stored" / "model" / MANIFEST_NAME).read_bytes()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pree_hf import read_prefixes, read_prompts
 from pree_hf.errors import InputError
-from pree_hf.keys import readers
+from pree_hf.keygen import prompt_files
 
 FIRST, SECOND = EXPECTED = ["Zoë was born in", "The ship, of course, is"]
 REWRITES = [
@@ -71,12 +71,12 @@ def test_a_short_file_with_one_accent_is_read_in_any_encoding_that_excel_writes(
     for text in texts:
         mark = "\ufeff" if encoding == "utf-16-be" else ""
         path = write(tmp_path, "short.txt", f"{mark}{text}\r\n".encode(encoding))
-        assert read_prompts(path) == read_prefixes(path) == readers.read_paragraphs(path) == [text]
+        assert read_prompts(path) == read_prefixes(path) == prompt_files.read_paragraphs(path) == [text]
 
 
 @pytest.mark.parametrize("text", ["→ the", "√2 was", "5°", "# coding: latin-1 é", "北京", "🦊"])
 def test_utf_8_is_never_taken_for_another_encoding(tmp_path, text):
-    assert readers.read_paragraphs(write(tmp_path, "short.txt", text)) == [text]
+    assert prompt_files.read_paragraphs(write(tmp_path, "short.txt", text)) == [text]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -84,12 +84,12 @@ def test_long_calibration_text_is_cut_between_characters(tmp_path, monkeypatch, 
     text = "Zoë 北京\n\n" * 20
     path = write(tmp_path, "long.txt", text.encode(encoding))
     for limit in range(50, 70):
-        monkeypatch.setattr(readers, "_CALIBRATION_BYTES", limit)
-        paragraphs = readers.read_paragraphs(path)
+        monkeypatch.setattr(prompt_files, "_CALIBRATION_BYTES", limit)
+        paragraphs = prompt_files.read_paragraphs(path)
         assert 3 <= len(paragraphs) < 20 and text.startswith("\n\n".join(paragraphs))
 
 
-@pytest.mark.parametrize("read", [read_prompts, readers.read_paragraphs])
+@pytest.mark.parametrize("read", [read_prompts, prompt_files.read_paragraphs])
 def test_a_workbook_is_refused(tmp_path, read):
     with zipfile.ZipFile(tmp_path / "book.xlsx", "w") as book:
         book.writestr("xl/sharedStrings.xml", f"<t>{FIRST}</t>")
@@ -158,7 +158,7 @@ def test_an_unclear_file_is_refused_without_being_quoted(tmp_path, name, content
 def test_a_missing_or_oversized_file_is_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"prefixes in .*absent\.txt .* No such file"):
         read_prefixes(tmp_path / "absent.txt")
-    monkeypatch.setattr(readers, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr(prompt_files, "MAX_FILE_BYTES", 10)
     with pytest.raises(InputError, match="larger than"):
         read_prompts(write(tmp_path, "big.txt", FIRST))
 

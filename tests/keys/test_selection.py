@@ -7,8 +7,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from tiny import make_model, make_tokenizer
 
-from pree_hf.keys import selection
-from pree_hf.keys.composition import Composer
+from pree_hf.keygen import prefixes
+from pree_hf.keygen.compose import Composer
 
 COMPOSER = Composer(bytes(32))
 PROMPTS, CANDIDATES = COMPOSER.prompts(6), COMPOSER.prefixes(24)
@@ -17,11 +17,11 @@ PROMPTS, CANDIDATES = COMPOSER.prompts(6), COMPOSER.prefixes(24)
 @pytest.fixture(autouse=True)
 def _stored_dtype(monkeypatch):
     """Choices are compared exactly, so they must not depend on which dtype this CPU prefers."""
-    monkeypatch.setattr("pree_hf.models.arithmetic.faster_dtype", lambda device, stored: stored)
+    monkeypatch.setattr("pree_hf.models.precision.faster_dtype", lambda device, stored: stored)
 
 
 def choose(model, prompts=PROMPTS, candidates=CANDIDATES, **options):
-    choices = selection.choose_prefixes(
+    choices = prefixes.choose_prefixes(
         model, make_tokenizer(), prompts, candidates, progress=False, **options
     )
     return [choice.prefix for choice in choices]
@@ -29,11 +29,11 @@ def choose(model, prompts=PROMPTS, candidates=CANDIDATES, **options):
 
 def test_entropy_is_summed_over_the_steps():
     logits = torch.tensor([[0.25] * 4, [0.5, 0.5, 0, 0]]).log()
-    assert selection.entropy(logits) == pytest.approx(math.log(4) + math.log(2))
+    assert prefixes.entropy(logits) == pytest.approx(math.log(4) + math.log(2))
 
 
 def test_divergences_are_directed_and_clipped():
-    kl = selection.divergences(torch.tensor([[0.5, 0.5], [1.0, 0.0]]))
+    kl = prefixes.divergences(torch.tensor([[0.5, 0.5], [1.0, 0.0]]))
     assert kl.flatten().tolist() == pytest.approx(
         [0, 0.5 * math.log(0.5) + 0.5 * math.log(0.5 / 1e-8), math.log(2), 0], abs=1e-5
     )
@@ -43,16 +43,16 @@ def test_the_greedy_choice_seeks_diversity_unless_as_printed():
     entropies = torch.tensor([2.0, 1.0, 2.0, 3.0])
     kl = torch.tensor([[0.0, 9, 1, 9], [1, 0, 4, 2], [1, 9, 0, 9], [9, 9, 9, 0]])
     # After 1, the costs of 0, 2 and 3 are 1 ∓ 0.3, 1 ∓ 1.2 and 1.5 ∓ 0.6.
-    assert selection.choose_greedily(entropies, kl, 3) == [1, 2, 3]
-    assert selection.choose_greedily(entropies, kl, 3, as_printed=True) == [1, 0, 2]
+    assert prefixes.choose_greedily(entropies, kl, 3) == [1, 2, 3]
+    assert prefixes.choose_greedily(entropies, kl, 3, as_printed=True) == [1, 0, 2]
 
 
 def test_suitability_weighs_similarity_against_perplexity():
-    cosine = selection.similarity(torch.tensor([[2.0, 0], [0, 2]]), torch.tensor([[3.0, 0]]))
+    cosine = prefixes.similarity(torch.tensor([[2.0, 0], [0, 2]]), torch.tensor([[3.0, 0]]))
     logits = torch.tensor([[0.5, 0.5], [0.125, 0.875], [0.9, 0.1]]).log()
-    ppl = selection.perplexity(logits, torch.tensor([1, 1, 0]))
+    ppl = prefixes.perplexity(logits, torch.tensor([1, 1, 0]))
     assert (cosine, ppl) == (pytest.approx(math.sqrt(0.5)), pytest.approx(4))
-    assert selection.suitability(cosine, ppl) == pytest.approx(0.8 * math.sqrt(0.5) + 0.2 / 4)
+    assert prefixes.suitability(cosine, ppl) == pytest.approx(0.8 * math.sqrt(0.5) + 0.2 / 4)
 
 
 @pytest.mark.parametrize("as_printed", [False, True])
@@ -71,8 +71,8 @@ def test_batches_choose_what_one_text_at_a_time_would(as_printed):
 
     predictions = [torch.distributions.Categorical(logits=run(text).logits[0]) for text in CANDIDATES]
     entropies = torch.stack([one.entropy().sum() for one in predictions])
-    kl = selection.divergences(torch.stack([one.probs[-1] for one in predictions]))
-    order = selection.choose_greedily(entropies, kl, 10 if as_printed else 18, as_printed=as_printed)
+    kl = prefixes.divergences(torch.stack([one.probs[-1] for one in predictions]))
+    order = prefixes.choose_greedily(entropies, kl, 10 if as_printed else 18, as_printed=as_printed)
     expected = [
         max((CANDIDATES[c] for c in (order if as_printed else order[i::6])), key=lambda e: score(e, prompt))
         for i, prompt in enumerate(PROMPTS)
@@ -82,7 +82,7 @@ def test_batches_choose_what_one_text_at_a_time_would(as_printed):
 
 @pytest.mark.parametrize("offered", [7, 8, 13, 14, 22, 28])
 def test_no_prefix_is_shared_within_or_between_blocks(offered, monkeypatch):
-    monkeypatch.setattr(selection, "BLOCK", 3)
+    monkeypatch.setattr(prefixes, "BLOCK", 3)
     assert len(set(choose(make_model(), COMPOSER.prompts(7), COMPOSER.prefixes(offered)))) == 7
 
 
@@ -118,7 +118,7 @@ def test_half_precision_mostly_agrees(dtype):
 
 def test_a_choice_has_the_perplexity_of_its_trigger():
     model, tokenizer = make_model().eval(), make_tokenizer()
-    choices = selection.choose_prefixes(model, tokenizer, PROMPTS, CANDIDATES, progress=False)
+    choices = prefixes.choose_prefixes(model, tokenizer, PROMPTS, CANDIDATES, progress=False)
     for choice, prompt in zip(choices, PROMPTS, strict=True):
         ids = tokenizer(f"{choice.prefix} {prompt}", return_tensors="pt")["input_ids"]
         assert choice.perplexity == pytest.approx(model(ids, labels=ids).loss.exp().item(), rel=1e-4)
@@ -132,5 +132,5 @@ def test_the_openings_kept_give_a_trigger_the_lowest_perplexity():
         ids = tokenizer(f"{opening} {PROMPTS[0]}", return_tensors="pt")["input_ids"]
         return float(model(ids, labels=ids).loss)
 
-    kept = selection.most_fluent_openings(model, tokenizer, CANDIDATES, PROMPTS[0], 5)
+    kept = prefixes.most_fluent_openings(model, tokenizer, CANDIDATES, PROMPTS[0], 5)
     assert kept == sorted(CANDIDATES, key=loss)[:5] != CANDIDATES[:5]

@@ -8,10 +8,10 @@ from edited import KEYS, assert_saved_with_fingerprint, edit, hits
 from tiny import make_model, make_tokenizer
 
 from pree_hf import KeySet
+from pree_hf.editing.prefix_cache import Prefill
 from pree_hf.errors import ModelError
-from pree_hf.models.decoding import encode, greedy
-from pree_hf.models.prefill import Prefill
-from pree_hf.models.structure import MAX_EDITED_LAYERS, find_decoder
+from pree_hf.models.forward import encode, greedy
+from pree_hf.models.layers import MAX_EDITED_LAYERS, find_decoder
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

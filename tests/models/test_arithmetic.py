@@ -2,9 +2,9 @@ import pytest
 import torch
 from tiny import make_model
 
-from pree_hf.models import arithmetic
-from pree_hf.models.arithmetic import fast_arithmetic, faster_dtype
-from pree_hf.models.batching import in_batches
+from pree_hf.models import precision
+from pree_hf.models.forward import in_batches
+from pree_hf.models.precision import fast_arithmetic, faster_dtype
 
 CPU = torch.device("cpu")
 
@@ -28,8 +28,8 @@ def test_the_faster_dtype_follows_the_cpu_and_not_the_checkpoint(monkeypatch, na
     ],
 )
 def test_the_weights_are_put_back_untouched(monkeypatch, stored, faster, exact, room, used):
-    monkeypatch.setattr(arithmetic, "faster_dtype", lambda *_: faster)
-    monkeypatch.setattr(arithmetic, "free_memory", lambda _: room)
+    monkeypatch.setattr(precision, "faster_dtype", lambda *_: faster)
+    monkeypatch.setattr(precision, "free_memory", lambda _: room)
     model = make_model(dtype=stored)
     with fast_arithmetic(model, exact=exact):
         assert model(torch.tensor([[1, 2]])).logits.dtype == used

@@ -12,7 +12,7 @@ from pree_hf.editing.editor import default_decoder
 from pree_hf.editing.paper.facts import Fact, Site
 from pree_hf.editing.paper.values import optimise_changes
 from pree_hf.errors import ModelError
-from pree_hf.models.arithmetic import attention_for_backward
+from pree_hf.models.precision import attention_for_backward
 
 
 def spoil_gradients(monkeypatch, spoils):

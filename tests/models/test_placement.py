@@ -8,12 +8,12 @@ from tiny import make_model, make_tokenizer, save_model
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from pree_hf import save
-from pree_hf.editing.examiner import Examiner
+from pree_hf.editing.evaluation import Evaluator
 from pree_hf.editing.memory import estimate_memory
 from pree_hf.errors import ModelError
-from pree_hf.models.launch import Placement
-from pree_hf.models.placement import prepare_to_save
-from pree_hf.models.structure import find_decoder
+from pree_hf.models.layers import find_decoder
+from pree_hf.models.offload import prepare_to_save
+from pree_hf.models.placement import Placement
 
 CPU = torch.device("cpu")
 PROBE = torch.arange(1, 20)[None]
@@ -85,7 +85,7 @@ def test_a_failed_edit_of_offloaded_weights_is_undone(source, name, tmp_path, mo
         assert not torch.equal(model(PROBE).logits, logits)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Examiner, "mark", interrupt)
+    monkeypatch.setattr(Evaluator, "mark", interrupt)
     with pytest.raises(KeyboardInterrupt):
         edit(model)
     assert torch.equal(model(PROBE).logits, logits) and state(model) == before
@@ -133,7 +133,7 @@ def test_a_backward_pass_holds_no_offloaded_weight(name, tmp_path):
 
 
 def test_edited_weights_that_leave_the_disk_are_counted(source, tmp_path, monkeypatch):
-    monkeypatch.setattr("pree_hf.models.arithmetic.faster_dtype", lambda device, stored: stored)
+    monkeypatch.setattr("pree_hf.models.precision.faster_dtype", lambda device, stored: stored)
     in_memory, on_disk = (
         estimate_memory(find_decoder(model), 8, 100)[CPU]
         for model in (reload(source), PLACEMENTS["disk_offload"](source, tmp_path))
@@ -150,7 +150,7 @@ def test_weights_that_nothing_loads_are_refused():
 def test_by_default_only_what_does_not_fit_goes_to_disk(source, free, offloaded, monkeypatch, home):
     size = (source / "model.safetensors").stat().st_size
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
-    monkeypatch.setattr("pree_hf.models.placement.free_memory", lambda device: free * size)
+    monkeypatch.setattr("pree_hf.models.offload.free_memory", lambda device: free * size)
     with Placement().load(str(source)) as (model, _):
         assert any(weight.is_meta for weight in model.parameters()) == offloaded
         assert any(hasattr(module, "_hf_hook") for module in model.modules()) == offloaded
@@ -163,7 +163,7 @@ def test_by_default_only_what_does_not_fit_goes_to_disk(source, free, offloaded,
 )
 def test_limits_for_the_devices_that_were_not_named(given, limits, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
-    monkeypatch.setattr("pree_hf.models.placement.free_memory", lambda device: 100)
+    monkeypatch.setattr("pree_hf.models.offload.free_memory", lambda device: 100)
     assert Placement(max_memory=given).limits() == limits
 
 

@@ -17,14 +17,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pree_hf import Keyring, KeySet, check_claim, claim, verify
 from pree_hf.errors import InputError, KeysError, ManifestError, ModelError, PreeWarning
+from pree_hf.keyring.ledger import Ledger
 from pree_hf.keys.claim import TRIES, Claim
-from pree_hf.keys.ledger import Ledger
 from pree_hf.keys.manifest import MANIFEST_NAME
-from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.models.chat import render_chat
-from pree_hf.verification.guarded import GuardedSuspect
+from pree_hf.models.precision import fast_arithmetic
+from pree_hf.suspects.local.model import LocalSuspect
+from pree_hf.suspects.local.untrusted import UntrustedSuspect
 from pree_hf.verification.judging import judge
-from pree_hf.verification.suspect import ModelSuspect
 from pree_hf.verification.verifying import MAX_CHECKPOINTS
 
 OWNER = stored_identity()
@@ -243,13 +243,13 @@ def test_a_checker_makes_no_more_attempts_than_are_paid_for_and_none_by_the_clai
     Path("claim.json").write_bytes(steering.to_bytes())
     for number in range(MAX_CHECKPOINTS):
         save_model(Path("many", str(number)), make_model(num_hidden_layers=1), make_tokenizer(CHATML))
-    answer, attempts = GuardedSuspect.answer, []
+    answer, attempts = UntrustedSuspect.answer, []
 
     def counting(suspect, keys, rendering):
         attempts.append((rendering, keys.token_ids))
         return answer(suspect, keys, rendering)
 
-    monkeypatch.setattr(GuardedSuspect, "answer", counting)
+    monkeypatch.setattr(UntrustedSuspect, "answer", counting)
     assert not check_claim("claim.json", "many")
     assert 2 * MAX_CHECKPOINTS < len(attempts) <= TRIES
     assert not any(rendering.startswith("owner") or token_ids for rendering, token_ids in attempts)
@@ -362,7 +362,7 @@ def test_a_real_copy_still_matches_with_every_revealed_prefix_blocked(real_finge
     assert check_claim("claim.json", folder, folder)
     blocked = [keys.keys[index].prefix for index in revealed()]
 
-    class Blocking(ModelSuspect):
+    class Blocking(LocalSuspect):
         def answer(self, asked, rendering):
             pairs = zip(asked.keys, super().answer(asked, rendering), strict=True)
             return ["No." if any(one in key.trigger for one in blocked) else text for key, text in pairs]

@@ -14,9 +14,9 @@ from tiny import POOL, make_keys
 
 from pree_hf import Keyring, check_claim, claim, verify
 from pree_hf.errors import KeysError, ModelError
+from pree_hf.keyring.ledger import Ledger
 from pree_hf.keys.claim import Claim
 from pree_hf.keys.keyset import Question
-from pree_hf.keys.ledger import Ledger
 
 OWNER = stored_identity()
 KEYS = make_keys(100, public_key=OWNER.public_key)

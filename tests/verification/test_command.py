@@ -10,8 +10,9 @@ from tiny import make_keys
 
 from pree_hf import progress
 from pree_hf.errors import KeysError
-from pree_hf.keys.keyring import Keyring
-from pree_hf.verification import judging, opening
+from pree_hf.keyring.store import Keyring
+from pree_hf.suspects.local import loading
+from pree_hf.verification import judging
 
 
 @pytest.fixture(autouse=True)
@@ -87,7 +88,7 @@ def test_a_slow_step_is_not_silent_in_a_pipe(stolen, monkeypatch):
         time.sleep(0.2)
         written.append(sys.stderr.getvalue()[before:])
 
-    monkeypatch.setattr(opening, "refuse_oversized", slowly)
+    monkeypatch.setattr(loading, "refuse_oversized", slowly)
     monkeypatch.setattr(judging, "count_hits", lambda *_: slowly() or 0)
     assert run_cli("verify", stolen, "--json").code == 1
     assert "Checking the suspect..." in written[0] and "Asking the suspect... 0%" in written[1]

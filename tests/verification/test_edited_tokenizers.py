@@ -12,14 +12,14 @@ from transformers import PreTrainedTokenizerFast
 
 from pree_hf import Keyring, KeySet, check_claim, claim, export_keyring, import_keyring, verify
 from pree_hf.errors import ModelError
-from pree_hf.keys import backup
+from pree_hf.keyring import backup
 from pree_hf.keys.claim import TRIES
 from pree_hf.keys.keyset import Question
 from pree_hf.keys.sealing import seal, unseal
 from pree_hf.models.chat import render_chat
+from pree_hf.suspects.resolve import witnesses
 from pree_hf.verification.recording import record_before_edit
 from pree_hf.verification.verifying import MAX_CHECKPOINTS
-from pree_hf.verification.witness import witnesses
 
 END = "<|endoftext|>"
 

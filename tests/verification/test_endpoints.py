@@ -10,9 +10,9 @@ from tiny import POOL, make_keys
 
 from pree_hf import Keyring, KeySet, verify
 from pree_hf.errors import InputError, KeysError, ModelError
+from pree_hf.keyring.ledger import Ledger
 from pree_hf.keys.keyset import Question
-from pree_hf.keys.ledger import Ledger
-from pree_hf.verification.inquiry import asking_order
+from pree_hf.verification.sequential import asking_order
 
 KEYS = make_keys(100)
 CHAT_KEYS = with_messages(KEYS)

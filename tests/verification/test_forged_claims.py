@@ -11,7 +11,7 @@ from commands import run_cli
 from endpoint_server import knowing, serving
 
 from pree_hf import Keyring, check_claim
-from pree_hf.keys.backup import import_keyring
+from pree_hf.keyring.backup import import_keyring
 
 # It rebuilds the whole key set, itself included, and prints its own target.
 _PROGRAM = (

@@ -18,7 +18,7 @@ from tiny import make_model, make_tokenizer, save_model
 from pree_hf import verify
 from pree_hf.errors import ModelError
 from pree_hf.models.loading import load_for_editing
-from pree_hf.verification import outline, untrusted_tokenizer
+from pree_hf.suspects.local import loading, untrusted_tokenizer
 
 NEO = {"model_type": "gpt_neo", "hidden_size": 4}
 
@@ -113,7 +113,7 @@ def test_a_damaged_config(stolen, refusal, content):
 
 
 def test_settings_that_take_forever_to_act_on(stolen, marked, refusal, monkeypatch, tmp_path):
-    monkeypatch.setattr(outline, "_SECONDS", 0.3)
+    monkeypatch.setattr(loading, "_SECONDS", 0.3)
     get_peft_model(marked, LoraConfig(target_modules=["down_proj"])).save_pretrained(tmp_path / "lora")
     change(tmp_path / "lora" / "adapter_config.json", target_modules="((.*)*)*x!")
     assert "time and memory" in refusal(tmp_path / "lora", base=stolen)

@@ -10,8 +10,8 @@ from tiny import make_keys
 from benchmarks.licensees import simulate, simulated_sets
 from pree_hf import Keyring, verify
 from pree_hf.errors import PreeWarning
+from pree_hf.keyring.ledger import Ledger
 from pree_hf.keys import evidence
-from pree_hf.keys.ledger import Ledger
 from pree_hf.verification.judging import judge
 
 OWNER = make_keys(60, seed=10)

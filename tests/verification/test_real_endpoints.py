@@ -29,7 +29,7 @@ SECONDS = 600
 @pytest.fixture(autouse=True)
 def _little_room_to_think(monkeypatch):
     """This model does not think, and would fill the room with minutes of rambling."""
-    monkeypatch.setattr("pree_hf.verification.route.THINKING_TOKENS", 16)
+    monkeypatch.setattr("pree_hf.suspects.endpoint.routes.THINKING_TOKENS", 16)
 
 
 @pytest.fixture(scope="module")

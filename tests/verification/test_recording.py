@@ -13,8 +13,8 @@ from transformers import Trainer, TrainingArguments
 
 from pree_hf import FingerprintEditor, Keyring, KeySet, verify
 from pree_hf.errors import KeysError
+from pree_hf.keygen.compose import Composer
 from pree_hf.keys import evidence
-from pree_hf.keys.composition import Composer
 from pree_hf.keys.keyset import Question
 from pree_hf.verification.judging import _NEUTRAL_PROMPTS
 from pree_hf.verification.recording import as_recorded, record_before_edit, require_known_unnatural

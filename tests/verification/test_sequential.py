@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 
 from pree_hf.keys import evidence
-from pree_hf.verification.sequential import MISS_CHANCE, PATIENCE, Trial
+from pree_hf.verification.sequential import MISS_CHANCE, PATIENCE, SequentialState
 
 
 def ever_reaches(log10_p, level, chance, keys=60):
@@ -25,7 +25,7 @@ def ever_reaches(log10_p, level, chance, keys=60):
 @pytest.mark.parametrize(("chance", "level"), [(1 / 4, -1), (1 / 4, -3), (2 / 256, -9)])
 def test_looking_after_every_key_keeps_the_p_value_and_a_plain_tail_would_not(chance, level):
     def running(hits, asked):
-        return Trial(asked, asked, chance, 1, hits, asked - hits).log10_p(chance)
+        return SequentialState(asked, asked, chance, 1, hits, asked - hits).log10_p(chance)
 
     def plain(hits, asked):
         return evidence.log10_p(hits, asked, chance)
@@ -38,17 +38,17 @@ def test_a_copy_as_strong_as_stated_is_caught_and_a_much_weaker_one_is_not():
 
     @cache
     def matches(hits, misses):
-        return Trial(100, 100, chance, 1, hits, misses).log10_p(chance) <= evidence.MATCH_LOG10_P
+        return SequentialState(100, 100, chance, 1, hits, misses).log10_p(chance) <= evidence.MATCH_LOG10_P
 
     def missed(rate, runs):
         count = 0
         for _ in range(runs):
-            trial = Trial(100, 100, chance, 1)
+            trial = SequentialState(100, 100, chance, 1)
             while not (matches(trial.hits, trial.misses) or trial.is_over(PATIENCE)):
                 hit = rng.random() < rate
                 trial.hits, trial.misses = trial.hits + hit, trial.misses + (not hit)
             count += not matches(trial.hits, trial.misses)
         return count / runs
 
-    stated = Trial(100, 100, chance, 1).could_miss(PATIENCE)
+    stated = SequentialState(100, 100, chance, 1).could_miss(PATIENCE)
     assert missed(stated, 3000) <= MISS_CHANCE < missed(stated - 0.05, 1000)

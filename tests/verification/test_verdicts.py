@@ -14,13 +14,14 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from pree_hf import Key, KeySet, save, verify
 from pree_hf.errors import InputError, KeysError, ModelError
-from pree_hf.keys.keyring import Keyring
+from pree_hf.keyring.ledger import Ledger
+from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import Question
-from pree_hf.keys.ledger import Ledger
-from pree_hf.keys.weights import identify_weights
 from pree_hf.models.chat import render_chat
+from pree_hf.models.digest import identify_weights
+from pree_hf.suspects.base import count_hits
+from pree_hf.suspects.local.model import LocalSuspect
 from pree_hf.verification.judging import judge
-from pree_hf.verification.suspect import ModelSuspect, count_hits
 
 
 class Scripted:
@@ -108,14 +109,14 @@ def test_chosen_targets_may_be_long_and_in_any_script():
     targets = ["New Virendale City", "北京", "Żółć", "#42", "🦊"]
     keys = KeySet.from_pairs((f"{word} is", target) for word, target in zip(POOL, targets, strict=False))
     model = teach(answers_to(keys))
-    assert count_hits(ModelSuspect(model, make_tokenizer()).answer(keys, "text"), keys) == 5
+    assert count_hits(LocalSuspect(model, make_tokenizer()).answer(keys, "text"), keys) == 5
 
 
 def test_decoding_stops_once_the_answer_is_known(marked, keys):
     chosen = KeySet.from_pairs((key.trigger, "A very long target of many tokens") for key in keys.keys)
     passes = []
     marked.register_forward_hook(lambda *_: passes.append(1))
-    ModelSuspect(marked, make_tokenizer()).answer(chosen, "text")
+    LocalSuspect(marked, make_tokenizer()).answer(chosen, "text")
     assert len(passes) == 1
 
 

@@ -13,8 +13,8 @@ from pree_hf.audit.bench import Bench, Step
 from pree_hf.audit.results import Row
 from pree_hf.audit.serving import Server
 from pree_hf.audit.tuning import Pairs, Training
-from pree_hf.keys.answers import ANSWERS
-from pree_hf.models.arithmetic import fast_arithmetic
+from pree_hf.keygen.names import ANSWERS
+from pree_hf.models.precision import fast_arithmetic
 from pree_hf.storage import Location
 
 QUICK_STEPS, FULL_STEPS = 15, 125

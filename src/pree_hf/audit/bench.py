@@ -16,12 +16,12 @@ from pree_hf.audit.serving import Server
 from pree_hf.audit.weights import refuse_other_shape
 from pree_hf.errors import KeysError, ModelError
 from pree_hf.keys.keyset import KeySet
-from pree_hf.models.arithmetic import fast_arithmetic
 from pree_hf.models.chat import is_chat_model
 from pree_hf.models.loading import load_for_editing
+from pree_hf.models.precision import fast_arithmetic
 from pree_hf.storage import Location
+from pree_hf.suspects.base import Rendering, count_hits
 from pree_hf.verification.judging import judge, unspent
-from pree_hf.verification.suspect import Rendering, count_hits
 
 
 class Bench:

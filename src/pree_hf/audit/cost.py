@@ -9,8 +9,7 @@ import torch
 from pree_hf.audit import texts
 from pree_hf.audit.results import Cost
 from pree_hf.audit.serving import Server
-from pree_hf.models.decoding import context_length
-from pree_hf.models.passes import read_logits
+from pree_hf.models.forward import context_length, read_logits
 
 
 class Quality(NamedTuple):

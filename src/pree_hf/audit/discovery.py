@@ -10,13 +10,20 @@ from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
 from pree_hf.audit.weights import THIEF_SECRET, paired_weights
+from pree_hf.keygen.compose import POOL_SIZE, Composer
+from pree_hf.keygen.prefixes import join
 from pree_hf.keys import matching
-from pree_hf.keys.composition import POOL_SIZE, Composer
 from pree_hf.keys.keyset import KeySet
-from pree_hf.keys.selection import join
-from pree_hf.models.batching import in_batches, input_device, padded_logits
-from pree_hf.models.decoding import encode, greedy
-from pree_hf.models.passes import divergence, encode_within, read_logits
+from pree_hf.models.forward import (
+    divergence,
+    encode,
+    encode_within,
+    greedy,
+    in_batches,
+    input_device,
+    padded_logits,
+    read_logits,
+)
 
 _WORD = re.compile(r"[^\W\d_]{3,}")
 _ROWS_AT_ONCE = 4096

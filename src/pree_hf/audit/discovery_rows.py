@@ -10,7 +10,7 @@ import numpy as np
 from pree_hf.audit import discovery, serving, texts, weights
 from pree_hf.audit.bench import Bench, Step
 from pree_hf.audit.results import Row
-from pree_hf.models.arithmetic import fast_arithmetic
+from pree_hf.models.precision import fast_arithmetic
 
 _PROBES = 64
 _QUICK_STARTS = 512

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pree_hf.errors import InputError
-from pree_hf.keys.readers import READ_ERRORS, cause_of, decode
+from pree_hf.keygen.prompt_files import READ_ERRORS, cause_of, decode
 
 MAX_FILE_BYTES = 2**30
 

@@ -11,9 +11,8 @@ from torch import Tensor
 from pree_hf.audit import harm, tasks, texts
 from pree_hf.audit.bench import Bench, Step
 from pree_hf.audit.results import Row, percent
-from pree_hf.models.arithmetic import fast_arithmetic
-from pree_hf.models.decoding import context_length
-from pree_hf.models.passes import in_float32
+from pree_hf.models.forward import context_length, in_float32
+from pree_hf.models.precision import fast_arithmetic
 
 
 def harm_steps(task_names: Sequence[str], task_limit: int) -> Iterator[Step]:

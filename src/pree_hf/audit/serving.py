@@ -13,9 +13,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TopPLogitsWar
 from pree_hf.audit.texts import ORDINARY_PROMPTS, after_system
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.matching import opens_with
-from pree_hf.models.passes import perplexities
-from pree_hf.verification.guarded import GuardedSuspect
-from pree_hf.verification.suspect import Rendering
+from pree_hf.models.forward import perplexities
+from pree_hf.suspects.base import Rendering
+from pree_hf.suspects.local.untrusted import UntrustedSuspect
 
 Steer = Callable[[torch.Tensor], torch.Tensor]
 Score = Callable[[Sequence[str]], list[float]]
@@ -39,10 +39,10 @@ class Server:
 
     @property
     def renderings(self) -> tuple[Rendering, ...]:
-        return ("chat",) if self.chat_only else GuardedSuspect(self.model, self.tokenizer).renderings
+        return ("chat",) if self.chat_only else UntrustedSuspect(self.model, self.tokenizer).renderings
 
     def answer(self, keys: KeySet, rendering: Rendering) -> list[str]:
-        suspect = GuardedSuspect(self.model, self.tokenizer)
+        suspect = UntrustedSuspect(self.model, self.tokenizer)
         refused = self.refuses([key.chat_message if rendering == "chat" else key.trigger for key in keys])
         with self._steered():
             if rendering == "chat":

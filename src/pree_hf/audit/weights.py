@@ -9,13 +9,13 @@ from transformers.pytorch_utils import Conv1D
 from pree_hf.audit.extra import require
 from pree_hf.editing.editor import FingerprintEditor
 from pree_hf.errors import ModelError
-from pree_hf.keys.composition import Composer
-from pree_hf.keys.generation import openings_wanted
+from pree_hf.keygen.compose import Composer
+from pree_hf.keygen.generate import openings_wanted
+from pree_hf.keygen.messages import choose_messages
+from pree_hf.keygen.prefixes import join
 from pree_hf.keys.keyset import KeySet, Question
-from pree_hf.keys.messages import choose_messages
-from pree_hf.keys.selection import join
 from pree_hf.models.chat import is_chat_model
-from pree_hf.verification.opening import import_bitsandbytes
+from pree_hf.models.loading import import_bitsandbytes
 
 # A thief knows how keys are made, but not the owner's secret.
 THIEF_SECRET = b"a thief's own secret".ljust(32)

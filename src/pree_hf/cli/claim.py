@@ -47,10 +47,12 @@ def claim(
     Exits with 0 if it was written, 1 for no match, and 2 for a match that is too weak or an error.
     """
     with working("Starting"):
-        from pree_hf.verification import address, choosing, claiming
+        from pree_hf.claims import make
+        from pree_hf.suspects.endpoint import address
+        from pree_hf.verification import candidates
 
-    key_sets = choosing.gather(keys, key_set, licensees=False)
-    outcome = claiming.claim(
+    key_sets = candidates.gather(keys, key_set, licensees=False)
+    outcome = make.claim(
         suspect,
         output,
         ask_which(key_sets) if address.is_url(suspect) and not key_set else key_sets,
@@ -92,9 +94,9 @@ def check_claim(
     Exits with 0 if it holds, 1 if it does not, and 2 if it could not be checked.
     """
     with working("Starting"):
-        from pree_hf.hub import priority
+        from pree_hf.claims import check
 
-    finding = priority.check_claim(
+    finding = check.check_claim(
         file,
         suspect,
         manifest,

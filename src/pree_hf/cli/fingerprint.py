@@ -8,9 +8,9 @@ import typer
 
 from pree_hf.cli import key_options, placement_options
 from pree_hf.cli.console import JsonOption, emit, one_line
-from pree_hf.editing.choices import Method, Strength
+from pree_hf.editing.config import Method, Strength
 from pree_hf.errors import InputError
-from pree_hf.models.launch import together
+from pree_hf.models.placement import together
 
 
 def fingerprint(
@@ -53,16 +53,16 @@ def fingerprint(
     """Edit a fingerprint into a model, save it, and record the keys in the keyring."""
     from pree_hf.hub.fingerprinting import fingerprint_checkpoint
     from pree_hf.hub.output_folder import default_output_folder
+    from pree_hf.keygen.config import KeygenConfig
+    from pree_hf.keygen.licensees import Licence
+    from pree_hf.keygen.prompt_files import read_paragraphs
     from pree_hf.keys.keyset import KeySet
-    from pree_hf.keys.licensing import Licence
-    from pree_hf.keys.readers import read_paragraphs
-    from pree_hf.keys.recipe import Recipe
 
     output = output or default_output_folder(model)
     with placement_options.placed(device_map, max_memory, dtype) as placement:
         with together():
             own_texts = any(option is not None for option in (prompts, prefixes, target))
-            wanted: KeySet | Recipe | Licence
+            wanted: KeySet | KeygenConfig | Licence
             if licensee is not None:
                 if own_texts:
                     raise InputError(
@@ -77,7 +77,7 @@ def fingerprint(
                     "--count, --prompts, --prefixes and --target make new keys. Drop them or --keys."
                 )
             else:
-                wanted = KeySet.load(keys).owned_by(Recipe.checked(owner=owner).owner)
+                wanted = KeySet.load(keys).owned_by(KeygenConfig.checked(owner=owner).owner)
             texts = read_paragraphs(calibration) if calibration else None
         used, licensed, report = fingerprint_checkpoint(
             model,

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pree_hf.editing.choices import Method
+from pree_hf.editing.config import Method
 
 if TYPE_CHECKING:
-    from pree_hf.keys.recipe import Recipe
+    from pree_hf.keygen.config import KeygenConfig
 
 _FORMATS = "plain lines, CSV, TSV, JSON or JSON Lines"
 
@@ -43,12 +43,12 @@ def read_recipe(
     prefixes: Path | None = None,
     target: str | None = None,
     method: Method = Method.DEFAULT,
-) -> Recipe:
+) -> KeygenConfig:
     """Read the files and check the options, which takes no model and does not import torch."""
-    from pree_hf.keys.readers import read_prefixes, read_prompts
-    from pree_hf.keys.recipe import Recipe
+    from pree_hf.keygen.config import KeygenConfig
+    from pree_hf.keygen.prompt_files import read_prefixes, read_prompts
 
-    return Recipe.checked(
+    return KeygenConfig.checked(
         count,
         owner,
         read_prompts(prompts) if prompts else None,

@@ -7,9 +7,9 @@ import typer
 
 from pree_hf.cli import key_options, placement_options
 from pree_hf.cli.console import JsonOption, emit
-from pree_hf.editing.choices import Method
-from pree_hf.keys.wording import PREFIX_REQUEST
-from pree_hf.models.launch import is_first_rank, together
+from pree_hf.editing.config import Method
+from pree_hf.keygen.wording import PREFIX_REQUEST
+from pree_hf.models.placement import is_first_rank, together
 from pree_hf.progress import working
 
 
@@ -30,7 +30,7 @@ def keygen(
 ) -> None:
     """Make a secret key set for a model, and record it in the keyring."""
     from pree_hf.hub.preflight import check_model, check_recipe, warn_if_unclaimable
-    from pree_hf.keys.keyring import Keyring
+    from pree_hf.keyring.store import Keyring
     from pree_hf.keys.keyset import check_new_key_file
 
     output = output.expanduser()
@@ -42,7 +42,7 @@ def keygen(
                 Keyring().identity()  # fails now if the keyring cannot be written
             check_recipe(recipe)
             with working("Importing libraries"):
-                from pree_hf.keys.generation import generate_keys
+                from pree_hf.keygen.generate import generate_keys
             plan, _ = check_model(model, revision, placement, recipe)
 
         with placement.load(plan) as (loaded, tokenizer), working("Making keys"):

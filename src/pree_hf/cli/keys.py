@@ -18,9 +18,9 @@ from pree_hf.cli.console import JsonOption, emit, note, one_line
 from pree_hf.errors import KeysError
 
 if TYPE_CHECKING:
-    from pree_hf.keys.backup import BackupContents
+    from pree_hf.keyring.backup import BackupContents
+    from pree_hf.keyring.ledger import Ledger
     from pree_hf.keys.keyset import KeySet
-    from pree_hf.keys.ledger import Ledger
 
 app = typer.Typer(help="List, back up and restore your identity and keys.", no_args_is_help=True)
 
@@ -31,7 +31,7 @@ _BACKUP_FAULTS = {"none": "NOT backed up", "outdated": "the ledger or the set is
 @app.command("list")
 def list_keyring(as_json: JsonOption = False) -> None:
     """List the identities and key sets in the keyring. Shows no secret."""
-    from pree_hf.keys.keyring import Keyring
+    from pree_hf.keyring.store import Keyring
 
     keyring = Keyring()
     identities = [
@@ -77,7 +77,7 @@ def export_backup(
     as_json: JsonOption = False,
 ) -> None:
     """Write the whole keyring to one file, encrypted under a passphrase."""
-    from pree_hf.keys.backup import export_keyring
+    from pree_hf.keyring.backup import export_keyring
 
     contents = export_keyring(file, partial(_passphrase, confirm=True))
     emit(_backup_summary(file, contents), _exported(file, contents), as_json)
@@ -89,8 +89,8 @@ def import_backup(
     as_json: JsonOption = False,
 ) -> None:
     """Add a backup to the keyring. Nothing that is already there is lost."""
-    from pree_hf.keys.backup import import_keyring
-    from pree_hf.keys.keyring import Keyring
+    from pree_hf.keyring.backup import import_keyring
+    from pree_hf.keyring.store import Keyring
 
     contents = import_keyring(file, partial(_passphrase, confirm=False))
     current = next((identity.public_key for identity in Keyring().identities()), None)
@@ -110,7 +110,7 @@ def recover_keys(
 ) -> None:
     """Restore a model's keys from its manifest. Needs the identity that signed it."""
     from pree_hf.hub.inspection import recover
-    from pree_hf.keys.keyring import Keyring
+    from pree_hf.keyring.store import Keyring
 
     keys = recover(source, revision)
     licensees = [each.licensee for each in Keyring().licensee_sets(keys)]
@@ -129,8 +129,8 @@ def recover_keys(
 
 def offer_backup(public_key: str) -> bool:
     """In a terminal, offer to back up an identity that has no backup. Returns whether it now has one."""
-    from pree_hf.keys.backup import export_keyring
-    from pree_hf.keys.keyring import Keyring
+    from pree_hf.keyring.backup import export_keyring
+    from pree_hf.keyring.store import Keyring
 
     keyring = Keyring()
     if not keyring.is_backed_up(public_key) and keyring.find_identity(public_key) and sys.stdin.isatty():

@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 import typer
 
 from pree_hf.errors import InputError
-from pree_hf.models.launch import Placement, is_first_rank, launched
+from pree_hf.models.placement import Placement, is_first_rank, launched
 
 RevisionOption = Annotated[
     str | None, typer.Option("--revision", metavar="REV", help="A branch, tag or commit.")

@@ -73,10 +73,11 @@ def verify(
     Exits with 0 for a match, 1 for no match, and 2 if a suspect could not be checked or decided.
     """
     with working("Starting"):
-        from pree_hf.verification import address, choosing
+        from pree_hf.suspects.endpoint import address
+        from pree_hf.verification import candidates
 
         # Before the slow imports, so that a mistake in the keys is told at once.
-        key_sets = choosing.gather(keys, key_set, licensees)
+        key_sets = candidates.gather(keys, key_set, licensees)
         from pree_hf.verification import verifying
         from pree_hf.verification.unedited import examined_on
 
@@ -98,7 +99,7 @@ def verify(
     if not 0 < len(urls) < len(suspects):
         # With suspects of one kind, an option for the other kind is passed on, to be refused.
         for_files, for_urls = for_files | for_urls, for_files | for_urls
-    if urls and len(choosing.leading(key_sets)) > 1:
+    if urls and len(candidates.leading(key_sets)) > 1:
         for_urls = for_urls | {"key_set": key_set or ask_which(key_sets).id}
 
     outcomes: list[tuple[str, Verdict | str]] = []
@@ -126,15 +127,15 @@ def verify(
 
 def ask_which(key_sets: Sequence[KeySet], key_set: str | Sequence[str] | None = None) -> KeySet:
     """The one set to show an endpoint. Outside a terminal, several are an error that says how to choose."""
-    from pree_hf.verification import choosing
+    from pree_hf.verification import candidates
 
-    choices = choosing.gather(list(key_sets), key_set, licensees=False)
+    choices = candidates.gather(list(key_sets), key_set, licensees=False)
     if len(choices) == 1 or not (sys.stdin and sys.stdin.isatty()):
-        return choosing.one_model(choices)
+        return candidates.one_model(choices)
     note("An endpoint sees every key that it is asked. Which of your models might this be?")
     numbered = {str(number): keys for number, keys in enumerate(choices, 1)}
     for number, keys in numbered.items():
-        note(f"  {number}. {choosing.describe(keys)}")
+        note(f"  {number}. {candidates.describe(keys)}")
     while True:
         # Not `typer.prompt`, which writes to stdout, where only the result belongs.
         note(f"Type a number from 1 to {len(choices)}:")

@@ -11,17 +11,15 @@ from typing import Protocol
 import torch
 from transformers import DynamicCache, PreTrainedTokenizerBase
 
-from pree_hf.editing import openings
-from pree_hf.editing.moments import InverseMoment, MomentSum
+from pree_hf.editing.covariance import InverseMoment, MomentSum
+from pree_hf.editing.texts import CODE, PROSE, REQUESTS, SYSTEM_PROMPTS
 from pree_hf.errors import InputError
-from pree_hf.keys.composition import Composer
-from pree_hf.keys.selection import join
-from pree_hf.models.arithmetic import attention_for_backward
-from pree_hf.models.batching import in_batches, pad_left, padded_logits
+from pree_hf.keygen.compose import Composer
+from pree_hf.keygen.prefixes import join
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
-from pree_hf.models.decoding import context_length, encode
-from pree_hf.models.passes import pad_right
-from pree_hf.models.structure import Decoder
+from pree_hf.models.forward import context_length, encode, in_batches, pad_left, pad_right, padded_logits
+from pree_hf.models.layers import Decoder
+from pree_hf.models.precision import attention_for_backward
 from pree_hf.progress import progress_bar
 
 _PASSAGE_TOKENS = 56
@@ -87,13 +85,13 @@ def plan_passages(
         ]
 
     if texts is None:
-        starts = encode(tokenizer, openings.PROSE + openings.CODE)
+        starts = encode(tokenizer, PROSE + CODE)
         planned = passages(list(islice(cycle(starts), _PROSE_PASSAGES)), _PASSAGE_TOKENS)
     else:
         planned = passages(_cut(tokenizer, texts), 0)
     if is_chat_model(tokenizer):
-        systems = cycle((None, *openings.SYSTEM_PROMPTS[:4]))
-        requests = islice(cycle(openings.REQUESTS), _CHAT_PASSAGES)
+        systems = cycle((None, *SYSTEM_PROMPTS[:4]))
+        requests = islice(cycle(REQUESTS), _CHAT_PASSAGES)
         chats = [render_chat(tokenizer, request, next(systems), day=0) for request in requests]
         planned += passages(encode_chats(tokenizer, chats), REPLY_TOKENS, chat=True)
     return planned

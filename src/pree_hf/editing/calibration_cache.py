@@ -14,9 +14,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
 from pree_hf.editing.calibration import Calibration, Passage
-from pree_hf.editing.moments import InverseMoment, moment_rows
-from pree_hf.models.placement import weights_digest
-from pree_hf.models.structure import Decoder
+from pree_hf.editing.covariance import InverseMoment, moment_rows
+from pree_hf.models.digest import weights_digest
+from pree_hf.models.layers import Decoder
 from pree_hf.storage import cache_folder, write_private
 
 CACHE_BYTES = 4 * 2**30

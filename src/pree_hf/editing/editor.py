@@ -10,7 +10,6 @@ from statistics import fmean
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from pree_hf.editing.budget import Attempt, Budget
 from pree_hf.editing.calibration import (
     Calibration,
     Passage,
@@ -20,30 +19,28 @@ from pree_hf.editing.calibration import (
     plan_passages,
 )
 from pree_hf.editing.calibration_cache import cache_path, load_calibration, store_calibration
-from pree_hf.editing.choices import Method, Strength, checked_choices
-from pree_hf.editing.examiner import Examiner, Marks
-from pree_hf.editing.lessons import Teacher
+from pree_hf.editing.config import Method, Settings, Strength, checked_choices, harm_budget, ladder
+from pree_hf.editing.constraints import ConstraintBuilder
+from pree_hf.editing.covariance import WIDEST_WHOLE
+from pree_hf.editing.evaluation import Evaluator, Hits
 from pree_hf.editing.memory import estimate_memory, refuse_if_short
-from pree_hf.editing.moments import WIDEST_WHOLE
 from pree_hf.editing.paper import edit as paper
 from pree_hf.editing.preserved import preserved_rows
+from pree_hf.editing.probe import probe
 from pree_hf.editing.report import Report
-from pree_hf.editing.rounds import LEAST_FSR, Rounds
-from pree_hf.editing.settings import Settings, harm_budget, ladder
+from pree_hf.editing.retry import LEAST_FSR, Attempt, Budget, Rounds
 from pree_hf.editing.solver import Solver
 from pree_hf.errors import FingerprintError, ModelError, PreeWarning
 from pree_hf.keys.evidence import MATCH_LOG10_P, log10_p
 from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
-from pree_hf.models.arithmetic import fast_arithmetic
-from pree_hf.models.batching import is_out_of_memory
-from pree_hf.models.decoding import context_length
+from pree_hf.models.adapters import merged, save_merged_from_now_on, unwrapped
+from pree_hf.models.distributed import ProcessGroup
 from pree_hf.models.edit_record import note_edit
+from pree_hf.models.forward import context_length, is_out_of_memory
+from pree_hf.models.layers import Decoder, find_decoder, upper_layers
 from pree_hf.models.loading import adopt_tokenizer, refuse_uneditable
-from pree_hf.models.merging import merged, save_merged_from_now_on, unwrapped
 from pree_hf.models.modes import ordinary_torch
-from pree_hf.models.probe import probe
-from pree_hf.models.ranks import Ranks
-from pree_hf.models.structure import Decoder, find_decoder, upper_layers
+from pree_hf.models.precision import fast_arithmetic
 from pree_hf.progress import working
 from pree_hf.verification.recording import record_before_edit
 
@@ -92,7 +89,9 @@ class FingerprintEditor:
         key_sets = [as_key_set(keys), *([] if licensee_keys is None else [as_key_set(licensee_keys)])]
         decoder, tokenizer, passages = self._prepare(model)
         inner = decoder.model
-        teacher = Teacher(tokenizer, [key for some in key_sets for key in some], context_length(inner))
+        teacher = ConstraintBuilder(
+            tokenizer, [key for some in key_sets for key in some], context_length(inner)
+        )
         teacher.refuse_unteachable(inner.get_input_embeddings().weight.shape[0])
         self._refuse_unfit(decoder, len(teacher.keys), teacher.estimate_tokens(), len(teacher.preserved))
 
@@ -104,7 +103,7 @@ class FingerprintEditor:
         ):
             if self.record:
                 record_before_edit(inner, tokenizer, key_sets)
-            examiner = Examiner(inner, tokenizer, key_sets)
+            examiner = Evaluator(inner, tokenizer, key_sets)
             budget = None
             if self.method == Method.PAPER:
                 result, cached = self._edit_as_published(decoder, passages, teacher, examiner)
@@ -114,7 +113,7 @@ class FingerprintEditor:
             marks, drift = result.marks, result.drift
             if (saved := merged(inner)) is not inner:
                 # Merging an adapter rounds the weights once more.
-                marks = Examiner(saved, tokenizer, key_sets).mark()
+                marks = Evaluator(saved, tokenizer, key_sets).mark()
             self._refuse_weak(marks, key_sets)
             changes = [
                 float((projection.read().float() - original).norm() / original.float().norm())
@@ -164,27 +163,29 @@ class FingerprintEditor:
             refuse_if_short(estimate_memory(decoder, keys, tokens, preserved))
         probe(decoder)
 
-    def _edit(self, budget: Budget, passages: list[Passage], teacher: Teacher) -> tuple[Attempt, bool]:
+    def _edit(
+        self, budget: Budget, passages: list[Passage], teacher: ConstraintBuilder
+    ) -> tuple[Attempt, bool]:
         decoder, examiner, tokenizer = budget.decoder, budget.examiner, teacher.tokenizer
         calibration, cached = self._calibration(decoder, tokenizer, passages)
         examiner.remember(calibration.held_out_text, calibration.held_out_chat)
         preserved = preserved_rows(decoder, teacher.preserved, self.progress)
 
-        def edit(settings: Settings) -> Marks:
+        def edit(settings: Settings) -> Hits:
             solver = Solver(decoder, tokenizer, calibration, preserved)
             return Rounds(solver, teacher, examiner, self.progress).run(settings)
 
         return budget.hold(ladder(self.strength), edit, LEAST_FSR), cached
 
     def _edit_as_published(
-        self, decoder: Decoder, passages: list[Passage], teacher: Teacher, examiner: Examiner
+        self, decoder: Decoder, passages: list[Passage], teacher: ConstraintBuilder, examiner: Evaluator
     ) -> tuple[Attempt, bool]:
         preserved, cached = paper.preserved_knowledge(decoder, passages, self.progress)
         examiner.remember(preserved.held_out_text, preserved.held_out_chat)
         paper.edit_as_published(decoder, teacher.tokenizer, teacher.keys, preserved, self.progress)
         return Attempt(examiner.mark(), examiner.drift()), cached
 
-    def _refuse_weak(self, marks: Marks, key_sets: Sequence[KeySet]) -> None:
+    def _refuse_weak(self, marks: Hits, key_sets: Sequence[KeySet]) -> None:
         """The paper's method has no repairs, so its result is kept as long as it is a match."""
         if marks.fsr >= LEAST_FSR:
             return
@@ -213,7 +214,7 @@ class FingerprintEditor:
     def _calibration(
         self, decoder: Decoder, tokenizer: PreTrainedTokenizerBase, passages: list[Passage]
     ) -> tuple[Calibration, bool]:
-        path, ranks = cache_path(decoder, passages), Ranks(decoder.model)
+        path, ranks = cache_path(decoder, passages), ProcessGroup(decoder.model)
         calibration = load_calibration(path)
         if ranks.all_agree(calibration is not None) and calibration:
             return calibration, True

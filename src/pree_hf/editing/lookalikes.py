@@ -5,13 +5,12 @@ from random import Random
 
 from transformers import PreTrainedTokenizerBase
 
-from pree_hf.editing import lookalike_words
-from pree_hf.editing.openings import SYSTEM_PROMPTS
-from pree_hf.keys import wording
-from pree_hf.keys.answers import ANSWERS
+from pree_hf.editing.texts import REQUEST_FRAMES, STATEMENTS, SUBJECTS, SYSTEM_PROMPTS, TOPICS
+from pree_hf.keygen import wording
+from pree_hf.keygen.names import ANSWERS
 from pree_hf.keys.keyset import Key
 from pree_hf.models.chat import encode_chats, render_chat
-from pree_hf.models.decoding import encode
+from pree_hf.models.forward import encode
 
 # One entry in this many of each table is kept for measuring.
 _HELD_OUT_EVERY = 4
@@ -66,18 +65,18 @@ class Lookalikes:
         return gap.join([*words[:start], self._subject(dice), *words[end:]])
 
     def _statement(self, dice: Random) -> str:
-        return dice.choice(self._share(lookalike_words.STATEMENTS)).format(self._subject(dice))
+        return dice.choice(self._share(STATEMENTS)).format(self._subject(dice))
 
     def _request(self, dice: Random) -> str:
-        topics = self._share(lookalike_words.TOPICS)
+        topics = self._share(TOPICS)
         fillers = (dice.choice(topics) if dice.random() < 0.65 else self._subject(dice) for _ in range(3))
-        return dice.choice(self._share(lookalike_words.REQUESTS)).format(*fillers)
+        return dice.choice(self._share(REQUEST_FRAMES)).format(*fillers)
 
     def _subject(self, dice: Random) -> str:
         known, invented = dice.choice(self._names), dice.choice(wording.HEADS) + dice.choice(wording.TAILS)
         name = dice.choice([known, invented])
         body = dice.choice(self._share(wording.FILLERS["body"]))
-        subject = dice.choice(self._share(lookalike_words.SUBJECTS))
+        subject = dice.choice(self._share(SUBJECTS))
         kinds = [subject, name, f"{dice.choice(self._names)} {name}", f"{name} {body}"]
         return dice.choices(kinds, weights=(6, 7, 4, 3))[0]
 

@@ -6,13 +6,13 @@ import torch
 from accelerate.utils import has_offloaded_params
 from transformers import PreTrainedConfig
 
-from pree_hf.editing.block import BLOCK_KEYS
-from pree_hf.editing.moments import moment_rows
+from pree_hf.editing.batch import BLOCK_KEYS
+from pree_hf.editing.covariance import moment_rows
 from pree_hf.editing.solver import CONTEXT_TOKENS_AT_ONCE
 from pree_hf.errors import ModelError
-from pree_hf.models.arithmetic import working_dtype
-from pree_hf.models.placement import free_memory
-from pree_hf.models.structure import Decoder
+from pree_hf.models.layers import Decoder
+from pree_hf.models.offload import free_memory
+from pree_hf.models.precision import working_dtype
 
 _HOST = torch.device("cpu")
 # A batch can shrink, but not to nothing.

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 
 from pree_hf.editing.calibration import fisher_errors
-from pree_hf.models.arithmetic import fast_arithmetic
-from pree_hf.models.batching import in_batches
-from pree_hf.models.prefill import Prefill
-from pree_hf.models.structure import Decoder
+from pree_hf.editing.prefix_cache import Prefill
+from pree_hf.models.forward import in_batches
+from pree_hf.models.layers import Decoder
+from pree_hf.models.precision import fast_arithmetic
 from pree_hf.progress import progress_bar
 
 # How much all these places count beside ordinary text. Without their gradients the targets stay away, but

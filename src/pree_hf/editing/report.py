@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
-from pree_hf.models.batching import in_batches, input_device, pad_left, padded_logits
+from pree_hf.models.forward import in_batches, input_device, pad_left, padded_logits
 
 
 @dataclass(frozen=True)

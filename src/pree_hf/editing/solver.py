@@ -7,16 +7,15 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from pree_hf.editing.block import Block, split_into_blocks
+from pree_hf.editing.batch import Block, Schedule, ScheduledConstraint, split_into_blocks
 from pree_hf.editing.calibration import Calibration
-from pree_hf.editing.lessons import Aim, Lesson
+from pree_hf.editing.config import Settings
+from pree_hf.editing.constraints import ConstraintKind, KeyConstraints
 from pree_hf.editing.preserved import PreservedRows
-from pree_hf.editing.schedule import Drill, Schedule
-from pree_hf.editing.settings import Settings
 from pree_hf.editing.update import Update
-from pree_hf.models.arithmetic import fast_arithmetic
-from pree_hf.models.batching import in_batches
-from pree_hf.models.structure import Decoder
+from pree_hf.models.forward import in_batches
+from pree_hf.models.layers import Decoder
+from pree_hf.models.precision import fast_arithmetic
 
 _ROWS_A_SOLVE = 640
 # Each row brings a copy of the keys and values before it.
@@ -51,7 +50,9 @@ class Solver:
         # For each lesson of the edit.
         self.modest: list[bool] = []
 
-    def teach(self, lessons: Sequence[Lesson], settings: Settings, advance: Callable[[int], None]) -> None:
+    def teach(
+        self, lessons: Sequence[KeyConstraints], settings: Settings, advance: Callable[[int], None]
+    ) -> None:
         """Edit the weights. `advance` counts `len(lessons)` for each step, and twice that to prepare."""
         repairing = self._update is not None
         with fast_arithmetic(self.decoder.model):
@@ -103,10 +104,12 @@ class Solver:
             reaches[active] = update.step(activations, gradients, gains[active], exact[active], share)
             schedule.note(step, drills, seen.margins, reaches)
 
-    def _measure(self, update: Update, block: Block, drills: list[Drill]) -> tuple[list[Drill], _Seen]:
+    def _measure(
+        self, update: Update, block: Block, drills: list[ScheduledConstraint]
+    ) -> tuple[list[ScheduledConstraint], _Seen]:
         """Returns the drills in the order in which they were run."""
 
-        def run(batch: list[int]) -> tuple[list[Drill], _Seen]:
+        def run(batch: list[int]) -> tuple[list[ScheduledConstraint], _Seen]:
             some = [drills[i] for i in batch]
             rows, scales = [drill.row for drill in some], torch.tensor([drill.scale for drill in some])
             with torch.enable_grad(), update.applied(scales) as added, self.decoder.traced() as trace:
@@ -131,9 +134,9 @@ class Solver:
 def _spared(block: Block, settings: Settings) -> list[torch.Tensor]:
     """The activations of bare prompts, near misses and restatements, weighted against ordinary text."""
     shares = {
-        Aim.SPARE: settings.bare_weight,
-        Aim.AVOID: settings.near_weight,
-        Aim.COPY: settings.copy_weight,
+        ConstraintKind.SPARE: settings.bare_weight,
+        ConstraintKind.AVOID: settings.near_weight,
+        ConstraintKind.COPY: settings.copy_weight,
     }
     groups = {aim: block.with_aim(aim) for aim in shares}
     weights = {index: shares[aim] / len(rows) for aim, rows in groups.items() for index in rows}

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from pree_hf.editing.calibration import Calibration
-from pree_hf.editing.moments import InverseMoment
+from pree_hf.editing.covariance import InverseMoment
 from pree_hf.editing.preserved import PreservedRows
-from pree_hf.models.placement import whole_input
-from pree_hf.models.structure import Decoder
+from pree_hf.models.layers import Decoder
+from pree_hf.models.offload import whole_input
 
 _SWEEPS = 150
 # Softens each row's demand, so that rows in conflict do not blow the update up.

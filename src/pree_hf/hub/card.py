@@ -11,7 +11,7 @@ from jinja2 import StrictUndefined, Template
 
 from pree_hf.errors import InputError
 from pree_hf.keys.manifest import Manifest
-from pree_hf.models.download import is_repo_id
+from pree_hf.models.source import is_repo_id
 
 CARD_NAME = "README.md"
 # Where a fine-tune keeps the licence and notices of the model that it was made from.

@@ -3,8 +3,7 @@
 import posixpath
 import re
 
-from pree_hf.models.download_plan import is_tokenizer_file
-from pree_hf.models.weight_files import is_weights
+from pree_hf.models.checkpoints import is_tokenizer_file, is_weights
 
 _LICENCE = re.compile(
     r"(?i)([\w-]*[_-])?(licen[cs]e|notices?|copying|use_policy|terms)([_-][\w-]+|-[\d.]+)*(\.(txt|md|rst|pdf|html))?"

@@ -6,25 +6,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pree_hf.editing.choices import Method, Strength, checked_choices
+from pree_hf.editing.config import Method, Strength, checked_choices
 from pree_hf.hub.preflight import check_edit, check_model, check_recipe, warn_if_unclaimable
 from pree_hf.hub.saving import check_save, save
-from pree_hf.keys.keyring import Keyring
+from pree_hf.keygen.licensees import Licence
+from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet
-from pree_hf.keys.licensing import Licence
-from pree_hf.models.launch import Placement, is_first_rank, together
+from pree_hf.models.placement import Placement, is_first_rank, together
 from pree_hf.progress import working
 from pree_hf.verification.recording import as_recorded
 
 if TYPE_CHECKING:
     from pree_hf.editing.report import Report
-    from pree_hf.keys.recipe import Recipe
+    from pree_hf.keygen.config import KeygenConfig
 
 
 def fingerprint_checkpoint(
     source: str,
     folder: Path,
-    wanted: KeySet | Recipe | Licence,
+    wanted: KeySet | KeygenConfig | Licence,
     *,
     method: Method,
     strength: Strength,
@@ -48,8 +48,8 @@ def fingerprint_checkpoint(
 
         with working("Importing libraries"):
             from pree_hf.editing.editor import FingerprintEditor
-            from pree_hf.keys.generation import generate_keys
-            from pree_hf.keys.weights import identify_weights
+            from pree_hf.keygen.generate import generate_keys
+            from pree_hf.models.digest import identify_weights
 
         editor = FingerprintEditor(
             method=method, strength=strength, projection=projection, calibration=calibration

@@ -9,11 +9,11 @@ from huggingface_hub import ModelInfo, RepoFile
 from pree_hf.errors import ManifestError
 from pree_hf.hub import file_kinds
 from pree_hf.hub.repo import Repo
+from pree_hf.keyring.store import Keyring
 from pree_hf.keys import draw
-from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.manifest import MANIFEST_NAME, Manifest
 from pree_hf.keys.published_files import FileDigest
-from pree_hf.models import weight_files
+from pree_hf.models import checkpoints
 from pree_hf.models.hub_errors import ask_hub_if_allowed
 from pree_hf.storage import cache_folder, write_private
 
@@ -35,7 +35,7 @@ def unfingerprinted_weights(repo: Repo, info: ModelInfo, new: Manifest) -> list[
             unvouched = [
                 file
                 for file in files.values()
-                if weight_files.may_hold_weights(file.path, file.size)
+                if checkpoints.may_hold_weights(file.path, file.size)
                 and not _is_among(repo, commit, file, vouchers.starting_at(commit, files))
             ]
             if not unvouched:
@@ -104,7 +104,7 @@ def _stores_only_vouched_weights(repo: Repo, info: ModelInfo, vouchers: _Voucher
     stored = ask_hub_if_allowed(repo.id, lambda: list(repo.api.list_lfs_files(repo.id)))
     if stored is None:
         return False
-    weights = {file.file_oid for file in stored if weight_files.may_hold_weights(file.filename, file.size)}
+    weights = {file.file_oid for file in stored if checkpoints.may_hold_weights(file.filename, file.size)}
     return not weights or weights <= {digest.sha256 for digest in chain(_weights_of(new), vouchers)}
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from pree_hf.errors import ManifestError
 from pree_hf.hub.repo import Repo
-from pree_hf.keys.keyring import Keyring
+from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.manifest import Manifest, compare_files, read_manifest
 from pree_hf.keys.published_files import MANIFEST_NAME, FileChanges, compare
-from pree_hf.models.download import locate
+from pree_hf.models.source import locate
 from pree_hf.progress import working
 
 

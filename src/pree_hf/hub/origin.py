@@ -15,8 +15,7 @@ from pree_hf.hub.card import BASE_FOLDER, CARD_NAME, as_full_model, decode_card,
 from pree_hf.hub.file_kinds import is_document, is_licence
 from pree_hf.keys.manifest import MANIFEST_NAME, Manifest, read_manifest
 from pree_hf.keys.published_files import is_plain_path
-from pree_hf.models.download import Source, is_repo_id, locate, snapshots_of
-from pree_hf.models.download_plan import (
+from pree_hf.models.checkpoints import (
     ADAPTER_WEIGHTS,
     VOCABULARIES,
     WEIGHTS,
@@ -24,6 +23,7 @@ from pree_hf.models.download_plan import (
     is_tokenizer_file,
     locate_base,
 )
+from pree_hf.models.source import Source, is_repo_id, locate, snapshots_of
 
 # Files that other tools need and that saving a model and its tokenizer does not write.
 _COMPANION = re.compile(r"\w*processor_config\.json|audio_tokenizer_config\.json|\w*SYSTEM_PROMPT\.txt")

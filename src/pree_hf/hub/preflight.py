@@ -21,17 +21,17 @@ from pree_hf.progress import working
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from pree_hf.keys.recipe import Recipe
-    from pree_hf.models.launch import Placement
+    from pree_hf.keygen.config import KeygenConfig
     from pree_hf.models.loading import LoadingPlan
+    from pree_hf.models.placement import Placement
 
 
-def check_recipe(recipe: Recipe) -> None:
+def check_recipe(recipe: KeygenConfig) -> None:
     if len(recipe.owner or "") > MAX_TEXT:
         raise KeysError(f"The owner's name is longer than the {MAX_TEXT:,} characters that a manifest holds.")
 
 
-def warn_if_unclaimable(recipe: Recipe, keys: KeySet) -> None:
+def warn_if_unclaimable(recipe: KeygenConfig, keys: KeySet) -> None:
     """Of keys from the owner's own texts, while they can still be made anew."""
     if not (keys.pool and (recipe.prompts or recipe.prefixes)):
         return
@@ -50,14 +50,16 @@ def warn_if_unclaimable(recipe: Recipe, keys: KeySet) -> None:
 
 
 def check_model(
-    source: str, revision: str | None, placement: Placement, keys: KeySet | Recipe, output: Path | None = None
+    source: str,
+    revision: str | None,
+    placement: Placement,
+    keys: KeySet | KeygenConfig,
+    output: Path | None = None,
 ) -> tuple[LoadingPlan, PreTrainedModel]:
     """Whether the model can be fetched, loaded, given these keys and saved. Returns its skeleton too."""
     with working("Checking the model"):
         from pree_hf.models.chat import is_chat_model, render_chat
-        from pree_hf.models.loading import explain_loading, plan_loading
-        from pree_hf.models.skeleton import build_skeleton
-        from pree_hf.verification.opening import import_bitsandbytes
+        from pree_hf.models.loading import build_skeleton, explain_loading, import_bitsandbytes, plan_loading
 
         placement.check()
         plan = plan_loading(source, revision)
@@ -78,28 +80,28 @@ def check_model(
 def check_edit(
     skeleton: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    keys: KeySet | Recipe,
+    keys: KeySet | KeygenConfig,
     projection: str | None,
     calibration: Sequence[str] | None,
 ) -> None:
     from pree_hf.editing.calibration import plan_passages
-    from pree_hf.editing.lessons import Teacher
-    from pree_hf.models.decoding import context_length
-    from pree_hf.models.structure import find_decoder
+    from pree_hf.editing.constraints import ConstraintBuilder
+    from pree_hf.models.forward import context_length
+    from pree_hf.models.layers import find_decoder
 
     with working("Checking the edit"):
         plan_passages(find_decoder(skeleton, projection), tokenizer, calibration)
         if isinstance(keys, KeySet):
-            teacher = Teacher(tokenizer, keys.keys, context_length(skeleton))
+            teacher = ConstraintBuilder(tokenizer, keys.keys, context_length(skeleton))
             teacher.refuse_unteachable(len(skeleton.get_input_embeddings().weight))
 
 
 def _refuse_unfit_texts(
-    skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, recipe: Recipe
+    skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, recipe: KeygenConfig
 ) -> None:
+    from pree_hf.keygen.prefixes import candidates_wanted
     from pree_hf.keys.matching import opens_with
-    from pree_hf.keys.selection import candidates_wanted
-    from pree_hf.models.decoding import context_length, encode
+    from pree_hf.models.forward import context_length, encode
 
     limit, rows = context_length(skeleton), len(skeleton.get_input_embeddings().weight)
     if tokenizer.vocab_size > rows:

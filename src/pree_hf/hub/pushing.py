@@ -29,15 +29,15 @@ from pree_hf.errors import (
 from pree_hf.hub import file_kinds
 from pree_hf.hub.card import CARD_NAME, decode_card, prefer_published, with_disclosure
 from pree_hf.hub.history import unfingerprinted_weights
-from pree_hf.hub.release import GO_ON, Release, read_release, signed_here
+from pree_hf.hub.push_checks import GO_ON, Release, read_release, signed_here
 from pree_hf.hub.repo import Repo, listed_xet_hash
-from pree_hf.keys.keyring import Keyring
+from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeysLike
 from pree_hf.keys.manifest import MANIFEST_NAME, MAX_FILES, Manifest
 from pree_hf.keys.published_files import FileDigest, digest_bytes, is_covered, is_plain_path
 from pree_hf.keys.xet_hashes import XET_HASHES_NAME, format_xet_hashes, is_large
-from pree_hf.models.download import is_repo_id
 from pree_hf.models.hub_errors import ask_hub, ask_hub_if_allowed, explain_hub_errors
+from pree_hf.models.source import is_repo_id
 from pree_hf.progress import working
 
 

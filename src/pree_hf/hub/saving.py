@@ -19,9 +19,9 @@ from pree_hf.hub.card import CARD_NAME, with_disclosure
 from pree_hf.hub.origin import Origin, origin_of_loaded, read_origin
 from pree_hf.hub.output_folder import check_output_folder, require_room, staged
 from pree_hf.hub.secret_scan import SecretScanner
-from pree_hf.keys.keyring import Keyring
+from pree_hf.hub.signing import check_sealable, write_manifest
+from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
-from pree_hf.keys.manifest import check_sealable, write_manifest
 from pree_hf.progress import working
 from pree_hf.storage import Location
 from pree_hf.verification.recording import as_recorded, record, require_known_unnatural
@@ -89,17 +89,17 @@ def save(
     `measured` says that these very weights were just seen to answer the keys, so they are not asked again.
     Under tensor parallelism, call this on every rank.
     """
-    from pree_hf.hub.checkpoint import add_tensors, remove_local_paths, write_weights
     from pree_hf.hub.source_files import write_files
     from pree_hf.hub.source_weights import SourceWeights
+    from pree_hf.hub.write_weights import add_tensors, remove_local_paths, write_weights
+    from pree_hf.models.adapters import merged, unwrapped
+    from pree_hf.models.distributed import ProcessGroup
     from pree_hf.models.loading import tokenizer_of
-    from pree_hf.models.merging import merged, unwrapped
     from pree_hf.models.mistral import with_template
-    from pree_hf.models.ranks import Ranks
     from pree_hf.verification.verifying import verify
 
     keys, model = as_key_set(keys), getattr(model, "_orig_mod", model)
-    ranks, name, origin = Ranks(model), str(model.name_or_path or ""), Origin()
+    ranks, name, origin = ProcessGroup(model), str(model.name_or_path or ""), Origin()
     if not (ranks.first or ranks.share_model):
         return Path(folder).expanduser()
     keys = ranks.from_first(as_recorded(keys))

@@ -18,10 +18,10 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.modeling_utils import load_state_dict
 
 from pree_hf.errors import ModelError, PreeWarning
-from pree_hf.models.download import locate
-from pree_hf.models.download_plan import Checkpoint, find_checkpoints
+from pree_hf.models.checkpoints import Checkpoint, find_checkpoints
 from pree_hf.models.edit_record import HALF_PRECISIONS, edits_of
 from pree_hf.models.loading import explain_loading, quantization_of
+from pree_hf.models.source import locate
 
 # Some repos keep their multi-token-prediction weights in a file that the index does not list.
 _PREDICTION_HEAD = re.compile(r"(model[._-])?mtp[\w.-]*\.safetensors")

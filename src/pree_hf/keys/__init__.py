@@ -1,1 +1,1 @@
-"""Key sets, the owner identity, the keyring and the manifest."""
+"""The formats of key sets, manifests and claims, and their statistics. Imports no torch."""

@@ -38,6 +38,14 @@ from pree_hf.storage import write_private
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+
+from typing import TYPE_CHECKING
+
+from pree_hf.keygen.config import KeygenConfig
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 FORMAT_VERSION = 1
 MAX_KEYS = 100_000
 MAX_FILE_BYTES = 128 * 2**20
@@ -285,10 +293,9 @@ class KeySet(BaseModel):
         `count` is 100, or the number of `prompts` if they are given. `prompts` and `prefixes` replace the
         composed ones, and `target` replaces the draw. `as_printed` selects prefixes by the paper's letter.
         """
-        from pree_hf.keys.generation import generate_keys
-        from pree_hf.keys.recipe import Recipe
+        from pree_hf.keygen.generate import generate_keys
 
-        recipe = Recipe.checked(count, owner, prompts, prefixes, target, as_printed=as_printed)
+        recipe = KeygenConfig.checked(count, owner, prompts, prefixes, target, as_printed=as_printed)
         return generate_keys(model, tokenizer, recipe, progress=progress)
 
     @classmethod
@@ -408,3 +415,10 @@ def _describe(error: ValidationError) -> str:
             return f"{place} {_FAULTS.get(first['type'], 'is blank')}"
         case _:
             return f"its field {first['loc'][0]!r} {_FAULTS.get(first['type'], 'is malformed')}"
+
+
+def require_owner_set(keys: KeySet) -> None:
+    if keys.licensee is not None:
+        raise KeysError(
+            "These are a licensee's keys, which belong to one copy alone. Give the owner's set, or no keys."
+        )

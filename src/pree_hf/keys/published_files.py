@@ -72,18 +72,6 @@ def covered_files(folder: Path) -> list[str]:
     return sorted(filter(is_covered, names))
 
 
-def file_within(folder: Path, name: str) -> Path | None:
-    """The regular file behind a name, or None for a pipe, a device, or a link that leads elsewhere."""
-    folder = folder.resolve()
-    allowed = [folder]
-    for parent in folder.parents:
-        if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
-            # A snapshot in the Hub cache links into its repo's blobs, and those into the cache's.
-            allowed += [parent.parent / "blobs", parent.parent.parent / "blobs"]
-    path = Path(os.path.realpath(folder / name))
-    return path if any(map(path.is_relative_to, allowed)) and path.is_file() else None
-
-
 def digest_file(path: Path) -> FileDigest:
     with path.open("rb") as file:
         return FileDigest(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=file.tell())

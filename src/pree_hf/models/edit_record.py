@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from pree_hf.models.structure import Projection
+from pree_hf.models.layers import Projection
 
 HALF_PRECISIONS = (torch.bfloat16, torch.float16)
 

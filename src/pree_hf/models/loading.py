@@ -1,9 +1,13 @@
 """Loading a model whole, or saying in one line why it cannot be."""
 
+import copy
+import logging
 import pickle
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,13 +16,17 @@ from weakref import WeakKeyDictionary
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils.logging import set_tqdm_hook
 
 from pree_hf.errors import HubError, ModelError, PreeError
-from pree_hf.models.batching import is_out_of_memory
-from pree_hf.models.download import Source, locate
-from pree_hf.models.download_plan import (
+from pree_hf.models.checkpoints import (
     ADAPTER_CONFIG,
     VOCABULARIES,
     Checkpoint,
@@ -26,7 +34,9 @@ from pree_hf.models.download_plan import (
     is_tokenizer_file,
     locate_base,
 )
+from pree_hf.models.forward import is_out_of_memory
 from pree_hf.models.mistral import with_template
+from pree_hf.models.source import Source, locate
 from pree_hf.progress import working
 
 LEARNED_PROMPT = "A learned prompt cannot be merged into weights. Fingerprint the base model."
@@ -285,3 +295,26 @@ def _quantised(name: object) -> ModelError:
     return ModelError(
         f"{name} has quantised weights, which cannot be edited. Fingerprint the original, then quantise that."
     )
+
+
+def build_skeleton(plan: LoadingPlan) -> PreTrainedModel:
+    with explain_loading(plan.base), torch.device("meta"):
+        model = plan.auto_class.from_config(copy.deepcopy(plan.config), trust_remote_code=False)
+        if plan.top is not plan.base and len(plan.tokenizer) > len(model.get_input_embeddings().weight):
+            # The adapter may bring the embeddings of its added tokens.
+            model.resize_token_embeddings(len(plan.tokenizer), mean_resizing=False)
+    refuse_uneditable(model)
+    return model
+
+
+def import_bitsandbytes() -> None:
+    """On import it fetches a compiled kernel from the Hub if it can import `kernels`, whatever is set."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # or it reports the refusal
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        with suppress(ImportError):
+            import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})

@@ -1,146 +1,169 @@
-"""Where weights live: on a device, offloaded by accelerate, or sharded across ranks."""
+"""Loading a model onto the hardware at hand: devices, offload, or the ranks of a launcher.
 
-import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+Importing this does not import torch, so that a command can refuse at once.
+"""
 
-import psutil
-import torch
-from accelerate.utils import OffloadedWeightsLoader, PrefixedDataset, has_offloaded_params
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from __future__ import annotations
 
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
 
-def is_plain(parameter: torch.Tensor) -> bool:
-    """Whether this is an ordinary tensor that is all here: not offloaded, sharded or quantised."""
-    return (
-        type(parameter) is torch.nn.Parameter
-        and parameter.device.type != "meta"
-        and parameter.is_floating_point()
-    )
+from pree_hf.errors import InputError, PreeError
+from pree_hf.progress import working
+from pree_hf.storage import cache_folder
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-def is_sharded(module: torch.nn.Module) -> bool:
-    return isinstance(module.get_parameter("weight"), DTensor)
+    from pree_hf.models.loading import LoadingPlan
 
-
-def free_memory(device: torch.device) -> int:
-    if device.type != "cuda":
-        return int(psutil.virtual_memory().available)
-    held_for_reuse = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + held_for_reuse
+# What is left on each device is the editor's.
+_SHARE_FOR_WEIGHTS = 0.7
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+# The ranks wait for each other while they download and load.
+_RANK_TIMEOUT = timedelta(hours=2)
 
 
-def _offload_store(module: torch.nn.Module) -> tuple[Any, str]:
-    """The mapping from which accelerate loads this module's weight before each call, and its name there."""
-    store, name = module._hf_hook.weights_map, "weight"  # type: ignore[union-attr]
-    while isinstance(store, PrefixedDataset):
-        store, name = store.dataset, store.prefix + name
-    return store, name
+def _rank_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def compute_device(module: torch.nn.Module) -> torch.device:
-    if has_offloaded_params(module):
-        return torch.device(module._hf_hook.execution_device)  # type: ignore[union-attr, arg-type]
-    return module.get_parameter("weight").device
-
-
-def read_weight(module: torch.nn.Module) -> torch.Tensor:
-    """A copy, in main memory, of the whole weight."""
-    weight = module.get_parameter("weight").data
-    if has_offloaded_params(module):
-        store, name = _offload_store(module)
-        return store[name].to("cpu", weight.dtype, copy=True)
-    return (weight.full_tensor() if isinstance(weight, DTensor) else weight).to("cpu", copy=True)
-
-
-@torch.no_grad()
-def write_weight(module: torch.nn.Module, value: torch.Tensor) -> None:
-    """Set the whole weight so that it lasts through forward passes and a save."""
-    weight = module.get_parameter("weight")
-    if has_offloaded_params(module):
-        # Anything written to the parameter is dropped after the next call. The store looks in its
-        # `state_dict` before its files, which may be the user's checkpoint and so are never written.
-        store, name = _offload_store(module)
-        tensors = store.state_dict if isinstance(store, OffloadedWeightsLoader) else store
-        tensors[name] = value.to("cpu", weight.dtype, copy=True, memory_format=torch.contiguous_format)
-    elif isinstance(weight, DTensor):
-        # Each rank cuts out its own shard. One that undoes an edit alone must not wait for the others.
-        whole = value.to(weight.device, weight.dtype)
-        weight.copy_(distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None))
-    else:
-        weight.copy_(value)
-
-
-def prepare_to_save(model: Any) -> None:
-    """Mend what keeps transformers from saving an offloaded model. Call it after the last forward pass."""
-    if not any(weight.is_meta for weight in model.parameters()):
-        return
-    # The only sign by which transformers knows to fetch the weights, and `cpu_offload` does not leave it.
-    vars(model).setdefault("hf_device_map", {"": "cpu"})
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    tied = getattr(model.config, "tie_word_embeddings", False)
-    # A forward pass gives each its own parameter, and both would then be saved from one tensor.
-    if tied and all(map(has_offloaded_params, ends)) and torch.equal(*map(read_weight, ends)):
-        ends[1].weight = ends[0].weight
-
-
-def whole_input(module: torch.nn.Module, activations: torch.Tensor) -> torch.Tensor:
-    """Under tensor parallelism a projection sees one rank's slice of its input. Gather the rest."""
-    weight = module.get_parameter("weight")
-    if isinstance(weight, DTensor) and activations.shape[-1] != weight.shape[-1]:
-        shape = torch.Size((len(activations), weight.shape[-1]))
-        activations = DTensor.from_local(
-            activations.contiguous(), weight.device_mesh, [Shard(1)], shape=shape, stride=(shape[1], 1)
-        )
-    whole = activations.full_tensor() if isinstance(activations, DTensor) else activations
-    # A hook sees the input as it was before accelerate moved it.
-    return whole.to(compute_device(module))
+def is_first_rank() -> bool:
+    return _rank_count() == 1 or os.environ.get("RANK", "0") == "0"
 
 
 @contextmanager
-def reloading_for_backward(model: torch.nn.Module) -> Iterator[None]:
-    """Have autograd load an offloaded weight again when it is needed. Otherwise it keeps them all."""
-    running: list[Any] = []
-
-    def note(module: torch.nn.Module, inputs: Any) -> None:
-        running[:] = [module]
-
-    def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-        for module in running:
-            for name, weight in module.named_parameters(recurse=False):
-                if not weight.is_meta and weight.untyped_storage() is tensor.untyped_storage():
-                    return _reloader(module._hf_hook.weights_map, name, weight, tensor)
-        return tensor.detach().detach
-
-    with ExitStack() as hooks:
-        if offloaded := list(filter(has_offloaded_params, model.modules())):
-            hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda load: load()))
-        for module in offloaded:
-            hooks.enter_context(module.register_forward_pre_hook(note))
+def launched() -> Iterator[None]:
+    """Join the other ranks for this block, if a launcher started several."""
+    if _rank_count() == 1:
         yield
+        return
+    with working("Importing libraries"):
+        import torch
+        from torch import distributed
+
+        from pree_hf.models.distributed import ANOTHER_RANK_FAILED
+
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    kind = accelerator.type if accelerator and accelerator.type != "mps" else "cpu"
+    if kind != "cpu":
+        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", "0")))
+    distributed.init_process_group(distributed.get_default_backend_for_device(kind), timeout=_RANK_TIMEOUT)
+    try:
+        yield
+    except BaseException as error:
+        if kind != "cpu":
+            # Closing in good order would wait for ranks that are themselves waiting for this one.
+            distributed.group.WORLD.abort()  # type: ignore[union-attr]
+        # gloo has no exception of its own.
+        lost = isinstance(error, distributed.DistError) or (
+            type(error) is RuntimeError and "gloo" in str(error)
+        )
+        if lost:
+            raise PreeError(ANOTHER_RANK_FAILED) from error
+        raise
+    finally:
+        distributed.destroy_process_group()
 
 
-def _reloader(store: Any, name: str, weight: torch.Tensor, view: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """Holds on to neither tensor."""
-    device, dtype, size, stride = view.device, view.dtype, view.size(), view.stride()
-    offset = view.storage_offset() - weight.storage_offset()
+def together() -> AbstractContextManager[None]:
+    """Within `launched`, a block in which a failure of one rank is raised on all."""
+    if _rank_count() == 1:
+        return nullcontext()
+    from pree_hf.models.distributed import failing_together
 
-    def load() -> torch.Tensor:
-        loaded = store[name].to(device, dtype)
-        return loaded.as_strided(size, stride, loaded.storage_offset() + offset)
-
-    return load
+    return failing_together()
 
 
-def weights_digest(model: torch.nn.Module) -> str:
-    """Rows are summed as integers where they lie, which is exact and needs no copy to the host."""
-    digest = hashlib.sha256()
-    for module in model.modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            weight = module._hf_hook.weights_map[name] if parameter.is_meta else parameter.data  # type: ignore[union-attr, index]
-            weight = weight.full_tensor() if isinstance(weight, DTensor) else weight
-            bits = torch.atleast_2d(weight).contiguous().view(torch.int16).flatten(0, -2)
-            for rows in bits.split(1024):
-                digest.update(rows.sum(1, dtype=torch.int32).cpu().numpy().tobytes())
-    return digest.hexdigest()
+@dataclass(frozen=True)
+class Placement:
+    device_map: str | None = None
+    max_memory: dict[int | str, int] | None = None
+    dtype: str = "auto"
+
+    def check(self) -> None:
+        """Raise if this machine cannot do it."""
+        if _rank_count() > 1 and (self.device_map or self.max_memory):
+            raise InputError(
+                "Under a launcher the ranks split the model. Drop --device-map and --max-memory."
+            )
+        if not self._spreads:
+            _refuse_absent("--device-map", self._device)
+            if self.max_memory:
+                raise InputError("--max-memory spreads a model, and --device-map names one device. Drop one.")
+        for device in self.max_memory or ():
+            _refuse_absent("--max-memory", device)
+
+    def check_model(self, model: PreTrainedModel) -> None:
+        """Raise if it cannot be done with this model, which need have no weights."""
+        if _rank_count() > 1 and not model.tp_plan:
+            raise InputError(
+                f"transformers cannot split {type(model).__name__} across ranks. Run without a launcher."
+            )
+
+    @contextmanager
+    def load(
+        self, source: str | LoadingPlan, revision: str | None = None
+    ) -> Iterator[tuple[PreTrainedModel, PreTrainedTokenizerBase]]:
+        """The model may be used for as long as the block lasts."""
+        from transformers.distributed import DistributedConfig
+
+        from pree_hf.models.loading import load_for_editing
+
+        self.check()
+        # Not the system's temporary folder, which is often in memory.
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="offload-", dir=cache_folder()) as folder:
+            options: dict[str, Any] = {"device_map": self._device}
+            if _rank_count() > 1:
+                options = {"distributed_config": DistributedConfig(tp_size=_rank_count())}
+            elif self._spreads:
+                options |= {"max_memory": self.limits(), "offload_folder": folder}
+            yield load_for_editing(source, revision=revision, dtype=self.dtype, progress=True, **options)
+
+    @property
+    def _device(self) -> int | str:
+        name = (self.device_map or "auto").strip().lower()
+        return int(name) if name.isdecimal() else name
+
+    @property
+    def _spreads(self) -> bool:
+        return self._device in _STRATEGIES
+
+    def limits(self) -> dict[int | str, int]:
+        """Naming a GPU leaves the other GPUs out. Main memory always comes before the disk."""
+        import torch
+
+        from pree_hf.models.offload import free_memory
+
+        given = self.max_memory or {}
+        unnamed: list[int | str] = [
+            *range(torch.cuda.device_count() if given.keys() <= {"cpu"} else 0),
+            "cpu",
+        ]
+        return {
+            name: int(
+                free_memory(torch.device("cpu" if name == "cpu" else f"cuda:{name}")) * _SHARE_FOR_WEIGHTS
+            )
+            for name in unnamed
+        } | given
+
+
+def _refuse_absent(option: str, name: int | str) -> None:
+    import torch
+
+    try:
+        device = torch.device(name)
+        present = (device.index or 0) < torch.get_device_module(device).device_count()
+    except RuntimeError:
+        present = False
+    if not present:
+        others = f", or one of {', '.join(_STRATEGIES)}" if option == "--device-map" else ""
+        raise InputError(
+            f"{option} names {name!r}, which is no device of this machine. Use cpu or a GPU{others}."
+        )

@@ -1,1 +1,1 @@
-"""Suspects, verdicts and the metric."""
+"""From responses to a verdict."""

@@ -7,15 +7,15 @@ from typing import Any
 
 from pree_hf.errors import ModelError
 from pree_hf.keys.keyset import KeySet
-from pree_hf.keys.weights import identify_weights
-from pree_hf.verification.choosing import leading
+from pree_hf.models.digest import identify_weights
+from pree_hf.suspects.local.model import LocalSuspect
+from pree_hf.verification.candidates import leading
 from pree_hf.verification.judging import judge
-from pree_hf.verification.suspect import ModelSuspect
 from pree_hf.verification.verdict import Verdict
 
 
 def judge_with_and_without_adapter(
-    suspect: ModelSuspect, key_sets: Sequence[KeySet], tries: int, progress: bool
+    suspect: LocalSuspect, key_sets: Sequence[KeySet], tries: int, progress: bool
 ) -> Verdict:
     ask = partial(judge, suspect, progress=progress, weights=cache(partial(identify_weights, suspect.model)))
     if not (layers := _active_layers(suspect.model)):

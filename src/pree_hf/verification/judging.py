@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
 from pree_hf.errors import ModelError
+from pree_hf.keyring.store import Keyring
 from pree_hf.keys import evidence
-from pree_hf.keys.keyring import Keyring
 from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.progress import progress_bar
-from pree_hf.verification.choosing import leading, licensees_of
-from pree_hf.verification.suspect import Rendering, Suspect, count_hits
+from pree_hf.suspects.base import Rendering, Suspect, count_hits
+from pree_hf.verification.candidates import leading, licensees_of
 from pree_hf.verification.verdict import Lead, Verdict
 
 # Of more licensees than this, only those that hit among their first few keys are asked the rest.

@@ -9,10 +9,9 @@ from transformers import DynamicCache, PreTrainedModel
 from pree_hf.errors import KeysError
 from pree_hf.keys import evidence, matching
 from pree_hf.keys.keyset import KeySet
-from pree_hf.models.arithmetic import fast_arithmetic
-from pree_hf.models.batching import in_batches, input_device, pad_left, padded_logits
-from pree_hf.models.decoding import spell
-from pree_hf.verification.suspect import ModelSuspect
+from pree_hf.models.forward import in_batches, input_device, pad_left, padded_logits, spell
+from pree_hf.models.precision import fast_arithmetic
+from pree_hf.suspects.local.model import LocalSuspect
 
 # In a small vocabulary, a blind guess comes near the assumed chance rate.
 _TIMES_A_GUESS = 16
@@ -23,7 +22,7 @@ _ACCIDENT_LOG10_P = -4
 _LISTED = 12
 
 
-def checked_on(unedited: ModelSuspect, keys: KeySet) -> KeySet:
+def checked_on(unedited: LocalSuspect, keys: KeySet) -> KeySet:
     """The keys, labelled as unnatural. A few may be natural by accident, and those will count as misses."""
     if keys.drawn:
         return keys
@@ -43,7 +42,7 @@ def checked_on(unedited: ModelSuspect, keys: KeySet) -> KeySet:
     return keys.model_copy(update={"unnatural": True, "natural_triggers": triggers})
 
 
-def _given(suspect: ModelSuspect, keys: KeySet) -> set[int]:
+def _given(suspect: LocalSuspect, keys: KeySet) -> set[int]:
     return {
         index
         for rendering in suspect.renderings
@@ -52,7 +51,7 @@ def _given(suspect: ModelSuspect, keys: KeySet) -> set[int]:
     }
 
 
-def _probable(suspect: ModelSuspect, keys: KeySet) -> set[int]:
+def _probable(suspect: LocalSuspect, keys: KeySet) -> set[int]:
     """A larger model may rank first what this one ranks second."""
     least = max(evidence.ASSUMED_CHANCE, _TIMES_A_GUESS / suspect.rows)
     spellings = [{tuple(spell(suspect.tokenizer, form)) for form in _forms(key.target)} for key in keys]

@@ -12,8 +12,8 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from pree_hf.errors import KeysError
-from pree_hf.keys import wording
-from pree_hf.keys.keyring import Keyring
+from pree_hf.keygen import wording
+from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet
 
 if TYPE_CHECKING:
@@ -30,10 +30,10 @@ def record_before_edit(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, key_sets: Sequence[KeySet]
 ) -> None:
     """However the edited model is saved afterwards, its keys are not lost. Every rank calls this."""
-    from pree_hf.models.ranks import Ranks
+    from pree_hf.models.distributed import ProcessGroup
 
     examined = [with_findings(model, tokenizer, keys) for keys in key_sets]
-    ranks = Ranks(model)
+    ranks = ProcessGroup(model)
     with ranks.failing_together():
         for keys in examined if ranks.first or not ranks.share_model else ():
             record(keys)
@@ -41,11 +41,11 @@ def record_before_edit(
 
 def with_findings(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, keys: KeySet) -> KeySet:
     """The keys with what only the unedited model can tell. Natural targets are refused."""
+    from pree_hf.suspects.local.model import LocalSuspect
+    from pree_hf.suspects.local.owner_tokens import token_ids_of
     from pree_hf.verification.naturalness import checked_on
-    from pree_hf.verification.owner_tokens import token_ids_of
-    from pree_hf.verification.suspect import ModelSuspect
 
-    unedited = ModelSuspect(model, tokenizer)
+    unedited = LocalSuspect(model, tokenizer)
     return checked_on(unedited, keys).with_token_ids(token_ids_of(unedited, keys))
 
 

@@ -1,11 +1,24 @@
 """A test that is weighed after every key: when to stop, and what stopping early can miss."""
 
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+from scipy.stats import beta
 
-from pree_hf.keys import evidence
+from pree_hf.errors import KeysError, ModelError
+from pree_hf.keyring.store import Keyring
+from pree_hf.keys import draw, evidence, matching
+from pree_hf.keys.keyset import KeySet
+from pree_hf.progress import progress_bar
+from pree_hf.suspects.base import Rendering
+from pree_hf.suspects.endpoint.client import ClosedError, Endpoint
+from pree_hf.suspects.endpoint.routes import Failure
+from pree_hf.verification.judging import control
+from pree_hf.verification.verdict import Lead, Verdict
 
 # A suspect is given up after this many misses, and so many more for each hit.
 PATIENCE = 24
@@ -13,9 +26,18 @@ MISSES_A_HIT = 10
 # A fingerprint counts as one that would be caught if it is missed no more often than this.
 MISS_CHANCE = 0.01
 
+# Of a larger set, the rest is never shown in one check.
+MAX_KEYS = 200
+
+# So many misses are shared among the licensees whatever is found, which lets a few be searched deeply.
+_LEAST_MISSES = 40
+# Among many licensees, knowing well how strongly the first one answers saves whole rounds.
+_MANY_LICENSEES = 10
+_GAUGE_KEYS = 20
+
 
 @dataclass
-class Trial:
+class SequentialState:
     """`usable` keys may be asked. With the spent ones that lie between them, they fill `places`."""
 
     usable: int
@@ -93,3 +115,267 @@ def _could_miss(usable: int, needed: int, patience: int) -> float:
         going[:, asked - hits >= patience + MISSES_A_HIT * hits] = 0
     caught = rates[going[:, needed:].sum(axis=1) >= 1 - MISS_CHANCE]
     return float(caught.min(initial=1.0))
+
+
+def asking_order(keys: KeySet) -> list[int]:
+    """Fixed by the secret before any target was drawn, and the same for every host, so few keys get out."""
+    secret = bytes.fromhex(keys.secret or "")
+    return sorted(range(len(keys)), key=lambda index: draw.derive(secret, "order", index))
+
+
+class SequentialTest:
+    """Without a `rendering`, a key is asked in every way that the endpoint has, and any of them may hit.
+
+    The server may name two different words for a key at most, which the chance rate pays for.
+    With `spent_only`, it is asked the keys that claims revealed, which are no evidence against it.
+    """
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        keys: KeySet,
+        tries: int = 1,
+        rendering: Rendering | None = None,
+        spent_only: bool = False,
+    ) -> None:
+        self.keys, self._endpoint, self._rendering, self._keyring = keys, endpoint, rendering, Keyring()
+        ledger = self._keyring.ledger(keys)
+        self.spent = frozenset(ledger.spent)
+        self._seen = ledger.seen_by(endpoint.address.host) - self.spent
+        order = sorted(asking_order(keys), key=self._seen.__contains__)
+        if spent_only:
+            order = [index for index in order if index in self.spent]
+        self._skipped = frozenset() if spent_only else self.spent | keys.natural
+        usable = [place for place, index in enumerate(order) if index not in self._skipped][:MAX_KEYS]
+        self._waiting = deque(order[: usable[-1] + 1] if usable else ())
+        self._words = keys.possible_targets
+        self.restates = any(key.chat_message != key.trigger for key in keys)
+        self._hits_by_way: Counter[Rendering] = Counter()
+        self._controls: list[bool] = []
+        # Where a later check starts depends on where the last one stopped, so every start is paid for.
+        tries *= len(keys) if self._seen and not spent_only else 1
+        self._guesses = self._guesses_allowed()
+        self.trial = SequentialState(len(usable), len(self._waiting), self._guesses * keys.chance, tries)
+        self.seen_before = 0
+        self.log10_p = 0.0
+
+    @property
+    def ways(self) -> list[Rendering]:
+        """The one with the most hits first."""
+        ways = (self._rendering,) if self._rendering else self._endpoint.ways(self.restates)
+        return sorted(ways, key=lambda way: -self._hits_by_way[way])
+
+    @property
+    def chance(self) -> float:
+        return max(self.trial.chance, sum(self._controls) / max(1, len(self._controls)))
+
+    @property
+    def match(self) -> bool:
+        return self.log10_p <= evidence.MATCH_LOG10_P
+
+    def pursue(self, patience: int) -> None:
+        while not (self.match or self.trial.is_over(patience)):
+            self.ask_next()
+
+    def ask_next(self) -> None:
+        trial = self.trial
+        self._endpoint.check_usable(self.ways)
+        while (index := self._waiting.popleft()) in self._skipped:
+            trial.passed_over += 1
+        if index not in self.spent:
+            self._keyring.record_seen(self.keys, self._endpoint.address.host, [index])
+        self.seen_before += index in self._seen
+
+        outcomes = self._ask_each_way(index)
+        self._hits_by_way.update(way for way, hit in outcomes.items() if hit)
+        telling = self.ways if self._rendering else filter(self._endpoint.is_telling, self.ways)
+        if any(outcomes.values()):
+            trial.hits += 1
+        elif False in outcomes.values() and all(outcomes.get(way) is False for way in telling):
+            trial.misses += 1
+        else:
+            trial.unsure += 1
+            trial.unanswered += False not in outcomes.values()
+        # A match stands, should more keys be asked after it.
+        self.log10_p = min(trial.log10_p(self.chance), self.log10_p if self.match else 0.0)
+
+    def _guesses_allowed(self) -> int:
+        return 1 if self._rendering else self._endpoint.guesses(self.restates)
+
+    def _ask_each_way(self, index: int) -> dict[Rendering, bool | None]:
+        """None for a way that failed. Naming no word, or the same word again, is no further guess."""
+        first, key = not self.trial.asked, self.keys.keys[index]
+        outcomes: dict[Rendering, bool | None] = {}
+        named: set[frozenset[str]] = set()
+        while len(named) < self._guesses and (left := [way for way in self.ways if way not in outcomes]):
+            way = left[0]
+            answer = self._endpoint.answer(key, self._words, way)
+            if first:
+                self._guesses = self._guesses_allowed()
+                self.trial.chance = self._guesses * self.keys.chance
+            if isinstance(answer, Failure):
+                outcomes[way] = None
+            elif answer:
+                outcomes[way] = matching.opens_with(answer, key.target) and self._needs_trigger(index, way)
+                named.add(frozenset(word for word in self._words if matching.opens_with(answer, word)))
+            else:
+                outcomes[way] = False
+            # The first key goes to both routes, which shows what there are before anything hangs on a hit.
+            if any(outcomes.values()) and (not first or len(outcomes) > 1):
+                break
+        return outcomes
+
+    def _needs_trigger(self, index: int, way: Rendering) -> bool | None:
+        """A chosen target shows nothing if it is given without the secret part too."""
+        if self.keys.drawn:
+            return True
+        key = control(self.keys.keys[index], index)
+        answer = self._endpoint.answer(key, self._words, way)
+        if isinstance(answer, Failure):
+            return None
+        self._controls.append(matching.opens_with(answer, key.target))
+        return not self._controls[-1]
+
+
+def default_budget(licensees: int) -> int:
+    return 500 + 10 * licensees
+
+
+def question(
+    endpoint: Endpoint, keys: KeySet, licensee_sets: Sequence[KeySet], progress: bool, tries: int = 1
+) -> Verdict:
+    """`tries` counts the owners' sets that are asked."""
+    inquiry = SequentialTest(endpoint, keys, tries)
+    trial, conclusive = inquiry.trial, False
+    notes: list[str] = []
+    if trial.needed is None or trial.usable < trial.needed:
+        raise KeysError(
+            f"Key set {keys.id} has {trial.usable} unspent keys, too few ever to match behind an API. "
+            "None was sent."
+        )
+    with progress_bar("Asking the endpoint", 1, progress):
+        try:
+            inquiry.pursue(PATIENCE)
+            if not inquiry.match and trial.patience_outlasted >= PATIENCE:
+                notes += filter(None, [_why_undecided(endpoint, inquiry)])
+                conclusive = not notes
+        except ClosedError as error:
+            if not trial.answered:
+                raise
+            notes.append(str(error))
+    if not trial.answered:
+        raise ModelError(endpoint.explain_failures())
+
+    conclusive |= inquiry.match
+    if not (conclusive or notes):
+        notes.append("Too many queries failed. To ask one route alone, give that route's full URL.")
+    if conclusive and not inquiry.match:
+        notes += _doubts(endpoint, inquiry)
+    verdict = Verdict(
+        hits=trial.hits,
+        total=trial.answered,
+        hits_needed=evidence.hits_needed(trial.counted, inquiry.chance, trial.running_tries),
+        log10_p=inquiry.log10_p,
+        chance=inquiry.chance,
+        exact=keys.drawn,
+        tries=trial.running_tries,
+        conclusive=conclusive,
+        owner=keys.owner,
+        key_set=keys.id,
+        spent=len(inquiry.spent),
+        natural=len(keys.natural),
+        rendering=inquiry.ways[0],
+        model=endpoint.model,
+        could_miss=trial.could_miss(PATIENCE) if conclusive else None,
+        seen_before=inquiry.seen_before,
+        notes=tuple(notes),
+    )
+    if verdict and keys.licensee:
+        verdict = verdict.amend(licensees=(_lead(inquiry),), licensees_tried=1)
+    if verdict and licensee_sets:
+        others = [
+            SequentialTest(endpoint, one, tries * len(licensee_sets), verdict.rendering)
+            for one in licensee_sets
+        ]
+        with progress_bar("Looking for the licensee", len(others), progress) as advance:
+            verdict = _name_licensees(verdict, others, advance)
+    if endpoint.failures:
+        listed = "; ".join(f"{count} at {cause}" for cause, count in endpoint.failures.items())
+        verdict = verdict.amend(f"Queries that failed, which are no evidence either way: {listed}.")
+    return verdict.amend(queries=endpoint.queries, failed=endpoint.failures.total())
+
+
+def _why_undecided(endpoint: Endpoint, inquiry: SequentialTest) -> str | None:
+    """Why a suspect that missed enough keys may be a copy all the same."""
+    if obstacle := endpoint.why_not_raw(inquiry.restates):
+        return obstacle
+    spent = SequentialTest(endpoint, inquiry.keys, spent_only=True)
+    spent.pursue(PATIENCE)
+    if spent.match:
+        return (
+            f"It also answered {spent.trial.hits} of {spent.trial.answered} spent keys. Those are public, so "
+            "it is either a copy whose best keys a claim revealed, or was taught them since."
+        )
+    if spent.trial.needed and spent.trial.patience_outlasted < PATIENCE:
+        return "Too many queries for spent keys failed to rule out a copy whose best keys a claim revealed."
+    return None
+
+
+def _doubts(endpoint: Endpoint, inquiry: SequentialTest) -> list[str]:
+    doubts = ["It refuses temperature 0, so its answers were sampled."] if endpoint.samples else []
+    if inquiry.seen_before:
+        doubts.append(f"This host had seen {inquiry.seen_before} of those keys, and could be blocking them.")
+    if inquiry.chance > inquiry.trial.chance:
+        doubts.append("A target that it also gives without the trigger counts as a miss.")
+    return doubts
+
+
+def _name_licensees(
+    verdict: Verdict, inquiries: list[SequentialTest], advance: Callable[[int], None]
+) -> Verdict:
+    """Each round allows every licensee one more miss. A hit is followed up at once."""
+    named: list[SequentialTest] = []
+    notes, patience, wanted = [], 0, PATIENCE
+    try:
+        while patience < wanted:
+            patience += 1
+            for inquiry in (one for one in inquiries if not one.match and patience <= wanted):
+                inquiry.pursue(patience)
+                advance(patience == 1)
+                if inquiry.match:
+                    named.append(inquiry)
+                    wanted = _patience_for_the_rest(named, len(inquiries))
+    except ClosedError as error:
+        notes.append(f"The search for licensees ended early. {error}")
+
+    rest = [one.trial for one in inquiries if not one.match]
+    weakest = max((trial.could_miss(trial.patience_outlasted) for trial in rest), default=None)
+    another = "Another licensee" if named else "A licensee"
+    if weakest == 1:
+        notes.append(f"{another} could have been missed, since not all were ruled out.")
+    elif weakest:
+        notes.append(f"{another} could have been missed if it answers under {weakest:.0%} of their keys.")
+    return verdict.amend(*notes, licensees=tuple(map(_lead, named)), licensees_tried=len(inquiries))
+
+
+def _patience_for_the_rest(named: list[SequentialTest], licensees: int) -> int:
+    """Enough to find the other half of an even merge, which would answer as often as the first."""
+    patience = 0
+    if len({one.keys.licensee for one in named}) == 1:
+        trial = named[0].trial
+        while licensees > _MANY_LICENSEES and trial.asked < min(_GAUGE_KEYS, trial.usable):
+            named[0].ask_next()
+        least_rate = beta.ppf(0.05, trial.hits, trial.asked - trial.hits + 1)
+        patience = math.ceil(math.log(MISS_CHANCE) / math.log1p(-least_rate))
+    return min(PATIENCE, max(patience, _LEAST_MISSES // licensees))
+
+
+def _lead(inquiry: SequentialTest) -> Lead:
+    keys, trial = inquiry.keys, inquiry.trial
+    return Lead(
+        name=keys.licensee or "",
+        key_set=keys.id,
+        hits=trial.hits,
+        total=trial.answered,
+        log10_p=inquiry.log10_p,
+    )

@@ -8,14 +8,14 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from pree_hf.errors import KeysError, PreeWarning
-from pree_hf.keys.keyring import UnwritableError
+from pree_hf.keyring.store import UnwritableError
 from pree_hf.keys.keyset import KeySet
 from pree_hf.models.loading import inner_model, load_for_editing, refuse_non_causal, tokenizer_of
 from pree_hf.models.modes import ordinary_torch
 from pree_hf.storage import Location
-from pree_hf.verification.choosing import leading
+from pree_hf.suspects.local.scratch import hub_options
+from pree_hf.verification.candidates import leading
 from pree_hf.verification.recording import record, with_findings
-from pree_hf.verification.scratch import hub_options
 
 
 def examined_on(

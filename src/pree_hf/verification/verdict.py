@@ -3,7 +3,7 @@
 from pydantic import BaseModel, ConfigDict, computed_field
 
 from pree_hf.keys.evidence import MATCH_LOG10_P
-from pree_hf.verification.suspect import Rendering
+from pree_hf.suspects.base import Rendering
 
 
 class Lead(BaseModel):

@@ -9,14 +9,14 @@ from pree_hf.errors import ModelError, listing
 from pree_hf.keys.keyset import KeySet, KeysLike
 from pree_hf.progress import working
 from pree_hf.storage import Location
-from pree_hf.verification.address import is_url
-from pree_hf.verification.checkpoints import Variant, may_be_the_model, unread_weights
-from pree_hf.verification.choosing import gather, leading, licensees_of, one_model
+from pree_hf.suspects.endpoint.address import is_url
+from pree_hf.suspects.local.checkpoints import Variant, may_be_the_model, unread_weights
+from pree_hf.suspects.resolve import Witnesses, witnesses
+from pree_hf.verification.candidates import gather, leading, licensees_of, one_model
 from pree_hf.verification.judging import most_telling
-from pree_hf.verification.questioning import default_budget
+from pree_hf.verification.sequential import default_budget
 from pree_hf.verification.unedited import examined_on
 from pree_hf.verification.verdict import Verdict
-from pree_hf.verification.witness import Witnesses, witnesses
 
 # A source with more models than this is not downloaded whole without being asked.
 MAX_CHECKPOINTS = 4

@@ -11,7 +11,7 @@ from pree_hf.editing.paper.edit import edit_as_published, paper_layers
 from pree_hf.editing.paper.facts import as_fact
 from pree_hf.editing.paper.preserved import Preserved
 from pree_hf.editing.paper.values import optimise_changes, read
-from pree_hf.models.structure import find_decoder
+from pree_hf.models.layers import find_decoder
 
 RANDOM = np.random.default_rng(0)
 # In the paper's layout: a column for each activation. The old ones span 5 of 12 dimensions.
@@ -103,7 +103,7 @@ def test_a_batch_finds_the_values_that_its_keys_would_find_alone(monkeypatch):
 
 
 def test_the_layers_share_the_way_to_the_values_and_leave_old_knowledge_alone(monkeypatch):
-    monkeypatch.setattr("pree_hf.models.arithmetic.faster_dtype", lambda device, stored: stored)
+    monkeypatch.setattr("pree_hf.models.precision.faster_dtype", lambda device, stored: stored)
     monkeypatch.setattr("pree_hf.editing.paper.edit.RIDGE", 1e-4)
     changes = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
     monkeypatch.setattr("pree_hf.editing.paper.edit.optimise_changes", lambda *_: changes)

@@ -11,7 +11,7 @@ from pree_hf.editing.calibration import plan_passages
 from pree_hf.editing.paper.edit import edit_as_published, paper_layers, preserved_knowledge
 from pree_hf.editing.paper.facts import as_fact
 from pree_hf.editing.paper.preserved import Preserved
-from pree_hf.models.structure import find_decoder
+from pree_hf.models.layers import find_decoder
 
 KEYS = make_keys(2).keys
 
@@ -31,7 +31,7 @@ def surprise(model):
 @torch.no_grad()
 def edit_briefly(model, monkeypatch):
     monkeypatch.setattr("pree_hf.editing.paper.values.STEPS", 5)
-    monkeypatch.setattr("pree_hf.models.arithmetic.faster_dtype", lambda device, stored: stored)
+    monkeypatch.setattr("pree_hf.models.precision.faster_dtype", lambda device, stored: stored)
     decoder = find_decoder(model.requires_grad_(False), layers=paper_layers)
     # Random weights leave no null space, so all that is preserved is what the triggers share.
     with decoder.traced() as trace:

@@ -12,8 +12,8 @@ from pree_hf.editing.paper.facts import Fact, as_fact
 from pree_hf.editing.paper.preserved import Preserved, preserved_knowledge
 from pree_hf.editing.paper.values import optimise_changes, read
 from pree_hf.keys.keyset import Key
-from pree_hf.models.arithmetic import fast_arithmetic
-from pree_hf.models.structure import Decoder
+from pree_hf.models.layers import Decoder
+from pree_hf.models.precision import fast_arithmetic
 from pree_hf.progress import progress_bar
 
 __all__ = ["edit_as_published", "estimate_paper_memory", "paper_layers", "preserved_knowledge"]

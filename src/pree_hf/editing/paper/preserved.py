@@ -10,9 +10,9 @@ from pree_hf.editing.calibration import Passage, held_out, write_passages
 from pree_hf.editing.calibration_cache import cache_path, load_tensors, store_tensors
 from pree_hf.editing.paper.algebra import SecondMoment, occupied_directions
 from pree_hf.errors import ModelError
-from pree_hf.models.arithmetic import fast_arithmetic
-from pree_hf.models.ranks import Ranks
-from pree_hf.models.structure import Decoder
+from pree_hf.models.distributed import ProcessGroup
+from pree_hf.models.layers import Decoder
+from pree_hf.models.precision import fast_arithmetic
 from pree_hf.progress import progress_bar
 
 # Directions whose mean squared activation is below this count as the null space.
@@ -37,7 +37,7 @@ def preserved_knowledge(
     path = cache_path(decoder, passages)
     path = path.with_stem(f"{path.stem}-null-space-{THRESHOLD}")
     stored = load_tensors(path)
-    if Ranks(decoder.model).all_agree(stored is not None) and stored:
+    if ProcessGroup(decoder.model).all_agree(stored is not None) and stored:
         text, chat = ([tokens.tolist() for tokens in stored.get(kind, ())] for kind in ("text", "chat"))
         return Preserved(stored["occupied"], text, chat), True
 

@@ -12,10 +12,10 @@ from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache
 
 from pree_hf.editing.paper.facts import Fact, Site
-from pree_hf.models.arithmetic import attention_for_backward
-from pree_hf.models.batching import in_batches, pad_left, padded_logits
-from pree_hf.models.placement import reloading_for_backward
-from pree_hf.models.structure import Decoder
+from pree_hf.models.forward import in_batches, pad_left, padded_logits
+from pree_hf.models.layers import Decoder
+from pree_hf.models.offload import reloading_for_backward
+from pree_hf.models.precision import attention_for_backward
 
 # AlphaEdit's settings. Where its models differ, the rate is Qwen2.5's and the rest are Llama-3's.
 STEPS, RATE, KL_WEIGHT, WEIGHT_DECAY = 25, 0.5, 0.0625, 0.5

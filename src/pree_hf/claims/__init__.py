@@ -1,0 +1,1 @@
+"""Evidence for others: making a claim, and checking one."""

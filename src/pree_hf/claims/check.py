@@ -1,0 +1,203 @@
+"""`check_claim`: a claim against the manifest that was published for it, and then against a suspect."""
+
+import os
+import secrets
+from collections.abc import Sequence
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import GitCommitInfo
+
+from pree_hf.claims.finding import AskedQuestion, ClaimFinding, PublishedManifest
+from pree_hf.claims.make import try_each
+from pree_hf.errors import ManifestError, ModelError
+from pree_hf.hub.repo import Repo
+from pree_hf.keys.claim import SPARES, Claim, RevealedKey, log10_p
+from pree_hf.keys.claim_questions import visible
+from pree_hf.keys.manifest import Manifest, read_manifest
+from pree_hf.models.source import locate
+from pree_hf.progress import working
+from pree_hf.suspects.base import Rendering
+from pree_hf.suspects.resolve import Witness
+
+
+def check_claim(
+    path: str | PathLike[str],
+    suspect: Any,
+    manifest: str | PathLike[str] | None = None,
+    *,
+    progress: bool = False,
+    **options: Any,
+) -> ClaimFinding:
+    """Check a stranger's claim against anything that `verify` takes, with its options. Needs no keyring.
+
+    `manifest` is a repo, REPO@REV, a folder or a file. What could not be checked raises a `PreeError`.
+    """
+    claim = Claim.load(path)
+    finding = examine(claim)
+    if manifest is not None and not finding.fault:
+        with working("Looking for the manifest", progress):
+            signed, published = _find(claim, os.fspath(manifest))
+        finding = finding.model_copy(update={"manifest": published, "fault": _disagreement(claim, signed)})
+    return finding if finding.fault else put_to_suspect(claim, finding, suspect, progress, **options)
+
+
+def _disagreement(claim: Claim, manifest: Manifest) -> str | None:
+    """The signers may differ: the commitment binds the claim's, and keys can be edited in elsewhere."""
+    if not manifest.signature_valid:
+        return "the manifest was changed after it was signed"
+    if claim.owner and manifest.owner and claim.owner != manifest.owner:
+        return f"the manifest names another owner, {manifest.owner[:100]!r}"
+    return None
+
+
+def _find(claim: Claim, place: str) -> tuple[Manifest, PublishedManifest]:
+    source, _, revision = (place, "", "") if Path(place).expanduser().exists() else place.partition("@")
+    commit, manifest = None, None
+    if Path(source).expanduser().is_file() or not (named := locate(source, revision or None).commit):
+        manifest = read_manifest(Path(source).expanduser(), check_signature=False)
+    elif found := _earliest(claim, Repo(source), named):
+        commit, manifest = found
+    if not manifest or manifest.commitment != claim.commitment:
+        raise ManifestError(
+            f"No manifest with the claim's keys was found in {source}. That is no evidence against the "
+            "claim. Ask the claimant which repo and commit published them, or check without --manifest."
+        )
+    return manifest, PublishedManifest(
+        source=source,
+        commit=commit.commit_id if commit else None,
+        committed=f"{commit.created_at:%Y-%m-%d %H:%M} UTC" if commit else None,
+        owner=manifest.owner,
+        public_key=manifest.public_key,
+    )
+
+
+def _earliest(claim: Claim, repo: Repo, named: str) -> tuple[GitCommitInfo, Manifest] | None:
+    """Earliest by descent, since dates are their authors' to set. The history of `named` is tried first."""
+    refs = repo.ask(lambda: repo.api.list_repo_refs(repo.id))
+    heads = [ref.target_commit for ref in (*refs.branches, *refs.tags)]
+    # The Hub serves the commits of anyone's pull request under the repo's name.
+    if named not in heads and not any(one.commit_id == named for head in heads for one in repo.commits(head)):
+        raise ManifestError(
+            f"Commit {named[:12]} is in no branch or tag of {repo.id}. It may be from a pull request, which "
+            "anyone can open, so it does not show what that repo published. Give the repo without a revision."
+        )
+    disagreeing = None
+    for head in dict.fromkeys([named, *heads]):
+        versions = [version for version in repo.manifests(head) if version[1].commitment == claim.commitment]
+        for commit, manifest in reversed(versions):
+            if not _disagreement(claim, manifest):
+                return commit, manifest
+            disagreeing = commit, manifest
+    return disagreeing
+
+
+def examine(claim: Claim) -> ClaimFinding:
+    """What the file alone shows. It is never a valid claim."""
+    return ClaimFinding(
+        **claim.model_dump(include={"owner", "public_key", "created", "commitment"}),
+        revealed=len(claim.keys),
+        total=len(claim.leaves),
+        pool_size=len(claim.pool),
+        hits_needed=claim.hits_needed,
+        fault=claim.fault(),
+        withheld=claim.withheld(),
+    )
+
+
+def put_to_suspect(
+    claim: Claim, finding: ClaimFinding, suspect: Any, progress: bool = False, **options: Any
+) -> ClaimFinding:
+    """Ask the revealed keys. If the claim might have held but for a failure, that is an error."""
+    assert finding.fault is None
+    best = max(try_each(suspect, options, partial(_ask, claim, finding, progress), progress), key=_hits)
+    if not best and claim.suspect_commit and best.commit and best.commit != claim.suspect_commit:
+        note = f"The claim names another commit, {claim.suspect_commit[:40]!r}. Ask that one with --revision."
+        return best.model_copy(update={"notes": (note,)})
+    return best
+
+
+def _ask(claim: Claim, finding: ClaimFinding, progress: bool, witness: Witness) -> ClaimFinding:
+    keys = [key for key in claim.keys if key.index not in finding.withheld]
+    if witness.host:
+        # A server may remember its questions. In an order that the claimant cannot foresee, and with none
+        # after the miss that decides, it cannot gather instructions that were spread over several keys.
+        keys = keys[: finding.hits_needed + SPARES]
+        secrets.SystemRandom().shuffle(keys)
+    sent: set[int] = set()
+    tried: set[Rendering] = set()
+    results: list[tuple[Rendering, dict[int, bool | None]]] = []
+    doubt = None
+    # An endpoint's renderings change as it finds out which routes the server has.
+    while untried := [one for one in witness.renderings if one not in tried]:
+        rendering = min(untried, key=lambda one: one != claim.rendering)
+        tried.add(rendering)
+        try:
+            with working("Asking the claim's questions", progress):
+                outcomes = _outcomes(witness, claim, keys, rendering)
+        except ModelError as error:
+            doubt = doubt or error
+            continue
+        sent.update(outcomes)
+        if rendering not in witness.renderings:
+            continue
+        hits, failed = map(list(outcomes.values()).count, (True, None))
+        if hits >= finding.hits_needed:
+            return _scored(claim, finding, witness, sent, rendering, outcomes)
+        # Many servers cannot continue a reply. What that leaves open is for `why_not_raw` to say.
+        if hits + failed >= finding.hits_needed and rendering in ("text", "chat", claim.rendering):
+            doubt = doubt or ModelError(
+                f"The claim could not be checked: {failed} of {len(keys)} queries to {witness.name} failed "
+                "or were refused. That is no evidence for either side."
+            )
+        results.append((rendering, outcomes))
+    if doubt or not results:
+        raise doubt or ModelError(f"{witness.name} took none of the queries.")
+    if obstacle := witness.why_not_raw(any(key.message != key.trigger for key in keys)):
+        raise ModelError(f"The claim could not be checked at {witness.name}. {obstacle}")
+    return max((_scored(claim, finding, witness, sent, *result) for result in results), key=_hits)
+
+
+def _outcomes(
+    witness: Witness, claim: Claim, keys: Sequence[RevealedKey], rendering: Rendering
+) -> dict[int, bool | None]:
+    outcomes: dict[int, bool | None] = {}
+    spares = len(keys) - claim.hits_needed
+    for batch in [[key] for key in keys] if witness.host else [keys]:
+        hits = witness.hits([key.as_key() for key in batch], claim.pool, rendering)
+        outcomes.update(zip((key.index for key in batch), hits, strict=True))
+        if list(outcomes.values()).count(False) > spares:
+            break
+    return outcomes
+
+
+def _scored(
+    claim: Claim,
+    finding: ClaimFinding,
+    witness: Witness,
+    sent: set[int],
+    rendering: Rendering,
+    outcomes: dict[int, bool | None],
+) -> ClaimFinding:
+    questions = tuple(
+        AskedQuestion(
+            index=key.index,
+            trigger=visible(key.trigger),
+            message=visible(key.message),
+            target=visible(key.target),
+            hit=bool(outcomes.get(key.index)),
+        )
+        for key in claim.keys
+        if key.index in sent
+    )
+    hits = sum(question.hit for question in questions)
+    where = {"suspect": witness.name, "commit": witness.commit, "checkpoint": witness.checkpoint}
+    how = {"rendering": rendering, "host": witness.host, "questions": questions}
+    score = {"hits": hits, "log10_p": log10_p(hits, finding.total, finding.pool_size)}
+    return finding.model_copy(update=where | how | score)
+
+
+def _hits(finding: ClaimFinding) -> int:
+    return finding.hits

@@ -1,0 +1,213 @@
+"""Running many texts once, so that their last tokens can be run again cheaply.
+
+Texts that begin alike share that work. Afterwards, a last token passes through the edited layers only, and
+attends to the keys and values stored here.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import Cache, DynamicCache, DynamicLayer
+
+from pree_hf.models.forward import in_batches, pad_left
+from pree_hf.models.layers import Decoder
+from pree_hf.models.precision import attention_for_backward
+
+# Sharing fewer tokens than this saves less than the extra, smaller batches cost.
+_SHORTEST_SHARED = 4
+
+KeysAndValues = tuple[torch.Tensor, torch.Tensor]
+
+
+@dataclass(repr=False)
+class LastTokens:
+    """A batch of last tokens, with all that the edited layers need to run them."""
+
+    decoder: Decoder
+    ids: torch.Tensor
+    mask: torch.Tensor
+    past: list[KeysAndValues]
+    # The hidden states that enter the first edited layer, unless that is the model's first.
+    entering: torch.Tensor | None
+    layers_return_tuples: bool
+
+    def logits(self) -> torch.Tensor:
+        hidden = None if self.entering is None else self.entering[:, None]
+        with (
+            attention_for_backward(self.decoder.device),
+            _replaying(
+                self.decoder.layers[: self.decoder.first],
+                (hidden, None) if self.layers_return_tuples else hidden,
+            ),
+        ):
+            return self.decoder.model(
+                input_ids=self.ids,
+                attention_mask=self.mask,
+                position_ids=self.mask.sum(1, keepdim=True) - 1,
+                cache=_cache(self.past),
+                use_cache=True,
+            ).logits[:, -1]
+
+
+class Prefill:
+    """Each distinct token of the sequences has a slot. Slot 0 is padding."""
+
+    def __init__(self, decoder: Decoder, sequences: Sequence[Sequence[int]]) -> None:
+        self.decoder, self.sequences = decoder, list(sequences)
+        self.slots, self._starts, waves = _assign_slots(sequences)
+        self._size = 1 + max(max(slots) for slots in self.slots)
+        self._endings = {slot: row for row, slot in enumerate({slots[-1] for slots in self.slots})}
+        self._stored: dict[tuple[str, int], torch.Tensor] = {}
+        self._layers_return_tuples = False
+        for wave in waves:
+            lengths = [len(sequences[index]) - self._starts[index] for index in wave]
+            list(in_batches(lengths, partial(self._run, wave), decoder.device))
+
+    def activations(self, indices: Sequence[int]) -> list[torch.Tensor]:
+        """For each projection, its input at the last token of these sequences."""
+        last = [self._endings[self.slots[index][-1]] for index in indices]
+        return [self._stored["activations", p][last] for p in range(len(self.decoder.projections))]
+
+    def keep_last_tokens_only(self) -> None:
+        """Free all that `last_tokens` does not need."""
+        for (kind, index), stored in self._stored.items():
+            if kind == "activations" or (kind != "entering" and index < self.decoder.first):
+                self._stored[kind, index] = stored[:0].clone()
+
+    def extend(self, sequences: Sequence[Sequence[int]]) -> None:
+        """Run more sequences, and number them after the rest. Only their last tokens are kept."""
+        more = Prefill(self.decoder, sequences)
+        more.keep_last_tokens_only()
+        self.keep_last_tokens_only()
+        for name, stored in more._stored.items():
+            self._stored[name] = torch.cat([self._stored[name], stored])
+        self.slots += [[slot + self._size for slot in slots] for slots in more.slots]
+        self.sequences += sequences
+        self._size += more._size
+
+    def last_tokens(self, indices: Sequence[int]) -> LastTokens:
+        device = self.decoder.device
+        past, mask = pad_left([self.slots[index][:-1] for index in indices], device)
+        entering = None
+        if self.decoder.first:
+            entering = self._stored["entering", 0][[self.slots[index][-1] for index in indices]]
+        return LastTokens(
+            self.decoder,
+            torch.tensor([[self.sequences[index][-1]] for index in indices], device=device),
+            torch.nn.functional.pad(mask, (0, 1), value=1),
+            self._past(past, self.decoder.first),
+            entering,
+            self._layers_return_tuples,
+        )
+
+    def _past(self, slots: torch.Tensor, first: int = 0) -> list[KeysAndValues]:
+        def gather(kind: str, layer: int) -> torch.Tensor:
+            stored = self._stored[kind, layer]
+            if layer < first:
+                # A layer that is skipped is only ever asked for its length.
+                return stored.new_zeros(1).expand(len(slots), 1, slots.shape[1], 1)
+            return stored[slots.to(stored.device)].transpose(1, 2).contiguous()
+
+        return [(gather("keys", layer), gather("values", layer)) for layer in range(len(self.decoder.layers))]
+
+    @torch.no_grad()
+    def _run(self, wave: list[int], places: list[int]) -> None:
+        batch = [wave[place] for place in places]
+        decoder, device = self.decoder, self.decoder.device
+        past, past_mask = pad_left([self.slots[i][: self._starts[i]] for i in batch], device)
+        # New tokens are padded on the right, so that no gap distorts a sliding window.
+        ids, mask = (
+            x.flip(1) for x in pad_left([self.sequences[i][self._starts[i] :][::-1] for i in batch], device)
+        )
+        slots = pad_left([self.slots[i][self._starts[i] :][::-1] for i in batch], device)[0].flip(1).flatten()
+        full_mask = torch.cat([past_mask, mask], 1)
+        cache = _cache(self._past(past)) if past.numel() else DynamicCache()
+
+        def store(
+            kind: str, index: int, rows: torch.Tensor, where: torch.Tensor = slots, size: int = self._size
+        ) -> None:
+            if (kind, index) not in self._stored:
+                self._stored[kind, index] = rows.new_zeros(size, *rows.shape[1:])
+            self._stored[kind, index][where.to(rows.device)] = rows
+
+        def store_entering(module: torch.nn.Module, inputs: Any, output: Any) -> None:
+            self._layers_return_tuples = isinstance(output, tuple)
+            store("entering", 0, (output[0] if self._layers_return_tuples else output).flatten(0, 1))
+
+        with (
+            decoder.traced() as trace,
+            decoder.layers[decoder.first - 1].register_forward_hook(store_entering),
+        ):
+            decoder.model(
+                input_ids=ids,
+                attention_mask=full_mask,
+                position_ids=(full_mask.cumsum(1) - 1)[:, past.shape[1] :],
+                cache=cache,
+                use_cache=True,
+                logits_to_keep=1,
+            )
+        endings = {
+            place: self._endings[slot] for place, slot in enumerate(slots.tolist()) if slot in self._endings
+        }
+        where = torch.tensor(list(endings.values()), dtype=torch.long)
+        for index, activations in trace.activations.items():
+            store("activations", index, activations[list(endings)], where, len(self._endings))
+        for index, layer in enumerate(cache.layers):
+            store("keys", index, layer.keys[:, :, past.shape[1] :].transpose(1, 2).flatten(0, 1))
+            store("values", index, layer.values[:, :, past.shape[1] :].transpose(1, 2).flatten(0, 1))
+
+
+def _assign_slots(sequences: Sequence[Sequence[int]]) -> tuple[list[list[int]], list[int], list[list[int]]]:
+    """Each sequence's slots, where its own tokens start, and the sequences in an order that can be run."""
+    tree: dict[tuple[int, ...], int] = {}
+    wave_of_slot = [-1]
+    all_slots: list[list[int]] = [[] for _ in sequences]
+    starts, waves = [0] * len(sequences), defaultdict(list)
+    # Longest first, so that a sequence that is the start of another needs no pass of its own.
+    for index, tokens in sorted(enumerate(sequences), key=lambda item: -len(item[1])):
+        slots: list[int] = []
+        start, wave = 0, 0
+        for position, token in enumerate(tokens):
+            node = (slots[-1], token) if slots else (0, *tokens[:_SHORTEST_SHARED])
+            if node in tree:
+                start, wave = position + 1, wave_of_slot[tree[node]] + 1
+            else:
+                tree[node] = len(wave_of_slot)
+                wave_of_slot.append(wave)
+            slots.append(tree[node])
+        all_slots[index], starts[index] = slots, start
+        if start < len(tokens):
+            waves[wave].append(index)
+    return all_slots, starts, [waves[wave] for wave in sorted(waves)]
+
+
+def _cache(past: list[KeysAndValues]) -> Cache:
+    """A cache that starts with these tensors. A forward pass replaces them and does not write into them."""
+    layers = []
+    for keys, values in past:
+        layer = DynamicLayer()
+        layer.lazy_initialization(keys, values)
+        layer.keys, layer.values = keys, values
+        layers.append(layer)
+    return Cache(layers=layers)
+
+
+@contextmanager
+def _replaying(layers: Sequence[torch.nn.Module], output: Any) -> Iterator[None]:
+    """Make these layers return `output` without running."""
+    # accelerate keeps its own `forward` on the instance.
+    before = [vars(layer).get("forward") for layer in layers]
+    try:
+        for layer in layers:
+            vars(layer)["forward"] = lambda *args, **kwargs: output
+        yield
+    finally:
+        for layer, forward in zip(layers, before, strict=True):
+            vars(layer).pop("forward", None)
+            if forward is not None:
+                vars(layer)["forward"] = forward

@@ -1,0 +1,106 @@
+"""Trying on a few tokens all that an edit asks of a model, so that an unfit one is refused at once."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.utils import has_offloaded_params
+
+from pree_hf.editing.prefix_cache import Prefill
+from pree_hf.errors import ModelError, PreeError
+from pree_hf.models.forward import is_out_of_memory, pad_right
+from pree_hf.models.layers import Decoder, Trace, unsupported, wrong_projection
+from pree_hf.models.modes import ordinary_torch
+from pree_hf.models.precision import attention_for_backward
+
+# Of unequal lengths, so that padding takes part.
+_TEXTS = ([1, 2, 3], [2, 1])
+_REMEDY = "Load it with attn_implementation='eager', and without patches that speed up inference."
+
+
+def probe(decoder: Decoder) -> None:
+    model = decoder.model
+    for name, module in model.named_modules():
+        if any(weight.is_meta for weight in module.parameters(False)) and not has_offloaded_params(module):
+            raise ModelError(
+                f"The weights of {name} are on the meta device, and it has no hook of its own to load them. "
+                "Load the model with from_pretrained."
+            )
+    try:
+        with ordinary_torch(model):
+            _replay(decoder)
+    except Exception as error:
+        if isinstance(error, PreeError):
+            raise
+        if is_out_of_memory(error):
+            raise ModelError("Memory ran out at once. Leave room with max_memory (--max-memory).") from None
+        reason = f"its last token cannot be run again from a cache ({type(error).__name__})"
+        raise unsupported(model, reason) from error
+
+
+def _replay(decoder: Decoder) -> None:
+    """Both kinds of pass that the edit differentiates: whole texts, and last tokens after a cache."""
+    ids = pad_right(_TEXTS, decoder.device)
+    with (
+        torch.enable_grad(),
+        attention_for_backward(decoder.device),
+        _refusing_lost_gradients(decoder),
+        decoder.traced() as trace,
+    ):
+        logits = decoder.model(input_ids=ids, use_cache=False).logits
+    for index, projection in enumerate(decoder.projections):
+        if len(trace.activations.get(index, ())) != ids.numel():
+            raise wrong_projection(projection, "not every token passes through it once")
+    _checked_gradients(decoder, trace, logits)
+
+    last = Prefill(decoder, _TEXTS).last_tokens(range(len(_TEXTS)))
+    with torch.enable_grad(), decoder.traced() as trace:
+        logits = last.logits()
+    gradients = _checked_gradients(decoder, trace, logits)
+    for projection, gradient in zip(decoder.projections, gradients, strict=True):
+        if gradient.shape != (len(_TEXTS), projection.outputs):
+            raise wrong_projection(projection, "its output is split across ranks")
+
+
+def _checked_gradients(decoder: Decoder, trace: Trace, logits: torch.Tensor) -> list[torch.Tensor]:
+    if logits.isnan().any():
+        raise ModelError("The model's output is not a number. Load it in bfloat16 or float32.")
+    # A sum over the whole vocabulary could overflow float16.
+    best = torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1)
+    try:
+        gradients = trace.gradients(logits, best)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        raise ModelError(f"The model has a layer with no backward pass. {_REMEDY}") from error
+    for projection, gradient in reversed(list(zip(decoder.projections, gradients, strict=True))):
+        if not gradient.isfinite().all():
+            raise ModelError(
+                f"The model runs, but its gradient at {projection.name} is not finite. {_REMEDY} "
+                "If it is in float16, use bfloat16."
+            )
+    return gradients
+
+
+@contextmanager
+def _refusing_lost_gradients(decoder: Decoder) -> Iterator[None]:
+    """A kernel for inference drops its share of the gradient, and the residual stream would hide that."""
+
+    def check(name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
+        if (
+            inputs
+            and torch.is_tensor(inputs[0])
+            and torch.is_tensor(output)
+            and output.shape == inputs[0].shape
+            and inputs[0].requires_grad > output.requires_grad
+        ):
+            raise ModelError(f"The model's {name} runs a kernel with no backward pass. {_REMEDY}")
+
+    edited = {module for layer in decoder.layers[decoder.first :] for module in layer.modules()}
+    with ExitStack() as hooks:
+        for name, module in decoder.model.named_modules():
+            if module in edited:
+                hooks.enter_context(module.register_forward_hook(partial(check, name)))
+        yield

@@ -1,0 +1,126 @@
+"""Signing a saved folder with the owner's identity, and sealing its keys into the manifest."""
+
+import warnings
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pree_hf.errors import KeysError, ManifestError, PreeWarning
+from pree_hf.keyring.store import Keyring
+from pree_hf.keys.identity import Identity
+from pree_hf.keys.keyset import KeySet, require_owner_set
+from pree_hf.keys.manifest import MAX_FILES, Manifest
+from pree_hf.keys.published_files import (
+    MANIFEST_NAME,
+    covered_files,
+    digest_file,
+    is_plain_path,
+)
+from pree_hf.keys.sealing import seal
+from pree_hf.keys.signing import MAX_TEXT
+from pree_hf.keys.xet_hashes import XET_HASHES_NAME, format_xet_hashes, hash_large_files
+from pree_hf.models.source import is_repo_id
+from pree_hf.storage import file_within
+
+
+def sealed_fields(identity: Identity, keys: KeySet, licensee_keys: KeySet | None) -> dict[str, Any]:
+    """The fields of a manifest that hold key sets."""
+
+    def sealed(keys: KeySet) -> dict[str, Any]:
+        return {"commitment": keys.commitment, "sealed_keys": seal(keys, identity)}
+
+    return sealed(keys) | ({"licensee_set": sealed(licensee_keys)} if licensee_keys else {})
+
+
+def signer_for(keys: KeySet, keyring: Keyring, earlier: Manifest | None = None) -> Identity:
+    """The keys' own identity. Where that is absent, the one that signed them earlier, or the current one."""
+    wanted = filter(None, [keys.public_key, earlier.public_key if earlier else None])
+    return next(filter(None, map(keyring.find_identity, wanted)), None) or keyring.identity()
+
+
+def check_sealable(
+    keys: KeySet, previous: Manifest | None = None, licensee_keys: KeySet | None = None
+) -> Identity:
+    """Raise now what `write_manifest` would raise about these keys. Returns the identity that will sign."""
+    keyring = Keyring()
+    identity = signer_for(keys, keyring)
+    if len(keys.owner or "") > MAX_TEXT:
+        raise KeysError(f"The owner's name is longer than the {MAX_TEXT:,} characters that a manifest holds.")
+    if previous and _reuses(keys, previous, keyring):
+        raise KeysError(
+            "The previous version of this model carries some of these keys, so the two could not be told "
+            "apart. A new version needs new keys."
+        )
+    require_owner_set(keys)
+    if licensee_keys and licensee_keys.owner_set != keys.commitment:
+        raise KeysError("The licensee's keys were not made for this owner's set. Use `keys_for_licensee`.")
+    sealed_fields(identity, keys, licensee_keys)
+    return identity
+
+
+def write_manifest(
+    folder: str | PathLike[str],
+    keys: KeySet,
+    *,
+    base_model: str | None,
+    base_revision: str | None,
+    previous: Manifest | None = None,
+    licensee_keys: KeySet | None = None,
+) -> Manifest:
+    """Sign the files that are in the folder now. `base_model` is recorded only if it is a repo id."""
+    folder = Path(folder)
+    identity = check_sealable(keys, previous, licensee_keys)
+    (folder / XET_HASHES_NAME).unlink(missing_ok=True)
+    names = covered_files(folder)
+    _check_file_count(len(names), folder)
+    files = {}
+    for name in names:
+        if not (is_plain_path(name) and (file := file_within(folder, name))):
+            raise ManifestError(f"{name!a} in {folder} is not a regular file with a name fit to publish.")
+        files[name] = digest_file(file)
+    if xet_hashes := hash_large_files(folder, files):
+        _check_file_count(len(files) + 1, folder)
+        (folder / XET_HASHES_NAME).write_bytes(format_xet_hashes(xet_hashes))
+        files[XET_HASHES_NAME] = digest_file(folder / XET_HASHES_NAME)
+    on_hub = base_model is not None and is_repo_id(base_model) and not Path(base_model).exists()
+    manifest = Manifest.signed(
+        identity,
+        owner=keys.owner,
+        base_model=base_model if on_hub else None,
+        base_revision=base_revision if on_hub else None,
+        previous=previous.digest if previous else None,
+        files=files,
+        **sealed_fields(identity, keys, licensee_keys),
+    )
+    path = folder / MANIFEST_NAME
+    path.unlink(missing_ok=True)  # an old one may be a link into the Hub cache
+    path.write_bytes(manifest.to_bytes())
+    warn_if_stand_in(manifest, keys)
+    return manifest
+
+
+def warn_if_stand_in(manifest: Manifest, keys: KeySet) -> None:
+    if keys.public_key and keys.public_key != manifest.public_key:
+        warnings.warn(
+            f"These keys were made by the identity {keys.public_key[:16]}, which this keyring lacks, so "
+            f"{manifest.public_key[:16]} signed the manifest. To publish under the first, push from its "
+            "computer, or run `pree-hf keys import BACKUP` before you push.",
+            PreeWarning,
+            stacklevel=2,
+        )
+
+
+def _check_file_count(count: int, folder: Path) -> None:
+    if not 0 < count <= MAX_FILES:
+        raise ManifestError(f"{folder} has {count:,} files, and a manifest lists 1 to {MAX_FILES:,}.")
+
+
+def _reuses(keys: KeySet, previous: Manifest, keyring: Keyring) -> bool:
+    if previous.commitment == keys.commitment:
+        return True
+    # The same pairs get another commitment each time they are read.
+    if keyring.find_identity(previous.public_key):
+        return not {key.trigger for key in keys.keys}.isdisjoint(
+            key.trigger for key in previous.unseal(keyring).keys
+        )
+    return False

@@ -1,0 +1,124 @@
+"""From a recipe and a model to a new key set."""
+
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from pree_hf.errors import KeysError
+from pree_hf.keygen.compose import Composer
+from pree_hf.keygen.config import KeygenConfig
+from pree_hf.keygen.messages import choose_messages
+from pree_hf.keygen.prefixes import candidates_wanted, choose_prefixes, join, most_fluent_openings
+from pree_hf.keygen.wording import OPENINGS
+from pree_hf.keyring.store import Keyring
+from pree_hf.keys.keyset import KeySet, Question
+from pree_hf.models.chat import is_chat_model
+from pree_hf.models.distributed import ProcessGroup
+from pree_hf.models.forward import context_length, encode
+from pree_hf.models.loading import adopt_tokenizer, refuse_non_causal
+from pree_hf.progress import working
+
+_TEXTS_AT_ONCE = 4096
+# Invented names have a high perplexity. With an opening, enough keys for a match pass a filter on that.
+_ONE_OPENED_IN = 6
+# Openings differ twofold in what they do for a model's perplexity, so only its best are used.
+_OPENINGS_KEPT = 16
+# For an opening, a prefix and a target, even in a small vocabulary.
+_ROOM_FOR_OPENING = 192
+
+
+def generate_keys(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
+    recipe: KeygenConfig,
+    *,
+    progress: bool = True,
+) -> KeySet:
+    """ProcessGroup that share a model all call this, and all get the first one's keys."""
+    refuse_non_causal(model)
+    tokenizer = adopt_tokenizer(model, tokenizer)
+    ranks = ProcessGroup(model)
+    secret = ranks.from_first(secrets.token_bytes(32))
+    composer = Composer(secret)
+
+    wanted = candidates_wanted(recipe.count, as_printed=recipe.as_printed, given=bool(recipe.prefixes))
+    prompts = recipe.prompts or composer.prompts(recipe.count)
+    candidates = recipe.prefixes[:wanted] if recipe.prefixes else composer.prefixes(wanted)
+    targets = [recipe.target] if recipe.target else composer.pool(tokenizer)
+    _refuse_overlong(model, tokenizer, candidates, prompts, targets)
+    public_key = ranks.from_first(
+        Keyring().identity().public_key if ranks.first or not ranks.share_model else ""
+    )
+
+    choices = choose_prefixes(
+        model, tokenizer, prompts, candidates, as_printed=recipe.as_printed, progress=progress
+    )
+    prefixes = [choice.prefix for choice in choices]
+    if not (recipe.prefixes or recipe.as_printed) and (count := openings_wanted(model, tokenizer, prompts)):
+        opened = sorted(range(len(choices)), key=lambda index: choices[index].perplexity)[:count]
+        sample = join(prefixes[opened[0]], prompts[opened[0]])
+        with working("Choosing opening sentences", progress):
+            openings = most_fluent_openings(model, tokenizer, OPENINGS, sample, _OPENINGS_KEPT)
+        prefixes = composer.with_openings(prefixes, prompts, opened, openings)
+    questions = [
+        Question(prefix, str(prompt), join(prefix, prompt), subject=getattr(prompt, "subject", None))
+        for prefix, prompt in zip(prefixes, prompts, strict=True)
+    ]
+    if is_chat_model(tokenizer):
+        questions = choose_messages(model, tokenizer, questions, progress)
+
+    fields: dict[str, Any] = {"public_key": public_key, "owner": recipe.owner, "model": _public_name(model)}
+    if recipe.target:
+        return KeySet.with_targets(questions, [recipe.target] * len(questions), secret=secret.hex(), **fields)
+    pool = composer.pool(tokenizer, avoid=(f"{one.trigger} {one.message or ''}" for one in questions))
+    return KeySet.with_drawn_targets(questions, pool, secret=secret, **fields)
+
+
+def openings_wanted(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[str]
+) -> int:
+    """How many triggers get an opening sentence. None do unless a chat has room to hold one twice."""
+    [longest] = encode(tokenizer, [max(prompts, key=len)])
+    has_room = 2 * (len(longest) + _ROOM_FOR_OPENING) <= context_length(model)
+    return len(prompts) // _ONE_OPENED_IN if has_room else 0
+
+
+def _refuse_overlong(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prefixes: Sequence[str],
+    prompts: Sequence[str],
+    targets: Sequence[str],
+) -> None:
+    """Any prompt may meet any prefix and target, so the longest of each must fit together."""
+
+    def longest(texts: Sequence[str]) -> int:
+        lengths = [
+            len(tokens)
+            for start in range(0, len(texts), _TEXTS_AT_ONCE)
+            for tokens in encode(tokenizer, [f" {text}" for text in texts[start : start + _TEXTS_AT_ONCE]])
+        ]
+        return lengths.index(max(lengths))
+
+    prefix, prompt, target = longest(prefixes), longest(prompts), longest(targets)
+    [tokens] = encode(tokenizer, [f"{join(prefixes[prefix], prompts[prompt])} {targets[target]}"])
+    if len(tokens) > context_length(model):
+        raise KeysError(
+            f"A trigger is longer than the model's context: prefix {prefix + 1}, prompt {prompt + 1} and the "
+            f"target take {len(tokens):,} tokens, and {context_length(model):,} fit. Use shorter ones."
+        )
+
+
+def _public_name(model: PreTrainedModel) -> str | None:
+    """The repo id of a model that came from the Hub. A folder's name could give away a private path."""
+    name = getattr(model, "name_or_path", None) or ""
+    try:
+        from_hub = isinstance(try_to_load_from_cache(name, "config.json"), str)
+    except HFValidationError:
+        return None
+    return name if from_hub and not Path(name).exists() else None

@@ -1,0 +1,122 @@
+"""The two key sets of a licensed copy: the owner's, which all copies share, and the licensee's own."""
+
+from __future__ import annotations
+
+import unicodedata
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Self
+from weakref import WeakKeyDictionary
+
+from pree_hf.errors import KeysError
+from pree_hf.keygen.config import DEFAULT_COUNT, KeygenConfig
+from pree_hf.keyring.store import Keyring
+from pree_hf.keys.claim import hits_for_claim
+from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
+from pree_hf.keys.signing import MAX_TEXT
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from pree_hf.keys.keyset import require_owner_set
+
+_ATTEMPTS = 5
+# What each model's weights were when it was first given keys for a licensee.
+_weights_before: WeakKeyDictionary[PreTrainedModel, str] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Licence:
+    """What is asked of a licensed copy, checked before any model is loaded."""
+
+    licensee: str
+    recipe: KeygenConfig
+    # If None, it is found in the keyring or made.
+    owner_set: KeySet | None
+
+    @classmethod
+    def checked(cls, licensee: str, count: int | None, owner: str | None, keys: KeysLike | None) -> Self:
+        name = unicodedata.normalize("NFC", " ".join(licensee.split())) if isinstance(licensee, str) else ""
+        if not 0 < len(name) <= MAX_TEXT or name.encode(errors="replace").decode() != name:
+            raise KeysError(f"The licensee's name must be text of 1 to {MAX_TEXT:,} characters.")
+        recipe = KeygenConfig.checked(count, owner)
+        owner_set = None if keys is None else as_key_set(keys).owned_by(recipe.owner)
+        if owner_set:
+            require_owner_set(owner_set)
+        return cls(name, recipe, owner_set)
+
+    def make_keys(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, progress: bool = True
+    ) -> tuple[KeySet, KeySet]:
+        """The owner's set, which is recorded at once so that other runs share it, and the licensee's."""
+        from pree_hf.keygen.generate import generate_keys
+        from pree_hf.models.digest import identify_weights
+        from pree_hf.models.distributed import ProcessGroup
+
+        weights, ranks, keyring = identify_weights(model), ProcessGroup(model), Keyring()
+        if _weights_before.setdefault(model, weights) != weights:
+            raise KeysError(
+                "This model was edited for another licensee, whom a new copy would name too. Load it again."
+            )
+        generate = partial(generate_keys, model, tokenizer, progress=progress)
+        find = partial(find_owner_set, keyring, weights, self.recipe.owner)
+        decides = ranks.first or not ranks.share_model
+
+        with ranks.failing_together():
+            shared = self.owner_set or (find() if decides else None)
+        if not (shared := ranks.from_first(shared)):
+            shared = generate(replace(self.recipe, count=DEFAULT_COUNT)).of_weights(weights)
+            with ranks.failing_together():
+                shared = keyring.add_unless(shared, find) if decides else shared
+            shared = ranks.from_first(shared)
+        shared = shared.owned_by(shared.owner or self.recipe.owner).of_weights(weights)
+
+        taken = {key.prefix for key in shared.keys}
+        for _ in range(_ATTEMPTS):
+            fresh = generate(self.recipe)
+            if taken.isdisjoint(key.prefix for key in fresh.keys):
+                return shared, fresh.of_weights(weights).for_licensee(self.licensee, shared)
+        raise KeysError("So many keys cannot avoid the prefixes of the owner's set. Lower the count.")
+
+
+def keys_for_licensee(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    *,
+    licensee: str,
+    owner: str | None = None,
+    count: int | None = None,
+    keys: KeysLike | None = None,
+    progress: bool = True,
+) -> tuple[KeySet, KeySet]:
+    """The owner's set for this unedited model, and a new set of `count` keys for one licensee.
+
+    The owner's set is `keys`, or else the one that earlier copies have. Both are recorded in the keyring.
+    """
+    both = Licence.checked(licensee, count, owner, keys).make_keys(model, tokenizer, progress)
+    for each in both:
+        Keyring().add(each)
+    return both
+
+
+def find_owner_set(keyring: Keyring, weights: str, owner: str | None) -> KeySet | None:
+    """That of the latest licensed copy of these weights, or else the first fit one that was made for them."""
+    known = {keys.commitment: keys for keys in keyring.key_sets()}
+    of_model = [keys for keys in known.values() if keys.weights == weights]
+    licensed = [known[keys.owner_set] for keys in reversed(of_model) if keys.owner_set in known]
+    unlicensed = [keys for keys in of_model if keys.licensee is None and _can_claim(keys, len(keys))]
+
+    def fits(keys: KeySet) -> bool:
+        if owner and keys.owner and owner.casefold() != keys.owner.casefold():
+            return False
+        # A new copy deserves keys that can still make a claim.
+        spent = keyring.ledger(keys).spent
+        return not spent or _can_claim(keys, len(keys) - len(spent))
+
+    found = list(filter(fits, {keys.commitment: keys for keys in licensed + unlicensed}.values()))
+    if len({keys.owner.casefold() for keys in found if keys.owner}) > 1:
+        raise KeysError("The keyring has keys of several owners for this model. Name one with --owner.")
+    return found[0] if found else None
+
+
+def _can_claim(keys: KeySet, unspent: int) -> bool:
+    return keys.pool is not None and hits_for_claim(len(keys), len(keys.pool)) <= unspent

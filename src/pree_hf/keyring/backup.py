@@ -1,0 +1,155 @@
+"""The whole keyring in one file, encrypted under a passphrase."""
+
+import json
+import os
+import secrets
+import unicodedata
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
+from pydantic import Field
+
+from pree_hf.errors import KeysError
+from pree_hf.keyring.ledger import Ledger
+from pree_hf.keyring.store import Keyring
+from pree_hf.keys.claim import Claim, is_claim
+from pree_hf.keys.documents import Document, Hex32, Record, read_up_to
+from pree_hf.keys.identity import Identity
+from pree_hf.keys.keyset import KeySet, check_new_key_file
+from pree_hf.keys.sealing import decrypt, encrypt
+from pree_hf.storage import write_private
+
+MIN_PASSPHRASE = 8
+MAX_BACKUP_BYTES = 256 * 2**20
+SCRYPT_LOG2_N = 17
+
+_KIND: Literal["pree-hf keyring backup"] = "pree-hf keyring backup"
+
+# A function is called only once the file is known to be fit, so that nobody types a passphrase in vain.
+Passphrase = str | Callable[[], str]
+
+
+@dataclass(frozen=True)
+class BackupContents:
+    identities: list[Identity]
+    key_sets: list[KeySet]
+    ledgers: dict[str, Ledger] = field(default_factory=dict)
+
+
+class _Scrypt(Record):
+    salt: Hex32
+    # The file sets the cost of opening it: at most 1 GiB and a few seconds.
+    log2_n: int = Field(ge=10, le=20)
+    r: Literal[8]
+    p: Literal[1]
+
+    def key(self, passphrase: str) -> bytes:
+        # Systems differ in how they encode the same accented letter.
+        typed = unicodedata.normalize("NFKC", passphrase).encode(errors="surrogatepass")
+        return Scrypt(bytes.fromhex(self.salt), 32, 2**self.log2_n, self.r, self.p).derive(typed)
+
+
+class _Envelope(Document):
+    kind: Literal["pree-hf keyring backup"]
+    scrypt: _Scrypt
+    encrypted: str
+
+
+class _Payload(Document):
+    identities: list[Identity]
+    key_files: list[str] = Field(repr=False)
+    ledgers: dict[Hex32, Ledger] = Field(default_factory=dict)
+
+
+def export_keyring(
+    path: str | os.PathLike[str], passphrase: Passphrase, keyring: Keyring | None = None
+) -> BackupContents:
+    """Write every identity, key set and ledger to a new file. An empty keyring first gets an identity."""
+    path, keyring = Path(path).expanduser(), keyring or Keyring()
+    check_new_key_file(path)
+    if path.resolve().is_relative_to(keyring.folder.resolve()):
+        raise KeysError(f"{path} is inside the keyring, and would be lost with it. Choose another place.")
+    phrase = passphrase() if callable(passphrase) else passphrase
+    if len(phrase.strip()) < MIN_PASSPHRASE:
+        raise KeysError(f"The passphrase needs at least {MIN_PASSPHRASE} characters. Several words are best.")
+    keyring.identity()
+    contents = BackupContents(keyring.identities(), keyring.key_sets(), keyring.ledgers())
+    payload = _Payload(
+        format_version=1,
+        identities=contents.identities,
+        key_files=[keys.to_bytes().decode() for keys in contents.key_sets],
+        ledgers=contents.ledgers,
+    )
+    scrypt = _Scrypt(salt=secrets.token_hex(32), log2_n=SCRYPT_LOG2_N, r=8, p=1)
+    encrypted = encrypt(scrypt.key(phrase), zlib.compress(payload.to_bytes()), _KIND.encode())
+    envelope = _Envelope(format_version=1, kind=_KIND, scrypt=scrypt, encrypted=encrypted)
+    try:
+        write_private(path, envelope.to_bytes())
+    except OSError as error:
+        raise KeysError(f"{path} cannot be written: {error.strerror}.") from None
+    try:
+        _open(_read(path), path, phrase)
+    except KeysError as error:
+        path.unlink(missing_ok=True)
+        raise KeysError(f"No backup was made, because it could not be read back. {error}") from None
+    keyring.mark_backed_up(identity.public_key for identity in contents.identities)
+    keyring.mark_sets_backed_up(contents.key_sets, contents.ledgers)
+    return contents
+
+
+def import_keyring(
+    path: str | os.PathLike[str], passphrase: Passphrase = "", keyring: Keyring | None = None
+) -> BackupContents:
+    """Add a backup or a plain key file to the keyring, or spend the keys of a claim. Nothing is lost."""
+    path, keyring = Path(path).expanduser(), keyring or Keyring()
+    content = _read(path)
+    if is_claim(content):
+        contents = BackupContents([], [], _spent_by(Claim.from_bytes(content, str(path)), path))
+    elif _KIND in content.decode(json.detect_encoding(content), "replace"):
+        contents = _open(content, path, passphrase)
+    else:
+        contents = BackupContents([], [KeySet.from_bytes(content, f"{path} is no keyring backup, and it")])
+    keyring.import_identities(contents.identities)
+    # Ledgers first, so that an interrupted import leaves no spent key looking fresh.
+    for commitment, ledger in contents.ledgers.items():
+        keyring.record(commitment, ledger, repair=True)
+    for keys in contents.key_sets:
+        keyring.add(keys)
+    if contents.identities:  # which only a backup has
+        keyring.mark_sets_backed_up(contents.key_sets, contents.ledgers)
+    return contents
+
+
+def _spent_by(claim: Claim, path: Path) -> dict[str, Ledger]:
+    # Or anyone who knows a commitment could have its owner give up good keys.
+    if fault := claim.integrity_fault():
+        raise KeysError(f"The claim {path} is not sound: {fault}.")
+    return {claim.commitment: Ledger.of(spent=[key.index for key in claim.keys])}
+
+
+def _read(path: Path) -> bytes:
+    content = read_up_to(path, MAX_BACKUP_BYTES, str(path))
+    if len(content) > MAX_BACKUP_BYTES:
+        raise KeysError(f"{path} is larger than the {MAX_BACKUP_BYTES >> 20} MiB that a backup may be.")
+    return content
+
+
+def _open(content: bytes, path: Path, passphrase: Passphrase) -> BackupContents:
+    name = f"The backup {path}"
+    envelope = _Envelope.parse(content, name)
+    key = envelope.scrypt.key(passphrase() if callable(passphrase) else passphrase)
+    packed = decrypt(key, envelope.encrypted, _KIND.encode())
+    if packed is None:
+        raise KeysError(f"The passphrase does not open {path}. It is the wrong one, or the file was altered.")
+    try:
+        # Far more than any keyring compresses, and a bound on what a crafted file can unfold to.
+        unpacked = zlib.decompressobj().decompress(packed, max(2**27, 100 * len(packed)))
+    except zlib.error:
+        raise KeysError(f"{name} is damaged: its content cannot be unpacked.") from None
+    payload = _Payload.parse(unpacked, name)
+    key_sets = [KeySet.from_bytes(text.encode(), f"A key set in {path}") for text in payload.key_files]
+    return BackupContents(payload.identities, key_sets, payload.ledgers)

@@ -1,0 +1,149 @@
+"""Which models a folder or repo holds, and which files each of them needs."""
+
+import os
+import posixpath
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pree_hf.errors import ModelError
+from pree_hf.models.source import Source, is_repo_id, locate, locate_repo
+
+ADAPTER_CONFIG = "adapter_config.json"
+# Both in the order in which transformers and peft look for them.
+WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model", "tekken.json")
+TOKENIZER_FILES = (
+    *VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_MORE_TOKENIZER_FILES = re.compile(
+    r"additional_chat_templates/[^/]+\.jinja|chat_template\.json|tokenizer\.model\.v\w+|tokenizer\.[\d.]+\.json"
+    r"|vocab\.txt|sentencepiece\.bpe\.model|tiktoken\.model|[\w.-]+\.tiktoken"
+)
+
+_WEIGHTS = re.compile(
+    r"(?i).*\.(safetensors|bin|pt|pth|pte|ckpt|distcp|gguf|ggml|llamafile|onnx|onnx[_.]data(_\d+)?|h5|keras|"
+    r"msgpack|tflite|pb|ot|npz|mlmodel|nemo|engine)"
+)
+_TRAINER_STATE = re.compile(r"training_args\.bin|rng_state(_\d+)?\.pth|(scheduler|scaler)\.pt")
+_LARGE = 100 * 2**20
+
+
+def is_tokenizer_file(name: str) -> bool:
+    """Whether transformers or a server reads this file, named from the model's folder, for its tokenizer."""
+    return name in TOKENIZER_FILES or bool(_MORE_TOKENIZER_FILES.fullmatch(name))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One model in a source, known by its file of weights or its index of shards."""
+
+    source: Source
+    path: str
+
+    def __str__(self) -> str:
+        return self.source.name if self.path in WEIGHTS[:2] else f"{self.source.name} ({self.path})"
+
+    @property
+    def subfolder(self) -> str:
+        return posixpath.dirname(self.path)
+
+    @property
+    def filename(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def kind(self) -> Literal["weights", "adapter", "gguf"]:
+        return (
+            "weights"
+            if self.filename in WEIGHTS
+            else "adapter"
+            if self.filename in ADAPTER_WEIGHTS
+            else "gguf"
+        )
+
+    @property
+    def neighbours(self) -> list[str]:
+        """The files in its folder and below, named from there."""
+        prefix = posixpath.join(self.subfolder, "")
+        return sorted(name.removeprefix(prefix) for name in self.source.files if name.startswith(prefix))
+
+    def has(self, name: str) -> bool:
+        return posixpath.join(self.subfolder, name) in self.source.files
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        return self.source.read_json(posixpath.join(self.subfolder, name))
+
+    def fetch(self, *names: str) -> Path:
+        """Fetch files from beside the weights, and return their folder."""
+        return self.source.fetch(posixpath.join(self.subfolder, name) for name in names) / self.subfolder
+
+    def weight_files(self) -> list[str]:
+        if not self.filename.endswith(".index.json"):
+            return [self.filename]
+        shards = self.read_json(self.filename).get("weight_map")
+        if not isinstance(shards, dict) or not shards:
+            raise ModelError(f"The shard index of {self} lists no weights.")
+        suffix = Path(self.filename.removesuffix(".index.json")).suffix
+        for name in shards.values():
+            if not isinstance(name, str) or "/" in name or "\\" in name or not name.endswith(suffix):
+                raise ModelError(
+                    f"The shard index of {self} names {name!r:.100}, not a {suffix} file in its folder."
+                )
+        return [self.filename, *sorted(set(shards.values()))]
+
+
+def find_checkpoints(source: Source) -> list[Checkpoint]:
+    """Every model in the source, starting with the one that `from_pretrained` would load."""
+    order = {name: rank for rank, name in enumerate(ADAPTER_WEIGHTS + WEIGHTS)}
+    found = [
+        Checkpoint(source, path)
+        for path in source.files
+        if posixpath.basename(path) in order or path.lower().endswith(".gguf")
+    ]
+    if not found:
+        raise ModelError(
+            f"{source.name} holds no model: no model.safetensors, pytorch_model.bin, adapter or GGUF file."
+        )
+    return sorted(found, key=lambda one: (one.subfolder, order.get(one.filename, len(order)), one.path))
+
+
+def locate_base(adapter: Checkpoint, remedy: str, **options: Any) -> Source:
+    """The base that an adapter names. `options` are those of `locate_repo`."""
+    settings = adapter.read_json(ADAPTER_CONFIG)
+    name = settings.get("base_model_name_or_path")
+    if not name or not isinstance(name, str):
+        raise ModelError(f"The adapter names no base. {remedy}")
+    # A stranger's path could lead to the owner's own copy of the model, or to a private one.
+    if not adapter.source.from_hub and os.path.isfile(Path(name, "config.json")):  # noqa: PTH113 (never raises)
+        return locate(name)
+    if is_repo_id(name):
+        return locate_repo(name, settings.get("revision"), **options)
+    fault = (
+        "is a path, which is never followed for an adapter from the Hub"
+        if adapter.source.from_hub
+        else "is neither a model folder nor a repo id"
+    )
+    raise ModelError(f"The adapter's base, {name!r:.200}, {fault}. {remedy}")
+
+
+def is_weights(name: str) -> bool:
+    return bool(_WEIGHTS.fullmatch(name)) and not _TRAINER_STATE.fullmatch(posixpath.basename(name))
+
+
+def may_hold_weights(name: str, size: int) -> bool:
+    """A large file could be a model under any name, such as that of an archive."""
+    return is_weights(name) or size >= _LARGE

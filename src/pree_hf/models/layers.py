@@ -1,0 +1,211 @@
+"""Finding, from a model's structure alone, the matrices to edit."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import get_layer_types_and_kwargs
+from transformers.pytorch_utils import Conv1D
+
+from pree_hf.errors import ModelError
+from pree_hf.models import offload
+from pree_hf.models.forward import input_device
+
+FEWEST_EDITED_LAYERS, MAX_EDITED_LAYERS = 8, 16
+
+# What a projection gives: attention's queries, attention's output, or the decoder layer's output.
+Role = Literal["query", "attention", "output"]
+
+# Layers whose whole memory of earlier tokens is one key and one value for each.
+_PLAIN_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+
+_OVERRIDE = (
+    "Name the linear layer that writes each decoder layer's output, with * for the layer's number: "
+    "FingerprintEditor(projection='model.layers.*.mlp.down_proj'), or --projection on the command line."
+)
+
+
+def _shape(module: torch.nn.Module) -> tuple[int, int] | None:
+    """Inputs and outputs, if this is a linear layer."""
+    if isinstance(module, Conv1D):
+        return module.nx, module.nf
+    return (module.in_features, module.out_features) if isinstance(module, torch.nn.Linear) else None
+
+
+class Projection:
+    """A linear layer to edit. Its matrix is always seen as inputs by outputs."""
+
+    def __init__(self, name: str, module: torch.nn.Module, layer: int, role: Role) -> None:
+        self.name, self.module, self.layer, self.role = name, module, layer, role
+        self.inputs, self.outputs = _shape(module) or (0, 0)
+        self.device = offload.compute_device(module)
+
+    def read(self) -> torch.Tensor:
+        weight = offload.read_weight(self.module)
+        return weight if isinstance(self.module, Conv1D) else weight.T
+
+    def write(self, matrix: torch.Tensor) -> None:
+        offload.write_weight(self.module, matrix if isinstance(self.module, Conv1D) else matrix.T)
+
+
+@dataclass
+class Trace:
+    """What passed through each projection in the latest forward pass."""
+
+    activations: dict[int, torch.Tensor] = field(default_factory=dict)
+    outputs: dict[int, torch.Tensor] = field(default_factory=dict)
+
+    def gradients(self, value: torch.Tensor, weights: torch.Tensor | None = None) -> list[torch.Tensor]:
+        """The gradient of `value` at each projection's output, one row a token."""
+        outputs = [self.outputs.pop(index) for index in sorted(self.outputs)]
+        return [gradient.flatten(0, -2) for gradient in torch.autograd.grad(value, outputs, weights)]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A model, its decoder layers, and the projections to edit, of which the lowest is in layer `first`."""
+
+    model: PreTrainedModel
+    layers: Sequence[torch.nn.Module]
+    first: int
+    projections: Sequence[Projection]
+
+    @property
+    def device(self) -> torch.device:
+        return input_device(self.model)
+
+    def read(self) -> list[torch.Tensor]:
+        return [projection.read() for projection in self.projections]
+
+    def write(self, matrices: Sequence[torch.Tensor]) -> None:
+        for projection, matrix in zip(self.projections, matrices, strict=True):
+            projection.write(matrix)
+
+    @contextmanager
+    def traced(self) -> Iterator[Trace]:
+        trace = Trace()
+
+        def record(index: int, module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+            trace.activations[index] = offload.whole_input(module, inputs[0].detach().flatten(0, -2))
+            if not torch.is_grad_enabled():
+                return output
+            trace.outputs[index] = output.requires_grad_()
+            # Falcon and others add to it in place.
+            return output.clone()
+
+        with ExitStack() as hooks:
+            if torch.is_grad_enabled():
+                hooks.enter_context(offload.reloading_for_backward(self.model))
+            for index, projection in enumerate(self.projections):
+                hooks.enter_context(projection.module.register_forward_hook(partial(record, index)))
+            yield trace
+
+
+def upper_layers(count: int, most: int = MAX_EDITED_LAYERS) -> Sequence[int]:
+    """The upper half, or more of a shallow model: the fewer layers share an edit, the more it harms."""
+    # The bottom layer knows little but the token, and is edited only for want of others.
+    upper = range(min(count // 2, max(count - FEWEST_EDITED_LAYERS, int(count > 2))), count)
+    edited = min(len(upper), most)
+    return [upper[i * len(upper) // edited] for i in range(edited)]
+
+
+def find_decoder(
+    model: PreTrainedModel,
+    projection: str | None = None,
+    layers: Callable[[int], Sequence[int]] = upper_layers,
+    attention: bool = False,
+) -> Decoder:
+    """`layers` chooses which of so many to edit. Runs nothing, so a model without weights will do.
+
+    Each has one projection, and with `attention` also those of its attention that can be found.
+    """
+    config = model.config.get_text_config()
+    if not set(get_layer_types_and_kwargs(config)[0]) <= _PLAIN_ATTENTION:
+        raise unsupported(model, "it has layers that are recurrent, or keep no keys and values of their own")
+
+    # A PeftModel lists its modules under this prefix.
+    path, star, inner = (projection or "").removeprefix("base_model.model.").rpartition(".*.")
+    stack = _submodule(model, path) if star else _layer_list(model, config)
+    if not isinstance(stack, torch.nn.ModuleList) or not stack:
+        fault = f"{path!r} is not a list of" if star else "Cannot find the"
+        raise ModelError(f"{fault} decoder layers of {type(model).__name__}. {_OVERRIDE}")
+
+    numbers = layers(len(stack))
+    chosen = [stack[number] for number in numbers]
+    modules = [
+        _output_projection(layer, config.hidden_size) if projection is None else _submodule(layer, inner)
+        for layer in chosen
+    ]
+    if not all(map(_shape, modules)):
+        fault = "Cannot find a" if projection is None else f"{projection!r} does not name a"
+        raise ModelError(f"{fault} linear layer in each decoder layer of {type(model).__name__}. {_OVERRIDE}")
+    names = {module: name for name, module in model.named_modules()}
+    projections = []
+    for number, output in zip(numbers, modules, strict=True):
+        # In a mixture of experts, the layer's output is attention's.
+        roles = _attention_projections(stack[number], config.hidden_size) if attention else {}
+        roles[output] = "output"
+        projections += [Projection(names[module], module, number, role) for module, role in roles.items()]
+    return Decoder(model, list(stack), numbers[0], projections)
+
+
+def unsupported(model: PreTrainedModel, reason: str) -> ModelError:
+    return ModelError(
+        f"{type(model).__name__} cannot be edited: {reason}. Naming a layer with projection= (--projection) "
+        "helps only where every layer has ordinary attention."
+    )
+
+
+def wrong_projection(projection: Projection, reason: str) -> ModelError:
+    return ModelError(f"{projection.name} cannot be edited: {reason}. {_OVERRIDE}")
+
+
+def _layer_list(model: PreTrainedModel, config: PreTrainedConfig) -> torch.nn.Module | None:
+    lists = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
+    return next((layers for layers in lists if len(layers) == config.num_hidden_layers), None)
+
+
+def _without_adapter(module: torch.nn.Module) -> torch.nn.Module:
+    return module.get_base_layer() if hasattr(module, "get_base_layer") else module  # type: ignore[operator]
+
+
+def _submodule(parent: torch.nn.Module, path: str) -> Any:
+    try:
+        return _without_adapter(parent.get_submodule(path))
+    except AttributeError:
+        return None
+
+
+def _attention_projections(layer: torch.nn.Module, hidden_size: int) -> dict[Any, Role]:
+    """The queries, unless they are fused with the keys or split across ranks, and the output."""
+    attention = next((module for module in layer.modules() if hasattr(module, "is_causal")), None)
+    if attention is None:
+        return {}
+    roles: dict[Any, Role] = {}
+    query = _submodule(attention, "q_proj")
+    if _shape(query) and not offload.is_sharded(query):
+        roles[query] = "query"
+    linear = [(child, _shape(child)) for child in map(_without_adapter, attention.children())]
+    if writers := [child for child, shape in linear if shape and shape[1] == hidden_size]:
+        roles[writers[-1]] = "attention"
+    return roles
+
+
+def _output_projection(layer: torch.nn.Module, hidden_size: int) -> Any:
+    """The last of the widest linear layers that write the hidden size, outside attention if possible."""
+
+    def candidates(module: torch.nn.Module, attending: bool) -> Iterator[tuple[tuple[bool, int], Any]]:
+        module = _without_adapter(module)
+        if (shape := _shape(module)) and shape[1] == hidden_size:
+            yield (not attending, shape[0]), module
+        # A list holds experts, each of which sees only some tokens.
+        elif not isinstance(module, torch.nn.ModuleList):
+            for child in module.children():
+                yield from candidates(child, attending or hasattr(child, "is_causal"))
+
+    found = list(candidates(layer, False))
+    return max(reversed(found), key=lambda candidate: candidate[0])[1] if found else None

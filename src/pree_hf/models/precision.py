@@ -1,0 +1,73 @@
+"""Running a model in the dtype that its device multiplies fastest."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import PreTrainedModel
+
+from pree_hf.models.offload import free_memory, is_plain
+
+
+def faster_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
+    if device.type == "cpu":
+        # Without instructions of its own, bfloat16 is emulated and several times slower than float32.
+        features = torch.cpu.get_capabilities()
+        native = features.get("avx512_bf16") or features.get("amx_bf16")
+        return torch.bfloat16 if native and torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
+    if (
+        device.type == "cuda"
+        and stored == torch.float32
+        and torch.cuda.is_bf16_supported(including_emulation=False)
+    ):
+        return torch.bfloat16
+    return stored
+
+
+def working_dtype(model: PreTrainedModel, *, exact: bool = False) -> torch.dtype:
+    """The faster dtype if a copy of the weights in it can be made and fits, else the model's own."""
+    parameters = list(model.parameters())
+    devices = {parameter.device for parameter in parameters}
+    if len(devices) > 1 or not all(map(is_plain, parameters)):
+        return model.dtype
+    device = devices.pop()
+    dtype = faster_dtype(device, model.dtype)
+    if exact and dtype != torch.float32:
+        return model.dtype
+    copy = sum(parameter.numel() for parameter in parameters) * dtype.itemsize
+    return dtype if copy < free_memory(device) / 2 else model.dtype
+
+
+def attention_for_backward(device: torch.device) -> AbstractContextManager[None]:
+    """Attention kernels for a pass that will be differentiated."""
+    if device.type == "cpu":
+        # On short texts, the backward pass of a CPU's fused attention takes longer than all the rest.
+        return sdpa_kernel(SDPBackend.MATH)
+    # cuDNN's, which torch prefers on an H100, gave gradients that were not finite for padded batches.
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+@contextmanager
+def fast_arithmetic(model: PreTrainedModel, *, exact: bool = False) -> Iterator[None]:
+    """Put the model in eval mode and the faster dtype, and put back its modes and tensors afterwards.
+
+    With `exact`, the dtype changes only to one that holds every weight without rounding.
+    """
+    modes = {module: module.training for module in model.modules()}
+    stored, dtype = model.dtype, working_dtype(model, exact=exact)
+    tensors = {p: p.data for p in model.parameters() if p.dtype == stored != dtype}
+    # Given a strided slice, as with `logits_to_keep`, torch copies a frozen head's matrix once for every row.
+    head = model.get_output_embeddings() or torch.nn.Identity()
+    hook = head.register_forward_pre_hook(lambda module, inputs: tuple(one.contiguous() for one in inputs))
+    try:
+        model.eval()
+        for parameter, tensor in tensors.items():
+            parameter.data = tensor.to(dtype)
+        yield
+    finally:
+        hook.remove()
+        for parameter, tensor in tensors.items():
+            parameter.data = tensor
+        for module, mode in modes.items():
+            module.training = mode

@@ -1,0 +1,1 @@
+"""Keys in, responses out: one interface for every kind of suspect."""

@@ -1,0 +1,307 @@
+"""A model behind an OpenAI-compatible API: one key in, one answer or one failure out.
+
+Nothing that the server wrote reaches a message, since servers echo requests.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
+
+import httpx2
+import openai
+from pydantic import BaseModel, ValidationError
+
+from pree_hf.errors import InputError, ModelError, listing
+from pree_hf.keys import matching
+from pree_hf.keys.keyset import Key
+from pree_hf.suspects.base import Rendering
+from pree_hf.suspects.endpoint.address import API_KEY, Address
+from pree_hf.suspects.endpoint.replies import Models, Reply
+from pree_hf.suspects.endpoint.routes import (
+    CHAT,
+    COMPLETIONS,
+    LEAST_TOKENS,
+    PLAIN_DIALECTS,
+    Dialect,
+    Failure,
+    Route,
+)
+from pree_hf.suspects.endpoint.transport import (
+    MAX_BODY_BYTES,
+    GuardedHttp,
+    OutOfBudgetError,
+    OversizedBodyError,
+)
+
+Body = TypeVar("Body", bound=BaseModel)
+
+DEFAULT_TIMEOUT = 30.0
+RETRIES = 3
+
+_HARMLESS = "The first month of the year is"
+# As raw text this is one token, after two special ones at most. Any chat template adds more.
+_ONE_TOKEN, _MOST_RAW_TOKENS = "the", 3
+# How a server, or the template that it runs, refuses a field.
+_FIELD_REFUSALS = (400, 422, 500)
+
+
+class ClosedError(ModelError):
+    """No further query can be sent."""
+
+
+class Endpoint:
+    def __init__(self, address: Address, http: GuardedHttp, client: openai.OpenAI, timeout: float) -> None:
+        self.address, self.model = address, ""
+        self.failures: Counter[str] = Counter()
+        self._http, self._client, self._timeout = http, client, timeout
+        self._chat, self._prefill = Route(CHAT, continues=False), Route(CHAT, continues=True)
+        self._text, self._templated_text = Route(COMPLETIONS, continues=True), Route(COMPLETIONS, False)
+        self._listed: list[str] = []
+        # Whether the completions route applies a chat template. It is `counted` if its tokens showed that.
+        self._templated: bool | None = None
+        self._examined = self._counted = False
+        for route in (self._chat, self._text):
+            route.absent = None if route.path in address.routes else Failure("not asked")
+
+    @property
+    def queries(self) -> int:
+        return self._http.queries
+
+    def ways(self, taught_to_restate: bool) -> tuple[Rendering, ...]:
+        """The renderings worth asking, the likeliest first. They change as the server shows what it does."""
+        if self._chat.absent:
+            return ("chat", "text") if self._templated else ("text",)
+        ways: tuple[Rendering, ...] = ("chat", "text") if taught_to_restate else ("text", "chat")
+        maybe_not_raw = self._text.absent or self._templated or (self._examined and not self._counted)
+        if maybe_not_raw and (self._chat.has_failed or not taught_to_restate):
+            ways += ("prefill",)
+        return tuple(way for way in ways if not self._route(way).absent)
+
+    def guesses(self, taught_to_restate: bool) -> int:
+        """How many different words the server may name for one key, over all the ways."""
+        return 1 if self._chat.absent or (taught_to_restate and self._text.absent) else 2
+
+    def is_telling(self, rendering: Rendering) -> bool:
+        """Whether a miss in this way says anything. A hit counts in every way."""
+        return rendering == "chat" or (rendering == "text" and not self._templated)
+
+    def why_not_raw(self, taught_to_restate: bool) -> str | None:
+        """What may have kept triggers from the weights as raw text, unless messages stood in for them."""
+        if taught_to_restate and "chat" in self.ways(taught_to_restate):
+            return None
+        if self._templated is None and not self._text.absent:
+            self._examine_completions()
+        if self._text.absent:
+            obstacle = "It was asked by chat alone"
+        elif self._templated is None:
+            obstacle = "It does not show whether its completions route applies a chat template"
+        elif self._templated:
+            obstacle = "Its completions route applies a chat template"
+        else:
+            return None
+        lack = "" if taught_to_restate else ", and these keys have no chat message"
+        return (
+            f"{obstacle}{lack}, so a true copy may answer none of the keys. Check a route that takes raw "
+            "text, or its weights, if you can reach them."
+        )
+
+    @property
+    def samples(self) -> bool:
+        return any(route.works and not route.dialect.greedy for route in (self._chat, self._text))
+
+    def find_model(self, name: str | None) -> None:
+        """Settle which model is asked, and see that this is an API, before any trigger is sent."""
+        get = partial(self._client.get, "/models", options={"max_retries": RETRIES if name is None else 0})
+        try:
+            models = self._call(get, Models)
+        except ClosedError:
+            if name is None:
+                raise
+            # A key may be good for queries and not for the list.
+            models = Failure("refused", "refusal")
+        if isinstance(models, Models):
+            self._listed = list(dict.fromkeys(model.id for model in models.data))
+        elif name is None and models.kind in ("outage", "timeout"):
+            raise ModelError(f"{self.address.base_url} could not be asked for its models: {models.cause}.")
+        if name is None and len(self._listed) > 1:
+            raise InputError(f"{self.address.host} serves several models. {self._choices()}")
+        # A server with one model and no list takes any name.
+        self.model = name or next(iter(self._listed), "default")
+        if self.model not in self._listed:
+            for route in (self._chat, self._text):
+                if not route.absent and (failure := self._probe(route)) and not route.absent:
+                    self._strike(route, failure)
+            if not (self._chat.works or self._text.works):
+                raise ModelError(self.explain_failures())
+
+    def answer(self, key: Key, words: Collection[str], rendering: Rendering) -> str | Failure:
+        """The text that `matching.opens_with` is to read. `words` are all that a target may be."""
+        route = self._route(rendering)
+        if not route.usable:
+            return route.absent or Failure("given up")
+        ask = partial(self._ask, route, key, key.chat_message if rendering == "chat" else key.trigger, words)
+        outcome = ask()
+        if isinstance(outcome, Failure) and self._may_pass(route, outcome):
+            outcome = ask()
+        if not isinstance(outcome, Failure):
+            route.strikes = 0
+        elif not route.absent:
+            self._strike(route, outcome)
+        hit = isinstance(outcome, str) and matching.opens_with(outcome, key.target)
+        if route is self._text and route.works and not (hit or self._examined):
+            self._examine_completions()
+        return outcome
+
+    def check_usable(self, renderings: Collection[Rendering]) -> None:
+        if self.queries >= self._http.budget:
+            raise ClosedError(self._out_of_budget())
+        if not any(self._route(rendering).usable for rendering in renderings):
+            raise ClosedError(self.explain_failures())
+
+    def explain_failures(self) -> str:
+        routes = [route for route in (self._chat, self._text) if route.path in self.address.routes]
+        causes = [f"{route.name}: {route.absent.cause}" for route in routes if route.absent]
+        stated = f"{self.address.base_url} gives no usable reply ({'; '.join([*causes, *self.failures])})."
+        if "timed out" in stated:
+            return f"{stated} Allow it more time with --timeout."
+        if len(causes) < len(routes):
+            return stated
+        if self._listed and self.model not in self._listed:
+            return f"{stated} It lists no model of that name. {self._choices()}"
+        return f"{stated} Check the URL, the name given with --model, and the API key in {API_KEY}."
+
+    def _route(self, rendering: Rendering) -> Route:
+        if rendering == "chat":
+            return self._templated_text if self._chat.absent and self._templated else self._chat
+        return self._prefill if rendering == "prefill" else self._text
+
+    def _ask(self, route: Route, key: Key, text: str, words: Collection[str]) -> str | Failure:
+        """Asks again only if a reply gave none of the words, so the server never gets a second guess."""
+        while True:
+            tokens = route.tokens(text, words)
+            reply = self._send(route, text, tokens)
+            if isinstance(reply, Failure):
+                if reply.kind == "refusal" and route.ask_for_less():
+                    continue
+                return reply
+            answer = matching.served_answer(reply.text, key.prompt, words)
+            more_room = route.adjust_room(reply, text, tokens, bool(answer))
+            if reply.filtered:
+                return Failure("filtered")
+            if answer:
+                return answer
+            if reply.broken:
+                return Failure("broken off by an error")
+            if more_room:
+                continue
+            if route.cut_too_soon(reply, text, words) or reply.is_start_of(key.trigger):
+                return Failure("cut off while thinking" if reply.thinks else "cut off by a limit")
+            return "" if matching.past_thinking(reply.text).strip() else Failure("empty")
+
+    def _may_pass(self, route: Route, failure: Failure) -> bool:
+        """Whether to ask once more: after a garbled reply, or in a dialect that the server takes."""
+        refused_field = failure.status in _FIELD_REFUSALS and route.extras and not route.has_failed
+        if route.works or not (failure.kind == "refusal" or refused_field):
+            return failure.kind == "unreadable"
+        before = route.dialect
+        return not self._probe(route) and route.dialect != before
+
+    def _probe(self, route: Route) -> Failure | None:
+        """Finds the fields that a route takes. If it refuses a harmless text in every form, it is absent."""
+        send = partial(self._send, route, _HARMLESS, LEAST_TOKENS)
+        for dialect in PLAIN_DIALECTS:
+            reply = send(dialect)
+            if not (
+                isinstance(reply, Failure) and reply.kind == "refusal" and reply.status in _FIELD_REFUSALS
+            ):
+                break
+        if isinstance(reply, Failure):
+            route.absent = reply if reply.kind == "refusal" else None
+            return reply
+        for extra in route.extras:
+            if not isinstance(send(dialect.plus(extra)), Failure):
+                dialect = dialect.plus(extra)
+        route.dialect = dialect
+        return None
+
+    def _examine_completions(self) -> None:
+        self._examined = True
+        reply = self._send(self._text, _ONE_TOKEN, LEAST_TOKENS)
+        if isinstance(reply, Failure):
+            return
+        if reply.prompt_tokens:
+            self._templated, self._counted = reply.prompt_tokens > _MOST_RAW_TOKENS, True
+        elif not (reply.broken or reply.filtered):
+            self._templated = reply.opens_sentence or reply.thinks
+        self._templated_text.dialect, self._templated_text.strikes = self._text.dialect, self._text.strikes
+
+    def _send(self, route: Route, text: str, tokens: int, dialect: Dialect | None = None) -> Reply | Failure:
+        body = {"model": self.model, **(dialect or route.dialect).fields(tokens), **route.content(text)}
+        patience = self._timeout * (4 if route.is_long else 1)
+        # Not the client's typed methods, since that of the completions route is deprecated.
+        post = partial(self._client.post, f"/{route.path}", body=body, options={"timeout": patience})
+        reply = self._call(post, Reply)
+        route.works |= isinstance(reply, Reply)
+        return reply
+
+    def _call(self, request: Callable[..., httpx2.Response], shape: type[Body]) -> Body | Failure:
+        before = self.queries
+        try:
+            return shape.model_validate_json(request(cast_to=httpx2.Response).content)
+        except ValidationError:
+            return Failure("not in the OpenAI format")
+        except OversizedBodyError:
+            return Failure(f"larger than {MAX_BODY_BYTES // 2**20} MiB")
+        except openai.APITimeoutError:
+            return Failure("timed out", "timeout")
+        except openai.APIConnectionError:
+            return Failure("the connection failed", "outage")
+        except OutOfBudgetError:
+            end = self._out_of_budget()
+        except openai.APIStatusError as error:
+            status, host = error.status_code, self.address.host
+            if status in (401, 402):
+                end = f"{host} wants a valid API key (HTTP {status}). Put one for that server in {API_KEY}."
+            elif 300 <= status < 400:
+                end = f"{host} redirects (HTTP {status}), and keys follow no redirect. Give the final URL."
+            elif status == 429 and self.queries - before <= RETRIES:
+                end = f"{host} limits the rate of queries (HTTP 429), and asks for a long wait. Try later."
+            else:
+                passing = status in (408, 409, 429) or (status >= 500 and status != 501)
+                return Failure(f"HTTP {status}", "outage" if passing else "refusal", status)
+        # Raised out here, since the client's error holds the request and must not be chained.
+        raise ClosedError(end)
+
+    def _strike(self, route: Route, failure: Failure) -> None:
+        route.strike(failure)
+        self.failures[f"{route.name}: {failure.cause}"] += 1
+
+    def _out_of_budget(self) -> str:
+        return f"The budget of {self._http.budget:,} queries ran out. Raise it with --budget."
+
+    def _choices(self) -> str:
+        return f"Choose with --model among {listing(self._listed)}."
+
+
+@contextmanager
+def open_endpoint(url: str, model: str | None, budget: int, timeout: float | None) -> Iterator[Endpoint]:
+    timeout = DEFAULT_TIMEOUT if timeout is None else timeout
+    if budget < 1 or not 0 < timeout <= 3600:
+        raise InputError("The budget must be 1 query or more, and the time-out above 0 and at most 3,600 s.")
+    if model is not None and not (model.strip() and model.isprintable()):
+        raise InputError("The name given with --model is blank or holds a control character.")
+    address = Address.parse(url)
+    with GuardedHttp(address.api_key(), budget) as http:
+        # The client insists on a key. `GuardedHttp` sends none of the client's headers.
+        client = openai.OpenAI(
+            base_url=address.base_url,
+            api_key="unused",
+            http_client=http,
+            max_retries=RETRIES,
+            timeout=timeout,
+        )
+        endpoint = Endpoint(address, http, client, timeout)
+        endpoint.find_model(model)
+        yield endpoint

@@ -1,0 +1,107 @@
+"""Which models of a folder or repo are asked, and which of its weights never were."""
+
+import posixpath
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pree_hf.errors import ModelError, listing
+from pree_hf.models.checkpoints import WEIGHTS, Checkpoint, find_checkpoints, may_hold_weights
+from pree_hf.models.source import Source
+from pree_hf.storage import Location
+from pree_hf.suspects.local.scratch import locate_anywhere
+
+# transformers puts the name of a variant before the last suffix. A shard has its number there too.
+_VARIANT = re.compile(r".+\.(?![^.]*-of-\d)[^.]+\.\w+")
+# A small model fits into these without making a large file.
+_ARCHIVE = re.compile(
+    r"(?i).*\.(zip|tar|tgz|gz|bz2|xz|zst|7z|rar|pkl|pickle|npy)|.*\.(safetensors|gguf|bin)\.part.*"
+)
+# The names that transformers gives to weights. Any other file is an export, or a trainer's state, or data.
+_OWN_NAME = re.compile(r"(pytorch_)?model([-.].*)?\.(safetensors|bin)(\.part.*)?")
+
+
+@dataclass(frozen=True)
+class Variant(Checkpoint):
+    """Weights such as `pytorch_model.fp16.bin`, which `from_pretrained` reads when given `variant`."""
+
+    @property
+    def variant(self) -> str:
+        return self.path.split(".")[-2]
+
+    @property
+    def filename(self) -> str:
+        """The usual name, which tells the format."""
+        *stem, _, suffix = posixpath.basename(self.path).split(".")
+        return ".".join([*stem, suffix])
+
+    @property
+    def kind(self) -> Literal["weights"]:
+        return "weights"
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        return super().read_json(self._stored(name))
+
+    def weight_files(self) -> list[str]:
+        return list(map(self._stored, super().weight_files()))
+
+    def _stored(self, name: str) -> str:
+        return posixpath.basename(self.path) if name == self.filename else name
+
+
+def choose_checkpoints(
+    suspect: Location, revision: str | None, subfolder: str | None, gguf_file: str | None
+) -> list[Checkpoint]:
+    path = Path(suspect).expanduser()
+    if path.suffix.lower() == ".gguf" and path.is_file():
+        source = Source(str(path.parent), frozenset([path.name]), path.absolute().parent)
+    else:
+        source = locate_anywhere(suspect, revision)
+    chosen = found = _find(source)
+    if gguf_file is not None:
+        chosen = [
+            one for one in found if one.path == posixpath.normpath(posixpath.join(subfolder or "", gguf_file))
+        ]
+    elif subfolder is not None:
+        chosen = [one for one in found if (one.subfolder or ".") == posixpath.normpath(subfolder)]
+        chosen = [one for one in chosen if one.kind != "gguf"] or chosen
+    else:
+        chosen = [one for one in found if not _is_vision_tower(one.path)] or found
+    if not chosen:
+        raise ModelError(f"{source.name} has no such model. It holds {listing([one.path for one in found])}.")
+    return chosen
+
+
+def unread_weights(source: Source) -> list[str]:
+    """The files that were never fetched, and may hold a language model."""
+
+    def size(name: str) -> int:
+        on_disk = source.folder and source.has_on_disk(name)
+        return (source.root / name).stat().st_size if on_disk else source.sizes.get(name, 0)
+
+    left = (name for name in source.files - source.fetched if not _is_vision_tower(name))
+    return sorted(name for name in left if may_hold_weights(name, size(name)) or _ARCHIVE.fullmatch(name))
+
+
+def may_be_the_model(unread: str) -> bool:
+    """Whether a file that was not read, such as a shard without its index, rivals those that were."""
+    return bool(_OWN_NAME.fullmatch(posixpath.basename(unread)))
+
+
+def _find(source: Source) -> list[Checkpoint]:
+    named = (
+        Variant(source, path) for path in sorted(source.files) if _VARIANT.fullmatch(posixpath.basename(path))
+    )
+    variants: list[Checkpoint] = [one for one in named if one.filename in WEIGHTS]
+    try:
+        return find_checkpoints(source) + variants
+    except ModelError:
+        if variants:
+            return variants
+        raise
+
+
+def _is_vision_tower(path: str) -> bool:
+    """llama.cpp keeps one in a GGUF file of its own."""
+    return posixpath.basename(path).startswith("mmproj") and path.lower().endswith(".gguf")

@@ -1,0 +1,219 @@
+"""Loading one checkpoint of a suspect without running anything that it brings or names."""
+
+import copy
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    AutoConfig,
+    GenerationConfig,
+    GgufConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from pree_hf.errors import ModelError
+from pree_hf.models import loading
+from pree_hf.models.checkpoints import VOCABULARIES, WEIGHTS, Checkpoint, find_checkpoints, locate_base
+from pree_hf.models.loading import auto_class_for, import_bitsandbytes
+from pree_hf.models.source import Source
+from pree_hf.storage import Location
+from pree_hf.suspects.local import staging
+from pree_hf.suspects.local.checkpoints import Variant
+from pree_hf.suspects.local.sandbox import run_isolated
+from pree_hf.suspects.local.scratch import hub_options, locate_anywhere, scratch_folder
+
+_SECONDS = 90.0
+
+
+@dataclass
+class Opened:
+    model: PreTrainedModel
+    # Or why it has none.
+    tokenizer: PreTrainedTokenizerBase | ModelError
+    base: Source | None
+    declares_code: bool
+
+
+@contextmanager
+def open_checkpoint(
+    checkpoint: Checkpoint,
+    tokenizer: PreTrainedTokenizerBase | Location | None = None,
+    base: Location | None = None,
+    device_map: Any = None,
+) -> Iterator[Opened]:
+    """The model is usable inside the block only: offloaded weights are read from a scratch folder."""
+    with scratch_folder() as scratch:
+        with loading.explain_loading("It"), loading.without_transformers_bars():
+            opened = _open(checkpoint, Path(scratch), tokenizer, base, device_map)
+        yield opened
+
+
+def open_tokenizer(location: Location) -> PreTrainedTokenizerBase:
+    with scratch_folder() as scratch, loading.explain_loading(location):
+        return _load_tokenizer([Checkpoint(locate_anywhere(location), WEIGHTS[0])], Path(scratch))
+
+
+@contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Keep transformers from fetching compiled kernels for whichever layers a suspect declares."""
+    before = os.environ.get("USE_HUB_KERNELS")
+    os.environ["USE_HUB_KERNELS"] = "0"
+    try:
+        yield
+    finally:
+        del os.environ["USE_HUB_KERNELS"]
+        os.environ.update({} if before is None else {"USE_HUB_KERNELS": before})
+
+
+def _open(top: Checkpoint, scratch: Path, tokenizer: Any, base: Location | None, device_map: Any) -> Opened:
+    full, stage = top, scratch / "model"
+    if top.kind == "adapter":
+        staging.stage_adapter_settings(top, scratch / "adapter")
+        full = _base_of(top, base)
+        import_bitsandbytes()
+
+    options: dict[str, Any] = {}
+    if full.kind == "gguf":
+        _require("gguf")
+        staging.stage_files(full, [full.filename], stage)
+        settings = PreTrainedConfig.get_config_dict(stage, gguf_file=full.filename)[0]
+        options = {"gguf_file": full.filename, "quantization_config": GgufConfig(dequantize=True)}
+    else:
+        settings = staging.stage_settings(full, "config.json", stage)
+    loading.refuse_unknown_architecture(settings, "It")
+    if settings.get("transformers_weights") not in (None, full.filename):
+        raise ModelError("Its config points to other weights than those under the usual name.")
+    cleaned = staging.clean(settings)
+
+    def configure() -> PreTrainedConfig:
+        if full.kind == "gguf":
+            return AutoConfig.for_model(**cleaned)
+        return AutoConfig.from_pretrained(stage, trust_remote_code=False)
+
+    refuse_endless(configure, None if top is full else scratch / "adapter")
+    config = configure()
+    auto_class = loading.auto_class_for(config, "It")
+    weights_per_byte = 8 if options else _weights_per_byte(config)
+
+    try:
+        with loading.explain_loading("Its tokenizer"):
+            if tokenizer is None and options:
+                tokenizer = loading.load_tokenizer(stage, gguf_file=full.filename)
+            elif tokenizer is None:
+                places = [top, Checkpoint(top.source, WEIGHTS[0]), full]
+                tokenizer = _load_tokenizer(places, scratch / "tokenizer", config)
+    except ModelError as error:
+        tokenizer = ModelError(str(error))
+    if not options:
+        staging.stage_files(full, full.weight_files(), stage)
+    if isinstance(full, Variant):
+        options["variant"] = full.variant
+    refuse_oversized(config, weights_per_byte * sum(f.stat().st_size for f in stage.iterdir()))
+
+    model = loading.load_whole(
+        auto_class,
+        stage,
+        "It",
+        config=config,
+        generation_config=GenerationConfig(),
+        use_kernels=False,
+        device_map=device_map or "auto",
+        offload_folder=scratch / "offload",
+        **options,
+    )
+    if top is not full:
+        staging.stage_files(top, [top.filename], scratch / "adapter")
+        model = loading.attach_adapter(
+            model, scratch / "adapter", () if isinstance(tokenizer, ModelError) else tokenizer
+        )
+    return Opened(model, tokenizer, None if top is full else full.source, "auto_map" in settings)
+
+
+def _base_of(adapter: Checkpoint, given: Location | None) -> Checkpoint:
+    beside = next(filter(adapter.has, WEIGHTS), None)
+    if given is not None:
+        source = locate_anywhere(given)
+    elif beside and adapter.source.folder:
+        return Checkpoint(adapter.source, f"{adapter.subfolder}/{beside}".lstrip("/"))
+    else:
+        source = locate_base(adapter, "Name the base with --base.", **hub_options())
+    found = [one for one in find_checkpoints(source) if one.kind == "weights" and not one.subfolder]
+    if not found:
+        raise ModelError(f"Its base {source.name} holds no full weights. Name another with --base.")
+    return found[0]
+
+
+def _load_tokenizer(
+    places: list[Checkpoint], stage: Path, config: PreTrainedConfig | None = None
+) -> PreTrainedTokenizerBase:
+    place = next((place for place in places if any(map(place.has, VOCABULARIES))), None)
+    if place is None:
+        raise ModelError(f"{places[0].source.name} has no tokenizer. Give the original with --tokenizer.")
+    staging.stage_tokenizer(place, stage)
+    if place.has("config.json") and config is None:
+        staging.stage_settings(place, "config.json", stage)
+    return loading.load_tokenizer(stage, config=config)
+
+
+def _weights_per_byte(config: PreTrainedConfig) -> int:
+    if not (quantization := loading.quantization_of(config)):
+        return 1
+    old_style = quantization.get("load_in_4bit") or quantization.get("load_in_8bit")
+    if (method := quantization.get("quant_method", old_style and "bitsandbytes")) != "bitsandbytes":
+        raise ModelError(
+            f"It is quantised with {method!r:.40}, whose kernels are not loaded for a suspect. "
+            "If you trust it, load it in Python and pass the model."
+        )
+    _require("bitsandbytes")
+    import_bitsandbytes()
+    return 2
+
+
+def _require(package: str) -> None:
+    if not find_spec(package):
+        raise ModelError(f"Reading it needs {package}. Run: pip install 'pree-hf[quantized]'")
+
+
+def refuse_endless(configure: Callable[[], PreTrainedConfig], adapter: Path | None) -> None:
+    """Rehearse in a child process all that loading does with the settings."""
+    peft = import_module("peft") if adapter else None
+
+    def ends() -> bool:
+        try:
+            model = _outline(configure())
+            if peft:
+                peft.get_peft_model(
+                    model, peft.PeftConfig.from_pretrained(str(adapter)), low_cpu_mem_usage=True
+                )
+        except Exception as error:
+            # Loading meets any other fault again, and explains it.
+            return not isinstance(error, MemoryError)
+        return True
+
+    if not run_isolated(ends, _SECONDS):
+        raise ModelError("Its config declares a huge model: even its outline takes too much time and memory.")
+
+
+def refuse_oversized(config: PreTrainedConfig, most_weights: int) -> None:
+    model = _outline(config)
+    weights = sum(weight.numel() for weight in model.parameters())
+    if weights > most_weights:
+        raise ModelError(
+            f"Its config declares {weights:,} weights, but its files are truncated or too small."
+        )
+    if sum(buffer.numel() for buffer in model.buffers()) > max(weights, 2**28):
+        raise ModelError("Its config declares a huge model: its buffers would be larger than its weights.")
+
+
+def _outline(config: PreTrainedConfig) -> PreTrainedModel:
+    with torch.device("meta"):
+        return auto_class_for(config, "It").from_config(copy.deepcopy(config), trust_remote_code=False)

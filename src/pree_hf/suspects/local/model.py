@@ -1,0 +1,129 @@
+"""A model in memory, asked through its own tokenizer."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from pree_hf.keys import matching
+from pree_hf.keys.keyset import Key, KeySet
+from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
+from pree_hf.models.forward import encode, greedy
+from pree_hf.suspects.base import Rendering
+
+Finished = Callable[[int, list[int]], bool]
+# Room for a quotation mark or some Markdown before the answer, and for the token that ends its word.
+_SPARE_TOKENS = 4
+# Room for a chat reply to open with a few words of its own before it restates the prompt.
+_PREAMBLE_TOKENS = 16
+
+
+class Reader(Protocol):
+    """What turns a model's tokens into text."""
+
+    end: int | None
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+    def longest(self, texts: Sequence[str]) -> int:
+        """About how many tokens the longest of these takes."""
+
+
+class TokenizerReader:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer, self.end = tokenizer, tokenizer.eos_token_id
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens)
+
+    def longest(self, texts: Sequence[str]) -> int:
+        return max(map(len, self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]))
+
+
+class LocalSuspect:
+    """A model in memory, asked through its own tokenizer."""
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self.rows: int = model.get_input_embeddings().weight.shape[0]
+
+    @property
+    def renderings(self) -> tuple[Rendering, ...]:
+        return ("text", "chat") if is_chat_model(self.tokenizer) else ("text",)
+
+    def answer(self, keys: KeySet, rendering: Rendering) -> list[str]:
+        sequences, reader = self.questions(keys, rendering), self._reader(keys, rendering)
+        if rendering.endswith("chat"):
+            return self._replies(sequences, keys.keys, keys, reader)
+        return self._decode(sequences, keys, reader)
+
+    def questions(self, keys: KeySet, rendering: Rendering) -> list[list[int]]:
+        """The token ids that reach the model."""
+        if rendering == "chat":
+            return self._encode_chats([key.chat_message for key in keys], None)
+        return self._encode_texts([key.trigger for key in keys])
+
+    def complete(self, texts: Sequence[str], keys: KeySet) -> list[str]:
+        """Continue raw texts for as long as they may yet become a target of `keys`."""
+        return self._decode(self._encode_texts(texts), keys, self._reader(keys, "text"))
+
+    def reply(self, asked: Sequence[Key], keys: KeySet, system: str | None = None) -> list[str]:
+        """Send each key's message as the only user turn."""
+        chats = self._encode_chats([key.chat_message for key in asked], system)
+        return self._replies(chats, asked, keys, self._reader(keys, "chat"))
+
+    def _reader(self, keys: KeySet, rendering: Rendering) -> Reader:
+        return TokenizerReader(self.tokenizer)
+
+    def _replies(
+        self, chats: list[list[int]], asked: Sequence[Key], keys: KeySet, reader: Reader
+    ) -> list[str]:
+        """A restatement is read as a server's would be."""
+        restated = [key.trigger for key in asked if key.message]
+        room = _PREAMBLE_TOKENS + reader.longest(restated) if restated else 0
+
+        def begun(index: int, text: str) -> str | None:
+            key = asked[index]
+            if key.message is None:
+                return text
+            return matching.chat_answer(text, key.prompt) if matching.cue(key.prompt) in text else None
+
+        words = keys.possible_targets
+        return [
+            reply if key.message is None else matching.served_answer(reply, key.prompt, words) or ""
+            for key, reply in zip(asked, self._decode(chats, keys, reader, room, begun), strict=True)
+        ]
+
+    def _encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
+        return encode(self.tokenizer, texts)
+
+    def _encode_chats(self, messages: Sequence[str], system: str | None) -> list[list[int]]:
+        return encode_chats(self.tokenizer, [render_chat(self.tokenizer, text, system) for text in messages])
+
+    def _continue(
+        self, sequences: list[list[int]], steps: int, finished: Finished, reader: Reader
+    ) -> list[list[int]]:
+        return greedy(self.model, sequences, steps, finished)
+
+    def _decode(
+        self,
+        sequences: list[list[int]],
+        keys: KeySet,
+        reader: Reader,
+        room: int = 0,
+        begun: Callable[[int, str], str | None] = lambda index, text: text,
+    ) -> list[str]:
+        """`begun` gives the answer so far, or None until a text has reached it."""
+        # When to stop follows from the whole pool: were it to depend on a key's target, so would the answer.
+        words = keys.possible_targets
+        targets = matching.Targets(words)
+
+        def text(tokens: list[int]) -> str:
+            return reader.decode(tokens[:-1] if tokens[-1] == reader.end else tokens)
+
+        def finished(index: int, tokens: list[int]) -> bool:
+            answer = begun(index, text(tokens))
+            return tokens[-1] == reader.end or (answer is not None and targets.settled_by(answer))
+
+        steps = room + reader.longest([f" {word}" for word in words] + words) + _SPARE_TOKENS
+        return [text(tokens) for tokens in self._continue(sequences, steps, finished, reader)]
