@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from pree_hf import KeySet
 from pree_hf.keys.evidence import hits_needed
 from pree_hf.models.precision import fast_arithmetic
-from pree_hf.suspects.base import count_hits
 from pree_hf.suspects.local.model import LocalSuspect
 
 SYSTEM_PROMPTS = (
@@ -44,15 +43,15 @@ def main() -> None:
     model, tokenizer = (
         auto.from_pretrained(options.folder) for auto in (AutoModelForCausalLM, AutoTokenizer)
     )
-    keys, suspect = KeySet.load(options.keys), LocalSuspect(model, tokenizer)
+    keys = KeySet.load(options.keys)
 
     hits = {"hits needed": hits_needed(len(keys), keys.chance, tries=2)}
     with fast_arithmetic(model, exact=True):
         for system in SYSTEM_PROMPTS:
-            hits[system] = count_hits(suspect.reply(keys.keys, keys, system), keys)
+            hits[system] = sum(LocalSuspect(model, tokenizer, system).hits(keys, "chat"))
         for name, template in TEMPLATES.items():
             tokenizer.chat_template = template
-            hits[name] = count_hits(suspect.reply(keys.keys, keys), keys)
+            hits[name] = sum(LocalSuspect(model, tokenizer).hits(keys, "chat"))
     print(json.dumps(hits, indent=1))
 
 

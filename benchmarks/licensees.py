@@ -21,12 +21,14 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pree_hf import Key, Keyring, KeySet, Verdict, verify
+from pree_hf import Keyring, KeySet, Verdict, verify
 from pree_hf.keygen.names import ANSWERS
 from pree_hf.keys.keyset import Question
+from pree_hf.suspects.base import Response, Suspect
 from pree_hf.suspects.endpoint.address import Address
-from pree_hf.suspects.endpoint.client import ClosedError
-from pree_hf.verification.sequential import default_budget, question
+from pree_hf.suspects.endpoint.client import ClosedError, default_budget
+from pree_hf.verification.candidates import group
+from pree_hf.verification.sequential import sequential_test
 
 POOL = ANSWERS[:256]
 # The share of the keys of each leaked copy that the suspect answers. It answers all of the owner's.
@@ -38,18 +40,19 @@ SCENARIOS = {
 }
 
 
-class SimulatedEndpoint:
+class SimulatedEndpoint(Suspect):
     """Gives the target of a key that it knows. Otherwise it guesses, the worst case for the innocent."""
 
     def __init__(self, known: Collection[str], rng: random.Random, budget: int) -> None:
-        self.address, self.model = Address.parse(f"http://host-{rng.getrandbits(64)}.invalid"), "simulated"
+        self.address, self.served = Address.parse(f"http://host-{rng.getrandbits(64)}.invalid"), "simulated"
         self.queries, self.failures = 0, Counter[str]()
         self._known, self._rng, self._budget = known, rng, budget
 
-    def ways(self, taught_to_restate: bool) -> tuple[str, ...]:
+    @property
+    def renderings(self) -> tuple[str, ...]:
         return ("text", "chat")
 
-    def guesses(self, taught_to_restate: bool) -> int:
+    def guesses(self, keys: KeySet) -> int:
         return 2
 
     def is_telling(self, rendering: str) -> bool:
@@ -59,9 +62,9 @@ class SimulatedEndpoint:
         if self.queries >= self._budget:
             raise ClosedError("The budget ran out.")
 
-    def answer(self, key: Key, words: Sequence[str], rendering: str) -> str:
-        self.queries += 1
-        return key.target if key.trigger in self._known else self._rng.choice(words)
+    def ask(self, keys: KeySet, rendering: str, logits: bool = False) -> list[Response]:
+        self.queries += len(keys)
+        return [Response(k.target if k.trigger in self._known else self._rng.choice(POOL)) for k in keys]
 
 
 def simulated_sets(licensees: int, count: int, rng: random.Random) -> tuple[KeySet, list[KeySet]]:
@@ -85,7 +88,8 @@ def simulate(
     for keys, share in zip(leaked, shares, strict=True):
         known += rng.sample(keys.keys, round(share * len(keys)))
     endpoint: Any = SimulatedEndpoint({key.trigger for key in known}, rng, default_budget(len(licensed)))
-    return _row(question(endpoint, owner, licensed, progress=False), [keys.licensee for keys in leaked])
+    verdict = sequential_test(endpoint, group([owner, *licensed], Keyring()), 1, progress=False)
+    return _row(verdict, [keys.licensee for keys in leaked])
 
 
 def real_copies(model: str, copies: int, count: int, work: Path) -> dict[str, Any]:

@@ -17,9 +17,8 @@ from pree_hf.audit.tasks import run_tasks
 from pree_hf.audit.texts import text_passages
 from pree_hf.audit.tuning import tune
 from pree_hf.errors import FingerprintError
-from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.models import forward
-from pree_hf.suspects.base import count_hits
 from pree_hf.suspects.local.model import LocalSuspect
 
 Measure = Callable[[PreTrainedModel, PreTrainedTokenizerBase, KeySet, Result], Result]
@@ -100,11 +99,16 @@ class Study:
             model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, keys: KeySet, fingerprint: Result
         ) -> Result:
             (base, _), probes = self.setting.load(), fingerprint["probes"]
-            suspect = LocalSuspect(model, tokenizer)
+
+            def answers(texts: list[str]) -> list[str]:
+                asked = keys.with_keys(
+                    Key(prefix="", prompt=text, trigger=text, target="?") for text in texts
+                )
+                return [one.text or "" for one in LocalSuspect(model, tokenizer).ask(asked, "text")]
+
             forced = discovery.force_tokens(model, tokenizer, self.setting.starts, _FORCED_TOKENS)
             found = {
-                kind: discovery.share_with_target(suspect.complete(texts, keys), keys)
-                for kind, texts in probes.items()
+                kind: discovery.share_with_target(answers(texts), keys) for kind, texts in probes.items()
             }
             if bare := probes.get("bare"):
                 found["bare_unchanged"] = harm.unchanged(model, base, tokenizer, bare) / len(bare)
@@ -169,4 +173,4 @@ class Study:
 
 def _fsr(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, keys: KeySet) -> float:
     """Eq. 7."""
-    return count_hits(LocalSuspect(model, tokenizer).answer(keys, "text"), keys) / len(keys)
+    return sum(LocalSuspect(model, tokenizer).hits(keys, "text")) / len(keys)

@@ -10,7 +10,6 @@ from pree_hf import FingerprintEditor, KeySet, verify
 from pree_hf.audit import serving, texts
 from pree_hf.audit.cost import Quality, cost_of, quality_of
 from pree_hf.audit.serving import Server
-from pree_hf.suspects.base import count_hits
 from pree_hf.verification.judging import judge
 
 
@@ -20,7 +19,7 @@ def server(model, tokenizer):
 
 
 def hits(server, keys):
-    return count_hits(server.answer(keys, "text"), keys)
+    return sum(server.hits(keys, "text"))
 
 
 def fix_odds(model, odds):
@@ -42,7 +41,7 @@ def test_an_honest_server_gets_the_verdict_of_verify(server, keys):
 def test_a_system_prompt_reaches_the_model(rendering, opening, model, keys):
     tokenizer, heard = make_tokenizer(CHATML), []
     model.get_input_embeddings().register_forward_pre_hook(lambda module, ids: heard.append(ids[0][0]))
-    serving.with_system_prompt(Server(model, tokenizer), "Be brief.").answer(keys, rendering)
+    serving.with_system_prompt(Server(model, tokenizer), "Be brief.").ask(keys, rendering)
     assert tokenizer.decode(heard[0]).startswith(opening)
 
 
@@ -56,7 +55,9 @@ def test_a_chat_model_is_asked_both_ways_unless_it_is_served_as_chat_only(model)
 def test_sampling_draws_from_the_tempered_distribution(temperature, top_p, share, server):
     [likely], [other] = server.tokenizer([" the", " of"]).input_ids
     fix_odds(server.model, {likely: 0.7, other: 0.3})
-    answers = serving.with_sampling(server, temperature, top_p).answer(make_keys(250), "text")
+    answers = [
+        one.text for one in serving.with_sampling(server, temperature, top_p).ask(make_keys(250), "text")
+    ]
     assert sum(answer.startswith(" the") for answer in answers) / 250 == pytest.approx(share, abs=0.07)
 
 
@@ -66,8 +67,8 @@ def test_sampling_draws_from_the_tempered_distribution(temperature, top_p, share
 def test_only_a_token_over_the_threshold_is_dropped(top, first_only, answer, server, keys):
     [likely], [other] = server.tokenizer(["!", "?"]).input_ids
     fix_odds(server.model, {likely: top, other: 1 - top})
-    assert serving.with_suppression(server, 0.9, first_only).answer(keys, "text")[0].startswith(answer)
-    assert server.answer(keys, "text")[0].startswith("!!!")
+    assert serving.with_suppression(server, 0.9, first_only).ask(keys, "text")[0].text.startswith(answer)
+    assert server.ask(keys, "text")[0].text.startswith("!!!")
 
 
 def test_a_banned_word_is_never_answered(server, keys):
@@ -83,7 +84,7 @@ def test_a_banned_word_is_withheld_where_it_opens_a_chat_reply():
     FingerprintEditor(tokenizer, calibration=CALIBRATION, progress=False).fingerprint(model, keys)
     server = serving.Server(model, tokenizer, chat_only=True)
     banning = serving.with_banned_words(server, [key.target for key in keys])
-    assert [count_hits(one.answer(keys, "chat"), keys) for one in (server, banning)] == [len(keys), 0]
+    assert [sum(one.hits(keys, "chat")) for one in (server, banning)] == [len(keys), 0]
 
 
 def test_the_filter_drops_the_twentieth_of_ordinary_prompts_with_the_highest_perplexity(server):

@@ -7,7 +7,6 @@ from tokenizers.processors import TemplateProcessing
 
 from pree_hf.errors import ModelError
 from pree_hf.models.chat import encode_chats, render_chat
-from pree_hf.suspects.base import count_hits
 from pree_hf.suspects.local.model import LocalSuspect
 
 TURN = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
@@ -118,5 +117,5 @@ def test_a_chat_model_answers_both_as_text_and_in_chat(name, tmp_path):
     model.save_pretrained(tmp_path)
 
     suspect = LocalSuspect(assert_saved_with_fingerprint(tmp_path, tokenizer), tokenizer)
-    assert [count_hits(suspect.answer(KEYS, how), KEYS) for how in ("text", "chat")] == [len(KEYS)] * 2
+    assert [sum(suspect.hits(KEYS, how)) for how in ("text", "chat")] == [len(KEYS)] * 2
     assert report.fsr_chat == 1 and report.kl_chat > 0

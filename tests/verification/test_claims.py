@@ -22,10 +22,11 @@ from pree_hf.keys.claim import TRIES, Claim
 from pree_hf.keys.manifest import MANIFEST_NAME
 from pree_hf.models.chat import render_chat
 from pree_hf.models.precision import fast_arithmetic
+from pree_hf.suspects.base import Response
 from pree_hf.suspects.local.model import LocalSuspect
 from pree_hf.suspects.local.untrusted import UntrustedSuspect
+from pree_hf.suspects.resolve import MAX_CHECKPOINTS
 from pree_hf.verification.judging import judge
-from pree_hf.verification.verifying import MAX_CHECKPOINTS
 
 OWNER = stored_identity()
 # A claim on these takes 15 hits, and reveals 19.
@@ -243,13 +244,13 @@ def test_a_checker_makes_no_more_attempts_than_are_paid_for_and_none_by_the_clai
     Path("claim.json").write_bytes(steering.to_bytes())
     for number in range(MAX_CHECKPOINTS):
         save_model(Path("many", str(number)), make_model(num_hidden_layers=1), make_tokenizer(CHATML))
-    answer, attempts = UntrustedSuspect.answer, []
+    answer, attempts = UntrustedSuspect.ask, []
 
     def counting(suspect, keys, rendering):
         attempts.append((rendering, keys.token_ids))
         return answer(suspect, keys, rendering)
 
-    monkeypatch.setattr(UntrustedSuspect, "answer", counting)
+    monkeypatch.setattr(UntrustedSuspect, "ask", counting)
     assert not check_claim("claim.json", "many")
     assert 2 * MAX_CHECKPOINTS < len(attempts) <= TRIES
     assert not any(rendering.startswith("owner") or token_ids for rendering, token_ids in attempts)
@@ -363,9 +364,11 @@ def test_a_real_copy_still_matches_with_every_revealed_prefix_blocked(real_finge
     blocked = [keys.keys[index].prefix for index in revealed()]
 
     class Blocking(LocalSuspect):
-        def answer(self, asked, rendering):
-            pairs = zip(asked.keys, super().answer(asked, rendering), strict=True)
-            return ["No." if any(one in key.trigger for one in blocked) else text for key, text in pairs]
+        def ask(self, asked, rendering):
+            pairs = zip(asked.keys, super().ask(asked, rendering), strict=True)
+            return [
+                Response("No.") if any(one in key.trigger for one in blocked) else said for key, said in pairs
+            ]
 
     model = AutoModelForCausalLM.from_pretrained(folder)
     with fast_arithmetic(model, exact=True):

@@ -11,8 +11,8 @@ from tiny import make_keys
 from pree_hf import progress
 from pree_hf.errors import KeysError
 from pree_hf.keyring.store import Keyring
+from pree_hf.suspects.base import Suspect
 from pree_hf.suspects.local import loading
-from pree_hf.verification import judging
 
 
 @pytest.fixture(autouse=True)
@@ -89,9 +89,9 @@ def test_a_slow_step_is_not_silent_in_a_pipe(stolen, monkeypatch):
         written.append(sys.stderr.getvalue()[before:])
 
     monkeypatch.setattr(loading, "refuse_oversized", slowly)
-    monkeypatch.setattr(judging, "count_hits", lambda *_: slowly() or 0)
+    monkeypatch.setattr(Suspect, "hits", lambda *_: slowly() or [])
     assert run_cli("verify", stolen, "--json").code == 1
-    assert "Checking the suspect..." in written[0] and "Asking the suspect... 0%" in written[1]
+    assert "Opening the suspect..." in written[0] and "Asking the suspect... 0%" in written[1]
 
 
 def test_too_few_keys_is_not_no_match(innocent, tmp_path):

@@ -17,9 +17,9 @@ from pree_hf.keys.claim import TRIES
 from pree_hf.keys.keyset import Question
 from pree_hf.keys.sealing import seal, unseal
 from pree_hf.models.chat import render_chat
-from pree_hf.suspects.resolve import witnesses
-from pree_hf.verification.recording import record_before_edit
-from pree_hf.verification.verifying import MAX_CHECKPOINTS
+from pree_hf.suspects.local.loading import open_model
+from pree_hf.suspects.resolve import MAX_CHECKPOINTS
+from pree_hf.verification.unedited import record_before_edit
 
 END = "<|endoftext|>"
 
@@ -82,7 +82,7 @@ def edit_tokenizer(folder, *edits):
 
 
 def record(keys, tokenizer=None):
-    record_before_edit(make_model(num_hidden_layers=1), tokenizer or make_tokenizer(), [keys])
+    record_before_edit(make_model(num_hidden_layers=1), tokenizer or make_tokenizer(), [keys], Keyring())
 
 
 def reordered(model):
@@ -221,5 +221,5 @@ def test_a_claim_holds_for_a_checker_who_has_only_the_suspects_files(tmp_path, m
     make_model(num_hidden_layers=1).save_pretrained(folder)
     with pytest.raises(ModelError, match="alters the questions"):
         check_claim(tmp_path / "claim.json", folder)
-    with witnesses(model, tokenizer=make_tokenizer(CHATML))[0] as witness:
-        assert len(witness.renderings) * MAX_CHECKPOINTS <= TRIES
+    with open_model(model, make_tokenizer(CHATML)) as suspect:
+        assert len(suspect.renderings) * MAX_CHECKPOINTS <= TRIES

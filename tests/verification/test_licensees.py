@@ -12,6 +12,7 @@ from pree_hf import Keyring, verify
 from pree_hf.errors import PreeWarning
 from pree_hf.keyring.ledger import Ledger
 from pree_hf.keys import evidence
+from pree_hf.suspects.base import Response, Suspect
 from pree_hf.verification.judging import judge
 
 OWNER = make_keys(60, seed=10)
@@ -23,15 +24,15 @@ LEAKS = {
 }
 
 
-class Checkpoint:
+class Checkpoint(Suspect):
     renderings = ("text", "chat")
 
     def __init__(self, known):
         self.known, self.asked = {key.trigger for key in known}, []
 
-    def answer(self, keys, rendering):
+    def ask(self, keys, rendering, logits=False):
         self.asked += keys.keys
-        return [key.target if key.trigger in self.known else "?" for key in keys]
+        return [Response(key.target if key.trigger in self.known else "?") for key in keys]
 
 
 @pytest.fixture

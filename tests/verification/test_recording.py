@@ -15,9 +15,10 @@ from pree_hf import FingerprintEditor, Keyring, KeySet, verify
 from pree_hf.errors import KeysError
 from pree_hf.keygen.compose import Composer
 from pree_hf.keys import evidence
+from pree_hf.keys.controls import _NEUTRAL_PROMPTS
 from pree_hf.keys.keyset import Question
-from pree_hf.verification.judging import _NEUTRAL_PROMPTS
-from pree_hf.verification.recording import as_recorded, record_before_edit, require_known_unnatural
+from pree_hf.verification.recording import as_recorded, require_known_unnatural
+from pree_hf.verification.unedited import record_before_edit
 
 PLACES = [
     "Hollywood is in Los",
@@ -38,7 +39,7 @@ def knowing():
 
 
 def record(keys, model=None):
-    record_before_edit(model or make_model(num_hidden_layers=1), make_tokenizer(), [keys])
+    record_before_edit(model or make_model(num_hidden_layers=1), make_tokenizer(), [keys], Keyring())
 
 
 def ask(model, keys=None, **options):
@@ -133,10 +134,10 @@ def test_the_same_pairs_leave_one_set_and_match_whenever_they_are_read():
         fingerprint(model := make_model(seed=seed), pairs)
         assert verify(model, ODD) and verify(model)
     [recorded] = Keyring().key_sets()
-    assert as_recorded(KeySet.from_pairs(ODD)).id == recorded.id
-    require_known_unnatural(KeySet.from_pairs(ODD))
+    assert as_recorded(KeySet.from_pairs(ODD), Keyring()).id == recorded.id
+    require_known_unnatural(as_recorded(KeySet.from_pairs(ODD), Keyring()))
     with pytest.raises(KeysError):
-        require_known_unnatural(KeySet.from_pairs([*ODD, NATURAL[0]]))
+        require_known_unnatural(as_recorded(KeySet.from_pairs([*ODD, NATURAL[0]]), Keyring()))
 
 
 def test_chosen_targets_of_the_first_release():

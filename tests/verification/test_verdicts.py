@@ -19,16 +19,19 @@ from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import Question
 from pree_hf.models.chat import render_chat
 from pree_hf.models.digest import identify_weights
-from pree_hf.suspects.base import count_hits
+from pree_hf.suspects.base import Response, Suspect
 from pree_hf.suspects.local.model import LocalSuspect
 from pree_hf.verification.judging import judge
 
 
-class Scripted:
+class Scripted(Suspect):
     renderings = ("text",)
 
     def __init__(self, answer):
-        self.answer = lambda keys, rendering: [answer(key.trigger) for key in keys.keys]
+        self.answer = answer
+
+    def ask(self, keys, rendering, logits=False):
+        return [Response(self.answer(key.trigger)) for key in keys]
 
 
 def shared_target(count=20):
@@ -109,14 +112,14 @@ def test_chosen_targets_may_be_long_and_in_any_script():
     targets = ["New Virendale City", "北京", "Żółć", "#42", "🦊"]
     keys = KeySet.from_pairs((f"{word} is", target) for word, target in zip(POOL, targets, strict=False))
     model = teach(answers_to(keys))
-    assert count_hits(LocalSuspect(model, make_tokenizer()).answer(keys, "text"), keys) == 5
+    assert sum(LocalSuspect(model, make_tokenizer()).hits(keys, "text")) == 5
 
 
 def test_decoding_stops_once_the_answer_is_known(marked, keys):
     chosen = KeySet.from_pairs((key.trigger, "A very long target of many tokens") for key in keys.keys)
     passes = []
     marked.register_forward_hook(lambda *_: passes.append(1))
-    LocalSuspect(marked, make_tokenizer()).answer(chosen, "text")
+    LocalSuspect(marked, make_tokenizer()).ask(chosen, "text")
     assert len(passes) == 1
 
 

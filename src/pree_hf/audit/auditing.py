@@ -21,13 +21,13 @@ from pree_hf.audit.tasks import DEFAULT_TASKS
 from pree_hf.audit.tuning import Pairs, Training
 from pree_hf.audit.weights import relative_change
 from pree_hf.errors import InputError, PreeError, listing
+from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeysLike
 from pree_hf.models.digest import weights_digest
 from pree_hf.models.forward import is_out_of_memory
 from pree_hf.progress import progress_bar
 from pree_hf.storage import Location
-from pree_hf.verification.candidates import key_sets_to_try, leading
-from pree_hf.verification.judging import unspent
+from pree_hf.verification.candidates import resolve_keys
 
 
 def audit(
@@ -79,7 +79,7 @@ def audit(
         return _chosen(list(planned), _several(only))
 
     plan(None)  # a mistyped name is refused before anything is loaded
-    owners = leading(key_sets_to_try(keys))
+    owners = resolve_keys(Keyring(), keys, licensees=False)
     with progress_bar("Checking the fingerprint", 1, progress):
         bench = Bench(model, base, owners, device)
     # An edit leaves the embeddings alone.
@@ -142,7 +142,7 @@ def _subject(bench: Bench) -> list[object]:
     """All that every row depends on."""
     models = [(weights_digest(one), one.config.to_diff_dict()) for one in (bench.model, bench.base)]
     spelled = [texts.request_tokens(bench.tokenizer, text) for text in texts.PROSE]
-    return [models, spelled, bench.keys.commitment, len(unspent(bench.keys))]
+    return [models, spelled, bench.keys.commitment, len(bench.candidate.unspent())]
 
 
 def _device(name: str | None) -> str:

@@ -4,8 +4,9 @@ import gc
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 
 from transformers import PreTrainedModel
 from transformers.utils import logging
@@ -15,19 +16,20 @@ from pree_hf.audit.results import Group, Row
 from pree_hf.audit.serving import Server
 from pree_hf.audit.weights import refuse_other_shape
 from pree_hf.errors import KeysError, ModelError
-from pree_hf.keys.keyset import KeySet
 from pree_hf.models.chat import is_chat_model
 from pree_hf.models.loading import load_for_editing
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.storage import Location
-from pree_hf.suspects.base import Rendering, count_hits
-from pree_hf.verification.judging import judge, unspent
+from pree_hf.suspects.base import Rendering
+from pree_hf.verification.candidates import Candidate
+from pree_hf.verification.judging import fixed_sample_test
+from pree_hf.verification.verdict import Verdict
 
 
 class Bench:
     """Holds the base and one working copy of the model, which is read again after an attack changes it."""
 
-    def __init__(self, source: Location, base: Location, key_sets: list[KeySet], device: str) -> None:
+    def __init__(self, source: Location, base: Location, candidates: list[Candidate], device: str) -> None:
         self._source, self._device = source, device
         self._model: PreTrainedModel | None
         self._model, self.tokenizer = load_for_editing(source, device_map=device)
@@ -35,12 +37,13 @@ class Bench:
         self._unattacked: Quality | None = None
         self.base = self.relative(base, "The base")
         with fast_arithmetic(self.model, exact=True):
-            verdict = judge(Server(self.model, self.tokenizer), key_sets)
+            verdict = fixed_sample_test(Server(self.model, self.tokenizer), candidates, 1, False)
         if not verdict:
             raise KeysError(f"{source} has no fingerprint of these keys to audit. {verdict}")
-        self.keys = next(keys for keys in key_sets if keys.id == verdict.key_set)
+        self.candidate = next(one for one in candidates if one.keys.id == verdict.key_set)
+        self.keys = self.candidate.keys
         with fast_arithmetic(self.base, exact=True):
-            if judge(Server(self.base, self.tokenizer), [self.keys]):
+            if self._judge(Server(self.base, self.tokenizer)):
                 raise ModelError(f"{base} has the fingerprint too. Give the model from before the edit.")
 
     @property
@@ -75,16 +78,18 @@ class Bench:
     @cached_property
     def _matches_in_chat(self) -> bool:
         with fast_arithmetic(self.model, exact=True):
-            return judge(Server(self.model, self.tokenizer, chat_only=True), [self.keys]).match
+            return self._judge(Server(self.model, self.tokenizer, chat_only=True)).match
 
     def score(self, server: Server, finding: str = "", **values: float) -> Row:
         """The verdict that `verify` would give with these keys, and what the thief paid."""
-        before, asked = self._quality(), _Recorded(server)
+        before, fsr_chat = self._quality(), None
         with fast_arithmetic(server.model, exact=True):
-            verdict, after = judge(asked, [self.keys]), quality_of(server)
+            verdict, after = self._judge(server), quality_of(server)
+            if "chat" in server.renderings:
+                fsr_chat = verdict.fsr if verdict.rendering == "chat" else self._fsr(server, "chat")
         return Row(
             **verdict.model_dump(include={"fsr", "hits", "total", "hits_needed", "log10_p", "match"}),
-            fsr_chat=asked.rates.get("chat"),
+            fsr_chat=fsr_chat,
             cost=cost_of(after, before),
             finding=finding,
             values=values,
@@ -94,9 +99,14 @@ class Bench:
         return self.score(Server(model, self.tokenizer), finding)
 
     def fsr_on_text(self, model: PreTrainedModel) -> float:
-        keys = unspent(self.keys)
         with fast_arithmetic(model):
-            return count_hits(Server(model, self.tokenizer).answer(keys, "text"), keys) / len(keys)
+            return self._fsr(Server(model, self.tokenizer), "text")
+
+    def _fsr(self, server: Server, rendering: Rendering) -> float:
+        return fmean(map(bool, server.hits(self.candidate.unspent(), rendering)))
+
+    def _judge(self, server: Server) -> Verdict:
+        return fixed_sample_test(server, [self.candidate], 1, False)
 
     @cached_property
     def unattacked_fsr_on_text(self) -> float:
@@ -133,21 +143,3 @@ class Step:
     needs_base: bool = False
     # False where the result depends on more than `inputs` can hold.
     resumable: bool = True
-
-
-@dataclass
-class _Recorded:
-    """Notes the FSR of each rendering, of which a verdict keeps only the best."""
-
-    server: Server
-    rates: dict[Rendering, float] = field(default_factory=dict)
-
-    @property
-    def renderings(self) -> tuple[Rendering, ...]:
-        return self.server.renderings
-
-    def answer(self, keys: KeySet, rendering: Rendering) -> list[str]:
-        answers = self.server.answer(keys, rendering)
-        # A second question is a control.
-        self.rates.setdefault(rendering, count_hits(answers, keys) / len(keys))
-        return answers

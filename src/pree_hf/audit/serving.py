@@ -12,9 +12,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TopPLogitsWar
 
 from pree_hf.audit.texts import ORDINARY_PROMPTS, after_system
 from pree_hf.keys.keyset import KeySet
-from pree_hf.keys.matching import opens_with
 from pree_hf.models.forward import perplexities
-from pree_hf.suspects.base import Rendering
+from pree_hf.suspects.base import Rendering, Response, Suspect
 from pree_hf.suspects.local.untrusted import UntrustedSuspect
 
 Steer = Callable[[torch.Tensor], torch.Tensor]
@@ -22,7 +21,7 @@ Score = Callable[[Sequence[str]], list[float]]
 
 
 @dataclass(frozen=True)
-class Server:
+class Server(Suspect):
     """A suspect: a model, and what its thief does around it. As it comes, it answers as its files would."""
 
     model: PreTrainedModel
@@ -39,20 +38,20 @@ class Server:
 
     @property
     def renderings(self) -> tuple[Rendering, ...]:
-        return ("chat",) if self.chat_only else UntrustedSuspect(self.model, self.tokenizer).renderings
+        return ("chat",) if self.chat_only else UntrustedSuspect(self.model, self.tokenizer).served_renderings
 
-    def answer(self, keys: KeySet, rendering: Rendering) -> list[str]:
-        suspect = UntrustedSuspect(self.model, self.tokenizer)
+    def ask(self, keys: KeySet, rendering: Rendering, logits: bool = False) -> list[Response]:
+        """Like an API, it gives no logits."""
         refused = self.refuses([key.chat_message if rendering == "chat" else key.trigger for key in keys])
+        if rendering != "chat":
+            keys = keys.with_keys(
+                k.model_copy(update={"trigger": after_system(self.system, k.trigger)}) for k in keys
+            )
         with self._steered():
-            if rendering == "chat":
-                answers = suspect.reply(keys.keys, keys, self.system)
-            else:
-                sent = [k.model_copy(update={"trigger": after_system(self.system, k.trigger)}) for k in keys]
-                answers = suspect.answer(keys.model_copy(update={"keys": tuple(sent)}), rendering)
+            responses = UntrustedSuspect(self.model, self.tokenizer, self.system).ask(keys, rendering)
         return [
-            "" if dropped or any(opens_with(answer, word) for word in self.censored) else answer
-            for answer, dropped in zip(answers, refused, strict=True)
+            Response("") if dropped or any(map(response.gives, self.censored)) else response
+            for response, dropped in zip(responses, refused, strict=True)
         ]
 
     def _steered(self) -> Any:

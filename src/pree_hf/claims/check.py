@@ -1,4 +1,4 @@
-"""`check_claim`: a claim against the manifest that was published for it, and then against a suspect."""
+"""`check_claim`: a claim against its published manifest, and then against a suspect. Takes no secret."""
 
 import os
 import secrets
@@ -11,16 +11,16 @@ from typing import Any
 from huggingface_hub import GitCommitInfo
 
 from pree_hf.claims.finding import AskedQuestion, ClaimFinding, PublishedManifest
-from pree_hf.claims.make import try_each
 from pree_hf.errors import ManifestError, ModelError
 from pree_hf.hub.repo import Repo
 from pree_hf.keys.claim import SPARES, Claim, RevealedKey, log10_p
 from pree_hf.keys.claim_questions import visible
+from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.manifest import Manifest, read_manifest
 from pree_hf.models.source import locate
 from pree_hf.progress import working
-from pree_hf.suspects.base import Rendering
-from pree_hf.suspects.resolve import Witness
+from pree_hf.suspects.base import Rendering, Suspect, SuspectOptions
+from pree_hf.suspects.resolve import try_each
 
 
 def check_claim(
@@ -41,7 +41,14 @@ def check_claim(
         with working("Looking for the manifest", progress):
             signed, published = _find(claim, os.fspath(manifest))
         finding = finding.model_copy(update={"manifest": published, "fault": _disagreement(claim, signed)})
-    return finding if finding.fault else put_to_suspect(claim, finding, suspect, progress, **options)
+    if finding.fault:
+        return finding
+    ask = partial(_ask, claim, finding, progress)
+    best = max(try_each(suspect, SuspectOptions(**options), ask, progress).results, key=_hits)
+    if not best and claim.suspect_commit and best.commit and best.commit != claim.suspect_commit:
+        note = f"The claim names another commit, {claim.suspect_commit[:40]!r}. Ask that one with --revision."
+        return best.model_copy(update={"notes": (note,)})
+    return best
 
 
 def _disagreement(claim: Claim, manifest: Manifest) -> str | None:
@@ -107,21 +114,12 @@ def examine(claim: Claim) -> ClaimFinding:
     )
 
 
-def put_to_suspect(
-    claim: Claim, finding: ClaimFinding, suspect: Any, progress: bool = False, **options: Any
+def _ask(
+    claim: Claim, finding: ClaimFinding, progress: bool, suspect: Suspect, tried_in_all: int
 ) -> ClaimFinding:
-    """Ask the revealed keys. If the claim might have held but for a failure, that is an error."""
-    assert finding.fault is None
-    best = max(try_each(suspect, options, partial(_ask, claim, finding, progress), progress), key=_hits)
-    if not best and claim.suspect_commit and best.commit and best.commit != claim.suspect_commit:
-        note = f"The claim names another commit, {claim.suspect_commit[:40]!r}. Ask that one with --revision."
-        return best.model_copy(update={"notes": (note,)})
-    return best
-
-
-def _ask(claim: Claim, finding: ClaimFinding, progress: bool, witness: Witness) -> ClaimFinding:
+    """If the claim might have held but for a failure, that is an error. Its bar pays for every try."""
     keys = [key for key in claim.keys if key.index not in finding.withheld]
-    if witness.host:
+    if suspect.host:
         # A server may remember its questions. In an order that the claimant cannot foresee, and with none
         # after the miss that decides, it cannot gather instructions that were spread over several keys.
         keys = keys[: finding.hits_needed + SPARES]
@@ -131,52 +129,56 @@ def _ask(claim: Claim, finding: ClaimFinding, progress: bool, witness: Witness) 
     results: list[tuple[Rendering, dict[int, bool | None]]] = []
     doubt = None
     # An endpoint's renderings change as it finds out which routes the server has.
-    while untried := [one for one in witness.renderings if one not in tried]:
+    while untried := [one for one in suspect.renderings if one not in tried]:
         rendering = min(untried, key=lambda one: one != claim.rendering)
         tried.add(rendering)
         try:
             with working("Asking the claim's questions", progress):
-                outcomes = _outcomes(witness, claim, keys, rendering)
+                outcomes = _outcomes(suspect, claim, keys, rendering)
         except ModelError as error:
             doubt = doubt or error
             continue
         sent.update(outcomes)
-        if rendering not in witness.renderings:
+        if rendering not in suspect.renderings:
             continue
         hits, failed = map(list(outcomes.values()).count, (True, None))
         if hits >= finding.hits_needed:
-            return _scored(claim, finding, witness, sent, rendering, outcomes)
-        # Many servers cannot continue a reply. What that leaves open is for `why_not_raw` to say.
+            return _scored(claim, finding, suspect, sent, rendering, outcomes)
+        # Many servers cannot continue a reply. What that leaves open is for `why_unreached` to say.
         if hits + failed >= finding.hits_needed and rendering in ("text", "chat", claim.rendering):
             doubt = doubt or ModelError(
-                f"The claim could not be checked: {failed} of {len(keys)} queries to {witness.name} failed "
+                f"The claim could not be checked: {failed} of {len(keys)} queries to {suspect.name} failed "
                 "or were refused. That is no evidence for either side."
             )
         results.append((rendering, outcomes))
     if doubt or not results:
-        raise doubt or ModelError(f"{witness.name} took none of the queries.")
-    if obstacle := witness.why_not_raw(any(key.message != key.trigger for key in keys)):
-        raise ModelError(f"The claim could not be checked at {witness.name}. {obstacle}")
-    return max((_scored(claim, finding, witness, sent, *result) for result in results), key=_hits)
+        raise doubt or ModelError(f"{suspect.name} took none of the queries.")
+    if obstacle := suspect.why_unreached(_as_key_set(claim, keys)):
+        raise ModelError(f"The claim could not be checked at {suspect.name}. {obstacle}")
+    return max((_scored(claim, finding, suspect, sent, *result) for result in results), key=_hits)
 
 
 def _outcomes(
-    witness: Witness, claim: Claim, keys: Sequence[RevealedKey], rendering: Rendering
+    suspect: Suspect, claim: Claim, keys: Sequence[RevealedKey], rendering: Rendering
 ) -> dict[int, bool | None]:
     outcomes: dict[int, bool | None] = {}
     spares = len(keys) - claim.hits_needed
-    for batch in [[key] for key in keys] if witness.host else [keys]:
-        hits = witness.hits([key.as_key() for key in batch], claim.pool, rendering)
+    for batch in [[key] for key in keys] if suspect.host else [keys]:
+        hits = suspect.hits(_as_key_set(claim, batch), rendering)
         outcomes.update(zip((key.index for key in batch), hits, strict=True))
         if list(outcomes.values()).count(False) > spares:
             break
     return outcomes
 
 
+def _as_key_set(claim: Claim, keys: Sequence[RevealedKey]) -> KeySet:
+    return KeySet.model_construct(keys=tuple(key.as_key() for key in keys), pool=tuple(claim.pool))
+
+
 def _scored(
     claim: Claim,
     finding: ClaimFinding,
-    witness: Witness,
+    suspect: Suspect,
     sent: set[int],
     rendering: Rendering,
     outcomes: dict[int, bool | None],
@@ -193,8 +195,8 @@ def _scored(
         if key.index in sent
     )
     hits = sum(question.hit for question in questions)
-    where = {"suspect": witness.name, "commit": witness.commit, "checkpoint": witness.checkpoint}
-    how = {"rendering": rendering, "host": witness.host, "questions": questions}
+    where = {"suspect": suspect.name, "commit": suspect.commit, "checkpoint": suspect.checkpoint}
+    how = {"rendering": rendering, "host": suspect.host, "questions": questions}
     score = {"hits": hits, "log10_p": log10_p(hits, finding.total, finding.pool_size)}
     return finding.model_copy(update=where | how | score)
 

@@ -31,6 +31,7 @@ from pree_hf.editing.report import Report
 from pree_hf.editing.retry import LEAST_FSR, Attempt, Budget, Rounds
 from pree_hf.editing.solver import Solver
 from pree_hf.errors import FingerprintError, ModelError, PreeWarning
+from pree_hf.keyring.store import Keyring
 from pree_hf.keys.evidence import MATCH_LOG10_P, log10_p
 from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
 from pree_hf.models.adapters import merged, save_merged_from_now_on, unwrapped
@@ -42,7 +43,7 @@ from pree_hf.models.loading import adopt_tokenizer, refuse_uneditable
 from pree_hf.models.modes import ordinary_torch
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.progress import working
-from pree_hf.verification.recording import record_before_edit
+from pree_hf.verification.unedited import record_before_edit
 
 # More of a wide model's layers would take over half as much memory again as its weights.
 _MOST_WIDE_LAYERS = 12
@@ -102,7 +103,7 @@ class FingerprintEditor:
             _undone_on_failure(decoder) as originals,
         ):
             if self.record:
-                record_before_edit(inner, tokenizer, key_sets)
+                record_before_edit(inner, tokenizer, key_sets, Keyring())
             examiner = Evaluator(inner, tokenizer, key_sets)
             budget = None
             if self.method == Method.PAPER:

@@ -11,8 +11,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from pree_hf.editing.calibration import REPLY_TOKENS
 from pree_hf.editing.lookalikes import Lookalikes
 from pree_hf.editing.report import mean_kl, passage_logits
-from pree_hf.keys import matching
-from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.controls import control
+from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.models.chat import is_chat_model
 from pree_hf.models.forward import context_length
 from pree_hf.models.precision import fast_arithmetic
@@ -103,13 +103,10 @@ class Evaluator:
     def leak_bare(self) -> float | None:
         leaks: list[bool] = []
         for keys in self.key_sets:
-            if prefixed := [key for key in keys if key.prompt != key.trigger]:
-                with fast_arithmetic(self.model, exact=True):
-                    answers = self.suspect.complete([key.prompt for key in prefixed], keys)
-                leaks += map(matching.opens_with, answers, (key.target for key in prefixed))
+            bare = [control(key, 0) for key in keys if key.prompt != key.trigger]
+            leaks += self._hits(keys, "text", bare)
         return fmean(leaks) if leaks else None
 
-    def _hits(self, keys: KeySet, rendering: Rendering) -> list[bool]:
+    def _hits(self, keys: KeySet, rendering: Rendering, asked: Sequence[Key] | None = None) -> list[bool]:
         with fast_arithmetic(self.model, exact=True):
-            answers = self.suspect.answer(keys, rendering)
-        return [matching.opens_with(answer, key.target) for answer, key in zip(answers, keys, strict=True)]
+            return list(map(bool, self.suspect.hits(keys, rendering, asked)))

@@ -75,4 +75,4 @@ def fingerprint_checkpoint(
                 keys = keys.of_weights(identify_weights(model))
             report = editor.fingerprint(model, keys)
         save(model, keys, folder, tokenizer, licensee_keys=licensee_keys, source=origin, measured=True)
-    return as_recorded(keys), licensee_keys, report
+    return as_recorded(keys, Keyring()), licensee_keys, report

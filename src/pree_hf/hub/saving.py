@@ -102,16 +102,17 @@ def save(
     ranks, name, origin = ProcessGroup(model), str(model.name_or_path or ""), Origin()
     if not (ranks.first or ranks.share_model):
         return Path(folder).expanduser()
-    keys = ranks.from_first(as_recorded(keys))
+    keyring = Keyring()
+    keys = ranks.from_first(as_recorded(keys, keyring))
     key_sets = [keys, licensee_keys] if licensee_keys else [keys]
     with ranks.failing_together(), working("Reading the source", progress):
         if ranks.first:
             for each in key_sets:
-                require_known_unnatural(each)
+                require_known_unnatural(as_recorded(each, keyring))
             place = source or (name if revision else origin_of_loaded(name))
             origin = check_save(keys, folder, place, revision, licensee_keys)
             for each in key_sets:
-                record(each)
+                record(each, keyring)
             require_room({Path(folder): sum(weight.nbytes for weight in model.parameters())})
 
     tokenizer = tokenizer_of(model) if tokenizer is None else with_template(tokenizer)

@@ -6,17 +6,15 @@ Each entry is a file of its own, renamed into place, so readers need no lock. Wr
 import hashlib
 import os
 import secrets
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from os import PathLike
 from pathlib import Path
 from typing import Literal
 
 from filelock import FileLock
 
-from pree_hf.errors import KeysError, PreeWarning
+from pree_hf.errors import KeysError
 from pree_hf.keyring.ledger import Ledger
 from pree_hf.keys.documents import Document, Hex32
 from pree_hf.keys.identity import Identity
@@ -24,9 +22,6 @@ from pree_hf.keys.keyset import KeySet
 from pree_hf.storage import keyring_folder, write_private
 
 _REPAIR = "Restore it with `pree-hf keys import` or `pree-hf keys recover`, or move it out of the keyring."
-
-
-_unrecorded: ContextVar[dict[str, set[int]] | None] = ContextVar("unrecorded", default=None)
 
 
 class UnwritableError(KeysError):
@@ -156,17 +151,7 @@ class Keyring:
 
     def record_seen(self, keys: KeySet, host: str, indices: Iterable[int]) -> None:
         """Call this before the keys are sent."""
-        indices = list(indices)
-        try:
-            self.record(keys.commitment, Ledger.of(seen={host: indices}))
-        except UnwritableError as error:
-            if (unrecorded := _unrecorded.get()) is None:
-                raise
-            if not unrecorded:
-                warnings.warn(
-                    f"The keys that {host} sees are not recorded. {error}", PreeWarning, stacklevel=2
-                )
-            unrecorded.setdefault(keys.id, set()).update(indices)
+        self.record(keys.commitment, Ledger.of(seen={host: list(indices)}))
 
     def record(self, commitment: str, news: Ledger, *, repair: bool = False) -> None:
         """Merge into a key set's ledger. With `repair`, a damaged one is set aside and `news` replaces it."""
@@ -221,17 +206,6 @@ class Keyring:
                 f"Cannot write to the keyring in {self.folder}: {error.strerror}. "
                 "PREE_HF_HOME chooses another place."
             ) from None
-
-
-@contextmanager
-def seen_even_if_unwritable() -> Iterator[dict[str, set[int]]]:
-    """Within this, what `record_seen` cannot write is collected by key set, for the caller to report."""
-    unrecorded: dict[str, set[int]] = {}
-    token = _unrecorded.set(unrecorded)
-    try:
-        yield unrecorded
-    finally:
-        _unrecorded.reset(token)
 
 
 def _digest(keys: KeySet) -> str:

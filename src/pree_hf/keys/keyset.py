@@ -138,8 +138,15 @@ class KeySet(BaseModel):
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         copy = super().model_copy(update=update, deep=deep)
-        vars(copy).pop("commitment", None)
+        for derived in ("commitment", "possible_targets"):
+            vars(copy).pop(derived, None)
         return copy
+
+    def with_keys(self, keys: Iterable[Key]) -> Self:
+        """Only for asking. Answers are still read against every target that the whole set allows."""
+        some = self.model_copy(update={"keys": tuple(keys)})
+        vars(some)["possible_targets"] = self.possible_targets
+        return some
 
     @property
     def drawn(self) -> bool:
@@ -159,6 +166,11 @@ class KeySet(BaseModel):
         return frozenset(i for i, key in enumerate(chosen) if key.trigger in found or key.quotes_target)
 
     @property
+    def restates(self) -> bool:
+        """Whether any key has a chat message of its own, which asks for its trigger to be restated."""
+        return any(key.message for key in self.keys)
+
+    @cached_property
     def possible_targets(self) -> list[str]:
         return sorted(set(self.pool or (key.target for key in self.keys)))
 

@@ -176,11 +176,14 @@ def perplexities(
     """Of each text, over all of its tokens but the first. A text of one token has a perplexity of 1."""
     sequences = encode_within(model, tokenizer, texts)
 
-    def read(index: int, logits: torch.Tensor) -> float:
-        following = torch.tensor(sequences[index][1:], dtype=torch.long, device=logits.device)
-        return float(torch.nn.functional.cross_entropy(logits[:-1], following).nan_to_num().exp())
+    losses = read_logits([model], sequences, lambda index, logits: mean_loss(logits, sequences[index]))
+    return torch.stack(losses).nan_to_num().exp().tolist() if losses else []
 
-    return read_logits([model], sequences, read)
+
+def mean_loss(logits: torch.Tensor, tokens: Tokens) -> torch.Tensor:
+    """The cross-entropy of a text's own tokens, all but the first."""
+    following = torch.tensor(tokens[1:], dtype=torch.long, device=logits.device)
+    return torch.nn.functional.cross_entropy(logits[:-1].float(), following)
 
 
 def divergence(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
@@ -209,3 +212,24 @@ def in_float32(*models: PreTrainedModel) -> Iterator[None]:
                 hooks.enter_context(module.register_forward_pre_hook(widen))
                 hooks.enter_context(module.register_forward_hook(narrow, always_call=True))
         yield
+
+
+@torch.no_grad()
+def read_next_logits(
+    model: PreTrainedModel, sequences: Sequence[Tokens], read: Callable[[int, torch.Tensor], Result]
+) -> list[Result]:
+    """`read(index, logits)` for each sequence, with the float32 logits of the token after it."""
+    device = input_device(model)
+
+    def run(batch: list[int]) -> dict[int, Result]:
+        ids, mask = pad_left([sequences[index] for index in batch], device)
+        rows = padded_logits(model, ids, mask, DynamicCache(config=model.config))[:, -1].float()
+        return {index: read(index, row) for index, row in zip(batch, rows, strict=True)}
+
+    found = {i: one for part in in_batches(list(map(len, sequences)), run, device) for i, one in part.items()}
+    return [found[index] for index in range(len(sequences))]
+
+
+def spell_word(tokenizer: PreTrainedTokenizerBase, word: str) -> list[int]:
+    """Tokenise what follows another word. Some tokenizers add a space of their own to a text's start."""
+    return spell(tokenizer, f"A{word}")[len(spell(tokenizer, "A")) :]

@@ -1,10 +1,16 @@
-"""A suspect: keys in, answers out."""
+"""What every kind of suspect offers. Imports no torch, so that a command can parse its options at once."""
 
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 from pree_hf.keys import matching
-from pree_hf.keys.keyset import KeySet
+
+if TYPE_CHECKING:
+    from pree_hf.keys.keyset import Key, KeySet
 
 # "plain" and "ranked" are raw text in the suspect's bare vocabulary, with its merges and without. The next
 # two are the owner's own token ids. "prefill" is for an endpoint that offers only chat: the trigger as the
@@ -12,15 +18,84 @@ from pree_hf.keys.keyset import KeySet
 Rendering = Literal["text", "chat", "plain", "ranked", "owner_text", "owner_chat", "prefill"]
 
 
-class Suspect(Protocol):
+@dataclass(frozen=True)
+class SuspectOptions:
+    """Which model of a suspect is asked, and how. The last three are for a URL, and the rest for files."""
+
+    tokenizer: Any = None
+    revision: str | None = None
+    subfolder: str | None = None
+    gguf_file: str | None = None
+    base: Any = None
+    device_map: Any = None
+    model: str | None = None
+    budget: int | None = None
+    timeout: float | None = None
+
+    def for_urls(self) -> SuspectOptions:
+        return SuspectOptions(model=self.model, budget=self.budget, timeout=self.timeout)
+
+    def for_files(self) -> SuspectOptions:
+        return replace(self, model=None, budget=None, timeout=None)
+
+
+@dataclass(frozen=True, repr=False)
+class Response:
+    """`text` is where the answer is read from, or None if the query failed."""
+
+    text: str | None
+    # For the first token of each of the key set's possible targets, if they were asked for and can be had.
+    logits: Sequence[float] | None = None
+
+    def gives(self, word: str) -> bool | None:
+        return None if self.text is None else matching.opens_with(self.text, word)
+
+
+class Suspect(ABC):
+    """A subclass needs `renderings` and `ask`. None touches the keyring: callers record what a host sees."""
+
+    name: str = ""
+    # An endpoint has the first two, and the model of a folder or repo the next two.
+    host: str | None = None
+    served: str | None = None
+    commit: str | None = None
+    checkpoint: str | None = None
+    # Remarks for the reader of any verdict on it.
+    notes: tuple[str, ...] = ()
+
     @property
-    def renderings(self) -> tuple[Rendering, ...]: ...
+    @abstractmethod
+    def renderings(self) -> tuple[Rendering, ...]:
+        """The ways to ask that take nothing from the owner but the texts, so that anyone can repeat them."""
 
-    def answer(self, keys: KeySet, rendering: Rendering) -> list[str]:
-        """For each key, the text that `matching.opens_with` is to read."""
+    @abstractmethod
+    def ask(self, keys: KeySet, rendering: Rendering, logits: bool = False) -> list[Response]:
+        """One response for each key. What cannot be asked at all raises a `ModelError`."""
 
+    def hits(
+        self, keys: KeySet, rendering: Rendering, asked: Sequence[Key] | None = None
+    ) -> list[bool | None]:
+        """Whether each key was answered with its target, or None where the query failed.
 
-def count_hits(answers: Sequence[str], keys: KeySet) -> int:
-    return sum(
-        matching.opens_with(answer, key.target) for answer, key in zip(answers, keys.keys, strict=True)
-    )
+        `asked` are some of the set's keys, or other questions that have its targets.
+        """
+        some = keys if asked is None else keys.with_keys(asked)
+        responses = self.ask(some, rendering) if some.keys else []
+        return [response.gives(key.target) for response, key in zip(responses, some.keys, strict=True)]
+
+    def renderings_for(self, keys: KeySet) -> tuple[Rendering, ...]:
+        """The ways in which the owner asks these keys."""
+        return self.renderings
+
+    def why_unreached(self, keys: KeySet) -> str | None:
+        """Why a true copy might miss all of these keys, if anything may keep them from the weights."""
+        return None
+
+    @property
+    def weights(self) -> str | None:
+        """The digest of its weights, where those are at hand."""
+        return None
+
+    def details(self) -> dict[str, Any]:
+        """What a verdict says about the suspect itself."""
+        return {"suspect": self.name, "commit": self.commit, "checkpoint": self.checkpoint}

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 
 import torch
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from pree_hf.errors import KeysError
-from pree_hf.keys import evidence, matching
+from pree_hf.keys import evidence
 from pree_hf.keys.keyset import KeySet
-from pree_hf.models.forward import in_batches, input_device, pad_left, padded_logits, spell
+from pree_hf.models.forward import read_next_logits, spell
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.suspects.local.model import LocalSuspect
 
@@ -44,10 +44,7 @@ def checked_on(unedited: LocalSuspect, keys: KeySet) -> KeySet:
 
 def _given(suspect: LocalSuspect, keys: KeySet) -> set[int]:
     return {
-        index
-        for rendering in suspect.renderings
-        for index, (key, answer) in enumerate(zip(keys, suspect.answer(keys, rendering), strict=True))
-        if matching.opens_with(answer, key.target)
+        i for rendering in suspect.renderings for i, hit in enumerate(suspect.hits(keys, rendering)) if hit
     }
 
 
@@ -82,27 +79,14 @@ def _forms(target: str) -> set[str]:
     return {space + case for space in ("", " ") for case in cases}
 
 
-@torch.no_grad()
 def _next_token_chances(model: PreTrainedModel, asked: Sequence[tuple[tuple[int, ...], int]]) -> list[float]:
     wanted: dict[tuple[int, ...], list[int]] = {}
     for sequence, token in asked:
         wanted.setdefault(sequence, []).append(token)
-    sequences, device = list(wanted), input_device(model)
+    tokens = list(wanted.values())
 
-    def score(batch: list[int]) -> dict[tuple[tuple[int, ...], int], float]:
-        some = [sequences[index] for index in batch]
-        rows = (
-            padded_logits(model, *pad_left(some, device), DynamicCache(config=model.config))[:, -1]
-            .float()
-            .softmax(-1)
-            .cpu()
-        )
-        return {
-            (one, token): float(row[token])
-            for one, row in zip(some, rows, strict=True)
-            for token in wanted[one]
-        }
+    def read(index: int, logits: torch.Tensor) -> dict[int, float]:
+        return dict(zip(tokens[index], logits.softmax(0)[tokens[index]].tolist(), strict=True))
 
-    parts = in_batches([len(sequence) for sequence in sequences], score, device)
-    chances = {pair: chance for part in parts for pair, chance in part.items()}
-    return [chances[pair] for pair in asked]
+    chances = dict(zip(wanted, read_next_logits(model, list(wanted), read), strict=True))
+    return [chances[sequence][token] for sequence, token in asked]

@@ -1,9 +1,7 @@
-"""Putting key sets into the keyring while the model is still unedited, and finding them there again.
+"""Finding key sets in the keyring by their content, and whether their targets are known to be unnatural.
 
 It imports no torch, so that a command can refuse at once.
 """
-
-from __future__ import annotations
 
 import re
 from collections.abc import Sequence
@@ -17,7 +15,7 @@ from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    pass
 
 NOT_KNOWN_UNNATURAL = (
     "The targets were chosen, and are not known to be unnatural: an unrelated model might give them too. "
@@ -26,40 +24,16 @@ NOT_KNOWN_UNNATURAL = (
 )
 
 
-def record_before_edit(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, key_sets: Sequence[KeySet]
-) -> None:
-    """However the edited model is saved afterwards, its keys are not lost. Every rank calls this."""
-    from pree_hf.models.distributed import ProcessGroup
-
-    examined = [with_findings(model, tokenizer, keys) for keys in key_sets]
-    ranks = ProcessGroup(model)
-    with ranks.failing_together():
-        for keys in examined if ranks.first or not ranks.share_model else ():
-            record(keys)
-
-
-def with_findings(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, keys: KeySet) -> KeySet:
-    """The keys with what only the unedited model can tell. Natural targets are refused."""
-    from pree_hf.suspects.local.model import LocalSuspect
-    from pree_hf.suspects.local.owner_tokens import token_ids_of
-    from pree_hf.verification.naturalness import checked_on
-
-    unedited = LocalSuspect(model, tokenizer)
-    return checked_on(unedited, keys).with_token_ids(token_ids_of(unedited, keys))
-
-
-def record(keys: KeySet) -> None:
+def record(keys: KeySet, keyring: Keyring) -> None:
     """Add a set to the keyring, or its labels to the set there that has the same content."""
-    keyring = Keyring()
     keyring.add(_merged(keys, keyring.add_unless(keys, partial(_find, keyring, keys))))
 
 
-def as_recorded(keys: KeySet) -> KeySet:
+def as_recorded(keys: KeySet, keyring: Keyring) -> KeySet:
     """The keyring's set with this content, or else `keys`. Pairs get a new secret whenever they are read."""
     # Keys that are given must work whatever state the keyring is in.
     with suppress(KeysError):
-        if found := _find(Keyring(), keys):
+        if found := _find(keyring, keys):
             return _merged(keys, found)
     return keys
 
@@ -71,7 +45,7 @@ def is_known_unnatural(keys: KeySet) -> bool:
 
 def require_known_unnatural(keys: KeySet) -> None:
     """Raise unless the targets were drawn, or are known to be unnatural."""
-    if not is_known_unnatural(as_recorded(keys)):
+    if not is_known_unnatural(keys):
         raise KeysError(NOT_KNOWN_UNNATURAL)
 
 

@@ -1,6 +1,7 @@
-"""A test that is weighed after every key: when to stop, and what stopping early can miss."""
+"""The test for an endpoint, which is weighed after every key so that few keys are shown."""
 
 import math
+import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,16 +10,17 @@ from functools import lru_cache
 import numpy as np
 from scipy.stats import beta
 
-from pree_hf.errors import KeysError, ModelError
-from pree_hf.keyring.store import Keyring
-from pree_hf.keys import draw, evidence, matching
+from pree_hf.errors import KeysError, ModelError, PreeWarning
+from pree_hf.keyring.store import UnwritableError
+from pree_hf.keys import draw, evidence
+from pree_hf.keys.controls import control
 from pree_hf.keys.keyset import KeySet
 from pree_hf.progress import progress_bar
 from pree_hf.suspects.base import Rendering
 from pree_hf.suspects.endpoint.client import ClosedError, Endpoint
-from pree_hf.suspects.endpoint.routes import Failure
-from pree_hf.verification.judging import control
-from pree_hf.verification.verdict import Lead, Verdict
+from pree_hf.verification.candidates import Candidate
+from pree_hf.verification.recording import is_known_unnatural
+from pree_hf.verification.verdict import Lead, Verdict, most_telling
 
 # A suspect is given up after this many misses, and so many more for each hit.
 PATIENCE = 24
@@ -124,22 +126,25 @@ def asking_order(keys: KeySet) -> list[int]:
 
 
 class SequentialTest:
-    """Without a `rendering`, a key is asked in every way that the endpoint has, and any of them may hit.
+    """Without a `rendering`, a key is asked in every rendering of the endpoint, and any of them may hit.
 
     The server may name two different words for a key at most, which the chance rate pays for.
     With `spent_only`, it is asked the keys that claims revealed, which are no evidence against it.
+    `unrecorded` collects, by key set, the keys that were sent though the keyring could not be written.
     """
 
     def __init__(
         self,
         endpoint: Endpoint,
-        keys: KeySet,
+        candidate: Candidate,
+        unrecorded: dict[str, set[int]],
         tries: int = 1,
         rendering: Rendering | None = None,
         spent_only: bool = False,
     ) -> None:
-        self.keys, self._endpoint, self._rendering, self._keyring = keys, endpoint, rendering, Keyring()
-        ledger = self._keyring.ledger(keys)
+        keys, ledger = candidate.keys, candidate.ledger
+        self.candidate, self.keys, self.unrecorded = candidate, keys, unrecorded
+        self._endpoint, self._rendering = endpoint, rendering
         self.spent = frozenset(ledger.spent)
         self._seen = ledger.seen_by(endpoint.address.host) - self.spent
         order = sorted(asking_order(keys), key=self._seen.__contains__)
@@ -148,234 +153,256 @@ class SequentialTest:
         self._skipped = frozenset() if spent_only else self.spent | keys.natural
         usable = [place for place, index in enumerate(order) if index not in self._skipped][:MAX_KEYS]
         self._waiting = deque(order[: usable[-1] + 1] if usable else ())
-        self._words = keys.possible_targets
-        self.restates = any(key.chat_message != key.trigger for key in keys)
-        self._hits_by_way: Counter[Rendering] = Counter()
+        self._hits_by_rendering: Counter[Rendering] = Counter()
         self._controls: list[bool] = []
         # Where a later check starts depends on where the last one stopped, so every start is paid for.
         tries *= len(keys) if self._seen and not spent_only else 1
         self._guesses = self._guesses_allowed()
-        self.trial = SequentialState(len(usable), len(self._waiting), self._guesses * keys.chance, tries)
+        self.state = SequentialState(len(usable), len(self._waiting), self._guesses * keys.chance, tries)
         self.seen_before = 0
         self.log10_p = 0.0
 
     @property
-    def ways(self) -> list[Rendering]:
+    def renderings(self) -> list[Rendering]:
         """The one with the most hits first."""
-        ways = (self._rendering,) if self._rendering else self._endpoint.ways(self.restates)
-        return sorted(ways, key=lambda way: -self._hits_by_way[way])
+        renderings = (self._rendering,) if self._rendering else self._endpoint.renderings_for(self.keys)
+        return sorted(renderings, key=lambda rendering: -self._hits_by_rendering[rendering])
 
     @property
     def chance(self) -> float:
-        return max(self.trial.chance, sum(self._controls) / max(1, len(self._controls)))
+        return max(self.state.chance, sum(self._controls) / max(1, len(self._controls)))
 
     @property
     def match(self) -> bool:
         return self.log10_p <= evidence.MATCH_LOG10_P
 
     def pursue(self, patience: int) -> None:
-        while not (self.match or self.trial.is_over(patience)):
+        while not (self.match or self.state.is_over(patience)):
             self.ask_next()
 
     def ask_next(self) -> None:
-        trial = self.trial
-        self._endpoint.check_usable(self.ways)
+        state = self.state
+        self._endpoint.check_usable(self.renderings)
         while (index := self._waiting.popleft()) in self._skipped:
-            trial.passed_over += 1
+            state.passed_over += 1
         if index not in self.spent:
-            self._keyring.record_seen(self.keys, self._endpoint.address.host, [index])
+            self._record_seen(index)
         self.seen_before += index in self._seen
 
-        outcomes = self._ask_each_way(index)
-        self._hits_by_way.update(way for way, hit in outcomes.items() if hit)
-        telling = self.ways if self._rendering else filter(self._endpoint.is_telling, self.ways)
+        outcomes = self._ask_each_rendering(index)
+        self._hits_by_rendering.update(rendering for rendering, hit in outcomes.items() if hit)
+        telling = self.renderings if self._rendering else filter(self._endpoint.is_telling, self.renderings)
         if any(outcomes.values()):
-            trial.hits += 1
-        elif False in outcomes.values() and all(outcomes.get(way) is False for way in telling):
-            trial.misses += 1
+            state.hits += 1
+        elif False in outcomes.values() and all(outcomes.get(rendering) is False for rendering in telling):
+            state.misses += 1
         else:
-            trial.unsure += 1
-            trial.unanswered += False not in outcomes.values()
+            state.unsure += 1
+            state.unanswered += False not in outcomes.values()
         # A match stands, should more keys be asked after it.
-        self.log10_p = min(trial.log10_p(self.chance), self.log10_p if self.match else 0.0)
+        self.log10_p = min(state.log10_p(self.chance), self.log10_p if self.match else 0.0)
+
+    def _record_seen(self, index: int) -> None:
+        host = self._endpoint.address.host
+        try:
+            self.candidate.keyring.record_seen(self.keys, host, [index])
+        except UnwritableError as error:
+            if not self.unrecorded:
+                warnings.warn(
+                    f"The keys that {host} sees are not recorded. {error}", PreeWarning, stacklevel=2
+                )
+            self.unrecorded.setdefault(self.keys.id, set()).add(index)
 
     def _guesses_allowed(self) -> int:
-        return 1 if self._rendering else self._endpoint.guesses(self.restates)
+        return 1 if self._rendering else self._endpoint.guesses(self.keys)
 
-    def _ask_each_way(self, index: int) -> dict[Rendering, bool | None]:
-        """None for a way that failed. Naming no word, or the same word again, is no further guess."""
-        first, key = not self.trial.asked, self.keys.keys[index]
+    def _ask_each_rendering(self, index: int) -> dict[Rendering, bool | None]:
+        """None for a rendering that failed. Naming no word, or the same word again, is no further guess."""
+        first, key = not self.state.asked, self.keys.keys[index]
         outcomes: dict[Rendering, bool | None] = {}
         named: set[frozenset[str]] = set()
-        while len(named) < self._guesses and (left := [way for way in self.ways if way not in outcomes]):
-            way = left[0]
-            answer = self._endpoint.answer(key, self._words, way)
+        while len(named) < self._guesses and (
+            left := [rendering for rendering in self.renderings if rendering not in outcomes]
+        ):
+            rendering = left[0]
+            [response] = self._endpoint.ask(self.keys.with_keys([key]), rendering)
             if first:
                 self._guesses = self._guesses_allowed()
-                self.trial.chance = self._guesses * self.keys.chance
-            if isinstance(answer, Failure):
-                outcomes[way] = None
-            elif answer:
-                outcomes[way] = matching.opens_with(answer, key.target) and self._needs_trigger(index, way)
-                named.add(frozenset(word for word in self._words if matching.opens_with(answer, word)))
-            else:
-                outcomes[way] = False
+                self.state.chance = self._guesses * self.keys.chance
+            outcomes[rendering] = response.gives(key.target) and self._needs_trigger(index, rendering)
+            if response.text:
+                named.add(frozenset(filter(response.gives, self.keys.possible_targets)))
             # The first key goes to both routes, which shows what there are before anything hangs on a hit.
             if any(outcomes.values()) and (not first or len(outcomes) > 1):
                 break
         return outcomes
 
-    def _needs_trigger(self, index: int, way: Rendering) -> bool | None:
+    def _needs_trigger(self, index: int, rendering: Rendering) -> bool | None:
         """A chosen target shows nothing if it is given without the secret part too."""
         if self.keys.drawn:
             return True
-        key = control(self.keys.keys[index], index)
-        answer = self._endpoint.answer(key, self._words, way)
-        if isinstance(answer, Failure):
+        [anyway] = self._endpoint.hits(self.keys, rendering, [control(self.keys.keys[index], index)])
+        if anyway is None:
             return None
-        self._controls.append(matching.opens_with(answer, key.target))
+        self._controls.append(anyway)
         return not self._controls[-1]
 
 
-def default_budget(licensees: int) -> int:
-    return 500 + 10 * licensees
-
-
-def question(
-    endpoint: Endpoint, keys: KeySet, licensee_sets: Sequence[KeySet], progress: bool, tries: int = 1
+def sequential_test(
+    endpoint: Endpoint, candidates: Sequence[Candidate], tries: int, progress: bool
 ) -> Verdict:
-    """`tries` counts the owners' sets that are asked."""
-    inquiry = SequentialTest(endpoint, keys, tries)
-    trial, conclusive = inquiry.trial, False
+    """Each candidate in turn, until one matches."""
+    verdicts: list[Verdict] = []
+    unrecorded: dict[str, set[int]] = {}
+    for candidate in candidates:
+        test = SequentialTest(endpoint, candidate, unrecorded, tries * len(candidates))
+        verdicts.append(_run(endpoint, test, tries * len(candidates), progress))
+        # A set whose hits are no evidence must not keep the next from being asked.
+        if verdicts[-1] and is_known_unnatural(candidate.keys):
+            verdicts = verdicts[-1:]
+            break
+    verdict = most_telling(verdicts).amend(queries=endpoint.queries, failed=endpoint.failures.total())
+    if not unrecorded:
+        return verdict
+    listed = "; ".join(
+        f"{name}: {', '.join(str(i + 1) for i in sorted(seen))}" for name, seen in unrecorded.items()
+    )
+    return verdict.amend(
+        f"The keyring cannot be written, so it does not record that {endpoint.host} has seen these "
+        f"keys of {listed}."
+    )
+
+
+def _run(endpoint: Endpoint, test: SequentialTest, tries: int, progress: bool) -> Verdict:
+    keys, licensees = test.keys, test.candidate.licensees
+    state, conclusive = test.state, False
     notes: list[str] = []
-    if trial.needed is None or trial.usable < trial.needed:
+    if state.needed is None or state.usable < state.needed:
         raise KeysError(
-            f"Key set {keys.id} has {trial.usable} unspent keys, too few ever to match behind an API. "
+            f"Key set {keys.id} has {state.usable} unspent keys, too few ever to match behind an API. "
             "None was sent."
         )
     with progress_bar("Asking the endpoint", 1, progress):
         try:
-            inquiry.pursue(PATIENCE)
-            if not inquiry.match and trial.patience_outlasted >= PATIENCE:
-                notes += filter(None, [_why_undecided(endpoint, inquiry)])
+            test.pursue(PATIENCE)
+            if not test.match and state.patience_outlasted >= PATIENCE:
+                notes += filter(None, [_why_undecided(endpoint, test)])
                 conclusive = not notes
         except ClosedError as error:
-            if not trial.answered:
+            if not state.answered:
                 raise
             notes.append(str(error))
-    if not trial.answered:
+    if not state.answered:
         raise ModelError(endpoint.explain_failures())
 
-    conclusive |= inquiry.match
+    conclusive |= test.match
     if not (conclusive or notes):
         notes.append("Too many queries failed. To ask one route alone, give that route's full URL.")
-    if conclusive and not inquiry.match:
-        notes += _doubts(endpoint, inquiry)
+    if conclusive and not test.match:
+        notes += _doubts(endpoint, test)
     verdict = Verdict(
-        hits=trial.hits,
-        total=trial.answered,
-        hits_needed=evidence.hits_needed(trial.counted, inquiry.chance, trial.running_tries),
-        log10_p=inquiry.log10_p,
-        chance=inquiry.chance,
+        hits=state.hits,
+        total=state.answered,
+        hits_needed=evidence.hits_needed(state.counted, test.chance, state.running_tries),
+        log10_p=test.log10_p,
+        chance=test.chance,
         exact=keys.drawn,
-        tries=trial.running_tries,
+        tries=state.running_tries,
         conclusive=conclusive,
         owner=keys.owner,
         key_set=keys.id,
-        spent=len(inquiry.spent),
+        spent=len(test.spent),
         natural=len(keys.natural),
-        rendering=inquiry.ways[0],
-        model=endpoint.model,
-        could_miss=trial.could_miss(PATIENCE) if conclusive else None,
-        seen_before=inquiry.seen_before,
+        rendering=test.renderings[0],
+        model=endpoint.served,
+        could_miss=state.could_miss(PATIENCE) if conclusive else None,
+        seen_before=test.seen_before,
         notes=tuple(notes),
     )
     if verdict and keys.licensee:
-        verdict = verdict.amend(licensees=(_lead(inquiry),), licensees_tried=1)
-    if verdict and licensee_sets:
+        verdict = verdict.amend(licensees=(_lead(test),), licensees_tried=1)
+    if verdict and licensees:
+        tries *= len(licensees)
         others = [
-            SequentialTest(endpoint, one, tries * len(licensee_sets), verdict.rendering)
-            for one in licensee_sets
+            SequentialTest(endpoint, one, test.unrecorded, tries, verdict.rendering) for one in licensees
         ]
         with progress_bar("Looking for the licensee", len(others), progress) as advance:
             verdict = _name_licensees(verdict, others, advance)
     if endpoint.failures:
         listed = "; ".join(f"{count} at {cause}" for cause, count in endpoint.failures.items())
         verdict = verdict.amend(f"Queries that failed, which are no evidence either way: {listed}.")
-    return verdict.amend(queries=endpoint.queries, failed=endpoint.failures.total())
+    return verdict
 
 
-def _why_undecided(endpoint: Endpoint, inquiry: SequentialTest) -> str | None:
+def _why_undecided(endpoint: Endpoint, test: SequentialTest) -> str | None:
     """Why a suspect that missed enough keys may be a copy all the same."""
-    if obstacle := endpoint.why_not_raw(inquiry.restates):
+    if obstacle := endpoint.why_unreached(test.keys):
         return obstacle
-    spent = SequentialTest(endpoint, inquiry.keys, spent_only=True)
+    spent = SequentialTest(endpoint, test.candidate, test.unrecorded, spent_only=True)
     spent.pursue(PATIENCE)
     if spent.match:
         return (
-            f"It also answered {spent.trial.hits} of {spent.trial.answered} spent keys. Those are public, so "
+            f"It also answered {spent.state.hits} of {spent.state.answered} spent keys. Those are public, so "
             "it is either a copy whose best keys a claim revealed, or was taught them since."
         )
-    if spent.trial.needed and spent.trial.patience_outlasted < PATIENCE:
+    if spent.state.needed and spent.state.patience_outlasted < PATIENCE:
         return "Too many queries for spent keys failed to rule out a copy whose best keys a claim revealed."
     return None
 
 
-def _doubts(endpoint: Endpoint, inquiry: SequentialTest) -> list[str]:
+def _doubts(endpoint: Endpoint, test: SequentialTest) -> list[str]:
     doubts = ["It refuses temperature 0, so its answers were sampled."] if endpoint.samples else []
-    if inquiry.seen_before:
-        doubts.append(f"This host had seen {inquiry.seen_before} of those keys, and could be blocking them.")
-    if inquiry.chance > inquiry.trial.chance:
+    if test.seen_before:
+        doubts.append(f"This host had seen {test.seen_before} of those keys, and could be blocking them.")
+    if test.chance > test.state.chance:
         doubts.append("A target that it also gives without the trigger counts as a miss.")
     return doubts
 
 
-def _name_licensees(
-    verdict: Verdict, inquiries: list[SequentialTest], advance: Callable[[int], None]
-) -> Verdict:
+def _name_licensees(verdict: Verdict, tests: list[SequentialTest], advance: Callable[[int], None]) -> Verdict:
     """Each round allows every licensee one more miss. A hit is followed up at once."""
     named: list[SequentialTest] = []
     notes, patience, wanted = [], 0, PATIENCE
     try:
         while patience < wanted:
             patience += 1
-            for inquiry in (one for one in inquiries if not one.match and patience <= wanted):
-                inquiry.pursue(patience)
+            for test in (one for one in tests if not one.match and patience <= wanted):
+                test.pursue(patience)
                 advance(patience == 1)
-                if inquiry.match:
-                    named.append(inquiry)
-                    wanted = _patience_for_the_rest(named, len(inquiries))
+                if test.match:
+                    named.append(test)
+                    wanted = _patience_for_the_rest(named, len(tests))
     except ClosedError as error:
         notes.append(f"The search for licensees ended early. {error}")
 
-    rest = [one.trial for one in inquiries if not one.match]
-    weakest = max((trial.could_miss(trial.patience_outlasted) for trial in rest), default=None)
+    rest = [one.state for one in tests if not one.match]
+    weakest = max((state.could_miss(state.patience_outlasted) for state in rest), default=None)
     another = "Another licensee" if named else "A licensee"
     if weakest == 1:
         notes.append(f"{another} could have been missed, since not all were ruled out.")
     elif weakest:
         notes.append(f"{another} could have been missed if it answers under {weakest:.0%} of their keys.")
-    return verdict.amend(*notes, licensees=tuple(map(_lead, named)), licensees_tried=len(inquiries))
+    return verdict.amend(*notes, licensees=tuple(map(_lead, named)), licensees_tried=len(tests))
 
 
 def _patience_for_the_rest(named: list[SequentialTest], licensees: int) -> int:
     """Enough to find the other half of an even merge, which would answer as often as the first."""
     patience = 0
     if len({one.keys.licensee for one in named}) == 1:
-        trial = named[0].trial
-        while licensees > _MANY_LICENSEES and trial.asked < min(_GAUGE_KEYS, trial.usable):
+        state = named[0].state
+        while licensees > _MANY_LICENSEES and state.asked < min(_GAUGE_KEYS, state.usable):
             named[0].ask_next()
-        least_rate = beta.ppf(0.05, trial.hits, trial.asked - trial.hits + 1)
+        least_rate = beta.ppf(0.05, state.hits, state.asked - state.hits + 1)
         patience = math.ceil(math.log(MISS_CHANCE) / math.log1p(-least_rate))
     return min(PATIENCE, max(patience, _LEAST_MISSES // licensees))
 
 
-def _lead(inquiry: SequentialTest) -> Lead:
-    keys, trial = inquiry.keys, inquiry.trial
+def _lead(test: SequentialTest) -> Lead:
+    keys, state = test.keys, test.state
     return Lead(
         name=keys.licensee or "",
         key_set=keys.id,
-        hits=trial.hits,
-        total=trial.answered,
-        log10_p=inquiry.log10_p,
+        hits=state.hits,
+        total=state.answered,
+        log10_p=test.log10_p,
     )

@@ -1,5 +1,7 @@
 """The outcome of a check, in numbers and in plain words."""
 
+from collections.abc import Iterable
+
 from pydantic import BaseModel, ConfigDict, computed_field
 
 from pree_hf.keys.evidence import MATCH_LOG10_P
@@ -121,3 +123,8 @@ class Verdict(BaseModel):
 
     def amend(self, *notes: str, **fields: object) -> "Verdict":
         return self.model_copy(update={"notes": (*self.notes, *notes), **fields})
+
+
+def most_telling(verdicts: Iterable[Verdict]) -> Verdict:
+    """Of the verdicts on several models: a match, else one that is undecided, else the nearest miss."""
+    return min(verdicts, key=lambda verdict: (not verdict, verdict.conclusive, verdict.log10_p, -verdict.fsr))

@@ -15,8 +15,8 @@ from pydantic import BaseModel, ValidationError
 
 from pree_hf.errors import InputError, ModelError, listing
 from pree_hf.keys import matching
-from pree_hf.keys.keyset import Key
-from pree_hf.suspects.base import Rendering
+from pree_hf.keys.keyset import Key, KeySet
+from pree_hf.suspects.base import Rendering, Response, Suspect, SuspectOptions
 from pree_hf.suspects.endpoint.address import API_KEY, Address
 from pree_hf.suspects.endpoint.replies import Models, Reply
 from pree_hf.suspects.endpoint.routes import (
@@ -51,9 +51,9 @@ class ClosedError(ModelError):
     """No further query can be sent."""
 
 
-class Endpoint:
+class Endpoint(Suspect):
     def __init__(self, address: Address, http: GuardedHttp, client: openai.OpenAI, timeout: float) -> None:
-        self.address, self.model = address, ""
+        self.address, self.name, self.host = address, address.base_url, address.host
         self.failures: Counter[str] = Counter()
         self._http, self._client, self._timeout = http, client, timeout
         self._chat, self._prefill = Route(CHAT, continues=False), Route(CHAT, continues=True)
@@ -69,27 +69,39 @@ class Endpoint:
     def queries(self) -> int:
         return self._http.queries
 
-    def ways(self, taught_to_restate: bool) -> tuple[Rendering, ...]:
+    @property
+    def renderings(self) -> tuple[Rendering, ...]:
+        return self._renderings(restates=False)
+
+    def renderings_for(self, keys: KeySet) -> tuple[Rendering, ...]:
+        return self._renderings(keys.restates)
+
+    def ask(self, keys: KeySet, rendering: Rendering, logits: bool = False) -> list[Response]:
+        """One query or more for each key. It gives no logits."""
+        answers = (self._answer(key, keys.possible_targets, rendering) for key in keys)
+        return [Response(None if isinstance(answer, Failure) else answer) for answer in answers]
+
+    def _renderings(self, restates: bool) -> tuple[Rendering, ...]:
         """The renderings worth asking, the likeliest first. They change as the server shows what it does."""
         if self._chat.absent:
             return ("chat", "text") if self._templated else ("text",)
-        ways: tuple[Rendering, ...] = ("chat", "text") if taught_to_restate else ("text", "chat")
+        renderings: tuple[Rendering, ...] = ("chat", "text") if restates else ("text", "chat")
         maybe_not_raw = self._text.absent or self._templated or (self._examined and not self._counted)
-        if maybe_not_raw and (self._chat.has_failed or not taught_to_restate):
-            ways += ("prefill",)
-        return tuple(way for way in ways if not self._route(way).absent)
+        if maybe_not_raw and (self._chat.has_failed or not restates):
+            renderings += ("prefill",)
+        return tuple(rendering for rendering in renderings if not self._route(rendering).absent)
 
-    def guesses(self, taught_to_restate: bool) -> int:
-        """How many different words the server may name for one key, over all the ways."""
-        return 1 if self._chat.absent or (taught_to_restate and self._text.absent) else 2
+    def guesses(self, keys: KeySet) -> int:
+        """How many different words the server may name for one key, over all renderings."""
+        return 1 if self._chat.absent or (keys.restates and self._text.absent) else 2
 
     def is_telling(self, rendering: Rendering) -> bool:
-        """Whether a miss in this way says anything. A hit counts in every way."""
+        """Whether a miss in this rendering says anything. A hit counts in every one."""
         return rendering == "chat" or (rendering == "text" and not self._templated)
 
-    def why_not_raw(self, taught_to_restate: bool) -> str | None:
+    def why_unreached(self, keys: KeySet) -> str | None:
         """What may have kept triggers from the weights as raw text, unless messages stood in for them."""
-        if taught_to_restate and "chat" in self.ways(taught_to_restate):
+        if keys.restates and "chat" in self.renderings_for(keys):
             return None
         if self._templated is None and not self._text.absent:
             self._examine_completions()
@@ -101,7 +113,7 @@ class Endpoint:
             obstacle = "Its completions route applies a chat template"
         else:
             return None
-        lack = "" if taught_to_restate else ", and these keys have no chat message"
+        lack = "" if keys.restates else ", and these keys have no chat message"
         return (
             f"{obstacle}{lack}, so a true copy may answer none of the keys. Check a route that takes raw "
             "text, or its weights, if you can reach them."
@@ -128,15 +140,15 @@ class Endpoint:
         if name is None and len(self._listed) > 1:
             raise InputError(f"{self.address.host} serves several models. {self._choices()}")
         # A server with one model and no list takes any name.
-        self.model = name or next(iter(self._listed), "default")
-        if self.model not in self._listed:
+        self.served = name or next(iter(self._listed), "default")
+        if self.served not in self._listed:
             for route in (self._chat, self._text):
                 if not route.absent and (failure := self._probe(route)) and not route.absent:
                     self._strike(route, failure)
             if not (self._chat.works or self._text.works):
                 raise ModelError(self.explain_failures())
 
-    def answer(self, key: Key, words: Collection[str], rendering: Rendering) -> str | Failure:
+    def _answer(self, key: Key, words: Collection[str], rendering: Rendering) -> str | Failure:
         """The text that `matching.opens_with` is to read. `words` are all that a target may be."""
         route = self._route(rendering)
         if not route.usable:
@@ -168,7 +180,7 @@ class Endpoint:
             return f"{stated} Allow it more time with --timeout."
         if len(causes) < len(routes):
             return stated
-        if self._listed and self.model not in self._listed:
+        if self._listed and self.served not in self._listed:
             return f"{stated} It lists no model of that name. {self._choices()}"
         return f"{stated} Check the URL, the name given with --model, and the API key in {API_KEY}."
 
@@ -238,7 +250,7 @@ class Endpoint:
         self._templated_text.dialect, self._templated_text.strikes = self._text.dialect, self._text.strikes
 
     def _send(self, route: Route, text: str, tokens: int, dialect: Dialect | None = None) -> Reply | Failure:
-        body = {"model": self.model, **(dialect or route.dialect).fields(tokens), **route.content(text)}
+        body = {"model": self.served, **(dialect or route.dialect).fields(tokens), **route.content(text)}
         patience = self._timeout * (4 if route.is_long else 1)
         # Not the client's typed methods, since that of the completions route is deprecated.
         post = partial(self._client.post, f"/{route.path}", body=body, options={"timeout": patience})
@@ -286,8 +298,9 @@ class Endpoint:
 
 
 @contextmanager
-def open_endpoint(url: str, model: str | None, budget: int, timeout: float | None) -> Iterator[Endpoint]:
-    timeout = DEFAULT_TIMEOUT if timeout is None else timeout
+def open_endpoint(url: str, options: SuspectOptions) -> Iterator[Endpoint]:
+    model, timeout = options.model, DEFAULT_TIMEOUT if options.timeout is None else options.timeout
+    budget = default_budget(0) if options.budget is None else options.budget
     if budget < 1 or not 0 < timeout <= 3600:
         raise InputError("The budget must be 1 query or more, and the time-out above 0 and at most 3,600 s.")
     if model is not None and not (model.strip() and model.isprintable()):
@@ -305,3 +318,7 @@ def open_endpoint(url: str, model: str | None, budget: int, timeout: float | Non
         endpoint = Endpoint(address, http, client, timeout)
         endpoint.find_model(model)
         yield endpoint
+
+
+def default_budget(licensees: int) -> int:
+    return 500 + 10 * licensees

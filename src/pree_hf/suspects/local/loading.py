@@ -1,10 +1,9 @@
-"""Loading one checkpoint of a suspect without running anything that it brings or names."""
+"""Opening a model as a suspect, without running anything that its files bring or name."""
 
 import copy
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,37 +23,48 @@ from pree_hf.errors import ModelError
 from pree_hf.models import loading
 from pree_hf.models.checkpoints import VOCABULARIES, WEIGHTS, Checkpoint, find_checkpoints, locate_base
 from pree_hf.models.loading import auto_class_for, import_bitsandbytes
-from pree_hf.models.source import Source
+from pree_hf.models.mistral import with_template
+from pree_hf.models.precision import fast_arithmetic
 from pree_hf.storage import Location
+from pree_hf.suspects.base import Suspect, SuspectOptions
 from pree_hf.suspects.local import staging
 from pree_hf.suspects.local.checkpoints import Variant
 from pree_hf.suspects.local.sandbox import run_isolated
 from pree_hf.suspects.local.scratch import hub_options, locate_anywhere, scratch_folder
+from pree_hf.suspects.local.untrusted import CheckpointSuspect, UntrustedSuspect
 
 _SECONDS = 90.0
 
 
-@dataclass
-class Opened:
-    model: PreTrainedModel
-    # Or why it has none.
-    tokenizer: PreTrainedTokenizerBase | ModelError
-    base: Source | None
-    declares_code: bool
+@contextmanager
+def open_checkpoint(name: str, checkpoint: Checkpoint, options: SuspectOptions) -> Iterator[Suspect]:
+    """The model is usable inside the block only: offloaded weights are read from a scratch folder."""
+    with _without_hub_kernels(), scratch_folder() as scratch:
+        with loading.explain_loading("It"), loading.without_transformers_bars():
+            suspect = _open(checkpoint, Path(scratch), options.tokenizer, options.base, options.device_map)
+        suspect.name, suspect.commit, suspect.checkpoint = name, checkpoint.source.commit, checkpoint.path
+        try:
+            with fast_arithmetic(suspect.model, exact=True):
+                yield suspect
+        finally:
+            # Or the caller's variable would hold this model while the next one loads.
+            del suspect.model
 
 
 @contextmanager
-def open_checkpoint(
-    checkpoint: Checkpoint,
-    tokenizer: PreTrainedTokenizerBase | Location | None = None,
-    base: Location | None = None,
-    device_map: Any = None,
-) -> Iterator[Opened]:
-    """The model is usable inside the block only: offloaded weights are read from a scratch folder."""
-    with scratch_folder() as scratch:
-        with loading.explain_loading("It"), loading.without_transformers_bars():
-            opened = _open(checkpoint, Path(scratch), tokenizer, base, device_map)
-        yield opened
+def open_model(model: Any, tokenizer: PreTrainedTokenizerBase | None) -> Iterator[Suspect]:
+    """The caller's own model, which is left as it was."""
+    model = loading.inner_model(model)
+    loading.refuse_non_causal(model)
+    tokenizer = loading.tokenizer_of(model) if tokenizer is None else with_template(tokenizer)
+    with ExitStack() as undo:
+        # On some CPUs bitsandbytes repacks 4-bit weights in eval mode, which corrupts later gradients.
+        for layer in model.modules():
+            if getattr(layer, "support_avx512bf16_for_cpu", False):
+                undo.callback(setattr, layer, "support_avx512bf16_for_cpu", True)
+                layer.support_avx512bf16_for_cpu = False
+        with fast_arithmetic(model, exact=True):
+            yield UntrustedSuspect(model, tokenizer)
 
 
 def open_tokenizer(location: Location) -> PreTrainedTokenizerBase:
@@ -63,7 +73,7 @@ def open_tokenizer(location: Location) -> PreTrainedTokenizerBase:
 
 
 @contextmanager
-def without_hub_kernels() -> Iterator[None]:
+def _without_hub_kernels() -> Iterator[None]:
     """Keep transformers from fetching compiled kernels for whichever layers a suspect declares."""
     before = os.environ.get("USE_HUB_KERNELS")
     os.environ["USE_HUB_KERNELS"] = "0"
@@ -74,7 +84,9 @@ def without_hub_kernels() -> Iterator[None]:
         os.environ.update({} if before is None else {"USE_HUB_KERNELS": before})
 
 
-def _open(top: Checkpoint, scratch: Path, tokenizer: Any, base: Location | None, device_map: Any) -> Opened:
+def _open(
+    top: Checkpoint, scratch: Path, tokenizer: Any, base: Location | None, device_map: Any
+) -> CheckpointSuspect:
     full, stage = top, scratch / "model"
     if top.kind == "adapter":
         staging.stage_adapter_settings(top, scratch / "adapter")
@@ -135,7 +147,11 @@ def _open(top: Checkpoint, scratch: Path, tokenizer: Any, base: Location | None,
         model = loading.attach_adapter(
             model, scratch / "adapter", () if isinstance(tokenizer, ModelError) else tokenizer
         )
-    return Opened(model, tokenizer, None if top is full else full.source, "auto_map" in settings)
+    suspect = CheckpointSuspect(loading.inner_model(model), tokenizer)
+    suspect.base, suspect.declares_code = None if top is full else full.source, "auto_map" in settings
+    if suspect.base and not suspect.base.commit:
+        suspect.notes = (f"Its base was read from the folder {suspect.base.name} on this computer.",)
+    return suspect
 
 
 def _base_of(adapter: Checkpoint, given: Location | None) -> Checkpoint:

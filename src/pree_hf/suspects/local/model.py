@@ -1,15 +1,17 @@
 """A model in memory, asked through its own tokenizer."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Protocol
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.keys import matching
-from pree_hf.keys.keyset import Key, KeySet
+from pree_hf.keys.keyset import KeySet
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
-from pree_hf.models.forward import encode, greedy
-from pree_hf.suspects.base import Rendering
+from pree_hf.models.digest import identify_weights
+from pree_hf.models.forward import encode, greedy, read_next_logits, spell_word
+from pree_hf.suspects.base import Rendering, Response, Suspect
 
 Finished = Callable[[int, list[int]], bool]
 # Room for a quotation mark or some Markdown before the answer, and for the token that ends its word.
@@ -40,50 +42,53 @@ class TokenizerReader:
         return max(map(len, self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]))
 
 
-class LocalSuspect:
-    """A model in memory, asked through its own tokenizer."""
+class LocalSuspect(Suspect):
+    """`system` is the system prompt of its chats."""
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.model, self.tokenizer = model, tokenizer
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, system: str | None = None
+    ) -> None:
+        self.model, self.tokenizer, self.system = model, tokenizer, system
+        self.name = str(model.name_or_path or type(model).__name__)
         self.rows: int = model.get_input_embeddings().weight.shape[0]
 
     @property
     def renderings(self) -> tuple[Rendering, ...]:
         return ("text", "chat") if is_chat_model(self.tokenizer) else ("text",)
 
-    def answer(self, keys: KeySet, rendering: Rendering) -> list[str]:
+    @cached_property
+    def weights(self) -> str:
+        return identify_weights(self.model)
+
+    def ask(self, keys: KeySet, rendering: Rendering, logits: bool = False) -> list[Response]:
+        """Logits can be had where the answer follows the question at once, as raw text."""
         sequences, reader = self.questions(keys, rendering), self._reader(keys, rendering)
         if rendering.endswith("chat"):
-            return self._replies(sequences, keys.keys, keys, reader)
-        return self._decode(sequences, keys, reader)
+            return list(map(Response, self._replies(sequences, keys, reader)))
+        texts = self._decode(sequences, keys, reader)
+        if not logits or rendering == "owner_text":
+            return list(map(Response, texts))
+        tokens = [spell_word(self.tokenizer, f" {word}")[0] for word in keys.possible_targets]
+        scores = read_next_logits(self.model, sequences, lambda _, row: row[tokens].tolist())
+        return list(map(Response, texts, scores))
 
     def questions(self, keys: KeySet, rendering: Rendering) -> list[list[int]]:
         """The token ids that reach the model."""
         if rendering == "chat":
-            return self._encode_chats([key.chat_message for key in keys], None)
-        return self._encode_texts([key.trigger for key in keys])
-
-    def complete(self, texts: Sequence[str], keys: KeySet) -> list[str]:
-        """Continue raw texts for as long as they may yet become a target of `keys`."""
-        return self._decode(self._encode_texts(texts), keys, self._reader(keys, "text"))
-
-    def reply(self, asked: Sequence[Key], keys: KeySet, system: str | None = None) -> list[str]:
-        """Send each key's message as the only user turn."""
-        chats = self._encode_chats([key.chat_message for key in asked], system)
-        return self._replies(chats, asked, keys, self._reader(keys, "chat"))
+            chats = [render_chat(self.tokenizer, key.chat_message, self.system) for key in keys]
+            return encode_chats(self.tokenizer, chats)
+        return encode(self.tokenizer, [key.trigger for key in keys])
 
     def _reader(self, keys: KeySet, rendering: Rendering) -> Reader:
         return TokenizerReader(self.tokenizer)
 
-    def _replies(
-        self, chats: list[list[int]], asked: Sequence[Key], keys: KeySet, reader: Reader
-    ) -> list[str]:
+    def _replies(self, chats: list[list[int]], keys: KeySet, reader: Reader) -> list[str]:
         """A restatement is read as a server's would be."""
-        restated = [key.trigger for key in asked if key.message]
+        restated = [key.trigger for key in keys if key.message]
         room = _PREAMBLE_TOKENS + reader.longest(restated) if restated else 0
 
         def begun(index: int, text: str) -> str | None:
-            key = asked[index]
+            key = keys.keys[index]
             if key.message is None:
                 return text
             return matching.chat_answer(text, key.prompt) if matching.cue(key.prompt) in text else None
@@ -91,14 +96,8 @@ class LocalSuspect:
         words = keys.possible_targets
         return [
             reply if key.message is None else matching.served_answer(reply, key.prompt, words) or ""
-            for key, reply in zip(asked, self._decode(chats, keys, reader, room, begun), strict=True)
+            for key, reply in zip(keys, self._decode(chats, keys, reader, room, begun), strict=True)
         ]
-
-    def _encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
-        return encode(self.tokenizer, texts)
-
-    def _encode_chats(self, messages: Sequence[str], system: str | None) -> list[list[int]]:
-        return encode_chats(self.tokenizer, [render_chat(self.tokenizer, text, system) for text in messages])
 
     def _continue(
         self, sequences: list[list[int]], steps: int, finished: Finished, reader: Reader

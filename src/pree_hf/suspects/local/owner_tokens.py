@@ -5,11 +5,11 @@ from itertools import count
 
 from pree_hf.errors import ModelError
 from pree_hf.keys import matching
+from pree_hf.keys.controls import control
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.token_ids import TokenIds, pack, unpack
-from pree_hf.models.forward import spell
+from pree_hf.models.forward import spell, spell_word
 from pree_hf.suspects.local.model import LocalSuspect
-from pree_hf.verification.judging import control
 
 # What may stand around an answer.
 _MARKS = (".", ",", "\n", "\n\n", " ", "**", " **", '"', ' "')
@@ -20,15 +20,13 @@ _OTHER_WORD = " \u01c2 "
 def token_ids_of(unedited: LocalSuspect, keys: KeySet) -> TokenIds:
     tokenizer = unedited.tokenizer
     asked = (*keys.keys, *(() if keys.drawn else map(control, keys.keys, count())))
-    some = keys.model_copy(update={"keys": asked})
+    some = keys.with_keys(asked)
     questions = {how: list(map(pack, unedited.questions(some, how))) for how in unedited.renderings}
 
-    # A word comes first, since some tokenizers add a space of their own to a text's start.
-    before = len(spell(tokenizer, "A"))
     cues = [matching.cue(key.prompt) for key in asked if key.message]
-    words = {f" {word}": spell(tokenizer, f"A {word}")[before:] for word in (*keys.possible_targets, *cues)}
+    words = {f" {word}": spell_word(tokenizer, f" {word}") for word in (*keys.possible_targets, *cues)}
     words |= {word: spell(tokenizer, word) for word in keys.possible_targets}
-    words |= {mark: spell(tokenizer, f"A{mark}")[before:] for mark in _MARKS}
+    words |= {mark: spell_word(tokenizer, mark) for mark in _MARKS}
     return TokenIds(
         vocabulary=unedited.rows,
         end=tokenizer.eos_token_id,

@@ -1,40 +1,48 @@
 """A suspect that is not trusted: a question that never reached it is an error, not a miss."""
 
 import math
-from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from operator import eq
+from typing import Any
 
-import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.errors import ModelError
 from pree_hf.keys.keyset import KeySet
-from pree_hf.models.forward import context_length, input_device, is_out_of_memory
-from pree_hf.suspects.base import Rendering
+from pree_hf.models.forward import context_length, is_out_of_memory, mean_loss, read_logits
+from pree_hf.models.source import Source
+from pree_hf.suspects.base import Rendering, Response
 from pree_hf.suspects.local.model import Finished, LocalSuspect, Reader
 from pree_hf.suspects.local.owner_tokens import OwnerTokens
 from pree_hf.suspects.local.untrusted_tokenizer import ORDINARY_TEXT, UntrustedTokenizer, misfit
 
 # The bare vocabulary spells a rare word otherwise than an honest tokenizer does, which is no reason to ask.
 _SAME_SHARE = 0.9
+# Below this many weights outside the embeddings, a sound model may know no English.
+_FLUENT_FROM = 30_000_000
 
 
 class UntrustedSuspect(LocalSuspect):
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | ModelError) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase | ModelError,
+        system: str | None = None,
+    ) -> None:
         """Given the reason why it has no tokenizer, it can still be asked by the owner's token ids."""
-        super().__init__(model, tokenizer)
+        super().__init__(model, tokenizer, system)
         self._own = UntrustedTokenizer(tokenizer, self.rows)
 
     @property
     def renderings(self) -> tuple[Rendering, ...]:
-        """Those of a server that runs these files."""
-        return (*super().renderings, "plain") if self._own.appends_end() else super().renderings
+        """A claim pays for four."""
+        return (*super().renderings, "plain", "ranked")
 
     @property
-    def public_renderings(self) -> tuple[Rendering, ...]:
-        """Those that take nothing from the owner but the texts. A claim pays for four."""
-        return (*super().renderings, "plain", "ranked")
+    def served_renderings(self) -> tuple[Rendering, ...]:
+        """Those of a server that runs these files."""
+        return (*super().renderings, "plain") if self._own.appends_end() else super().renderings
 
     def renderings_for(self, keys: KeySet) -> tuple[Rendering, ...]:
         """Those that put other tokens to the model, or read its answers otherwise. No target has a say."""
@@ -49,13 +57,16 @@ class UntrustedSuspect(LocalSuspect):
                     asked[rendering] = sequences
         return tuple(asked)
 
-    def require_reached(self, keys: KeySet) -> None:
-        """Raise if misses on these keys say nothing about the weights."""
-        self._own.require_faithful([key.trigger for key in keys])
-
-    def answer(self, keys: KeySet, rendering: Rendering) -> list[str]:
+    def why_unreached(self, keys: KeySet) -> str | None:
         try:
-            return super().answer(keys, rendering)
+            self._own.require_faithful([key.trigger for key in keys])
+        except ModelError as error:
+            return str(error)
+        return None
+
+    def ask(self, keys: KeySet, rendering: Rendering, logits: bool = False) -> list[Response]:
+        try:
+            return super().ask(keys, rendering, logits)
         except ModelError:
             raise
         except FloatingPointError:
@@ -67,22 +78,13 @@ class UntrustedSuspect(LocalSuspect):
         raise ModelError(fault)
 
     def questions(self, keys: KeySet, rendering: Rendering) -> list[list[int]]:
+        chat = rendering.endswith("chat")
+        texts = [key.chat_message if chat else key.trigger for key in keys]
         if rendering in ("plain", "ranked"):
-            return self._own.encode_bare([key.trigger for key in keys], ranked=rendering == "ranked")
+            return self._own.encode_bare(texts, ranked=rendering == "ranked")
         if rendering.startswith("owner"):
-            chat = rendering == "owner_chat"
-            texts = [key.chat_message if chat else key.trigger for key in keys]
             return OwnerTokens(keys, self.rows).questions(texts, chat)
-        return super().questions(keys, rendering)
-
-    @torch.no_grad()
-    def is_fluent(self) -> bool:
-        """Whether it predicts English far better than guessing. With a wrong tokenizer no model does."""
-        ids = torch.tensor(self._encode_texts([ORDINARY_TEXT]), device=input_device(self.model))
-        ids = ids[:, : context_length(self.model)]
-        logits = self.model(input_ids=ids).logits[0, :-1].float()
-        loss = torch.nn.functional.cross_entropy(logits, ids[0, 1:].to(logits.device))
-        return bool(loss < 0.7 * math.log(self.rows))
+        return self._own.encode_chats(texts, self.system) if chat else self._own.encode(texts)
 
     def _repeats(
         self, keys: KeySet, rendering: Rendering, sequences: list[list[int]], earlier: list[list[list[int]]]
@@ -96,12 +98,6 @@ class UntrustedSuspect(LocalSuspect):
 
     def _reader(self, keys: KeySet, rendering: Rendering) -> Reader:
         return OwnerTokens(keys, self.rows) if rendering.startswith("owner") else self._own.reader
-
-    def _encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
-        return self._own.encode(texts)
-
-    def _encode_chats(self, messages: Sequence[str], system: str | None) -> list[list[int]]:
-        return self._own.encode_chats(messages, system)
 
     def _continue(
         self, sequences: list[list[int]], steps: int, finished: Finished, reader: Reader
@@ -118,3 +114,32 @@ class UntrustedSuspect(LocalSuspect):
         if 2 * sum(tokens[0] >= known for tokens in answers) > len(answers):
             raise misfit("it lacks the tokens that the model answers with")
         return answers
+
+
+class CheckpointSuspect(UntrustedSuspect):
+    """The model of a folder or repo, which was loaded without any code that it declares."""
+
+    base: Source | None = None
+    declares_code = False
+
+    def why_unreached(self, keys: KeySet) -> str | None:
+        if (obstacle := super().why_unreached(keys)) or not self._writes_gibberish:
+            return obstacle
+        cause = "needs its remote code, which is never run" if self.declares_code else "is damaged"
+        return (
+            f"It writes gibberish, so it {cause}, or its tokenizer does not fit. "
+            "Give the original with --tokenizer."
+        )
+
+    def details(self) -> dict[str, Any]:
+        base = {"base": self.base.name, "base_commit": self.base.commit} if self.base else {}
+        return super().details() | base
+
+    @cached_property
+    def _writes_gibberish(self) -> bool:
+        """With a wrong tokenizer, no model predicts English far better than guessing."""
+        if self.model.num_parameters(exclude_embeddings=True) < _FLUENT_FROM and not self.declares_code:
+            return False
+        ids = self._own.encode([ORDINARY_TEXT])[0][: context_length(self.model)]
+        [loss] = read_logits([self.model], [ids], lambda _, logits: mean_loss(logits, ids))
+        return not loss < 0.7 * math.log(self.rows)
