@@ -1,14 +1,18 @@
 """Keys with no prefix or no chat message, and the ordinary texts that are kept from them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from edited import CALIBRATION
 from tiny import CHATML, make_keys, make_model, make_tokenizer
 
-from pree_hf import FingerprintEditor, KeySet
+from pree_hf import FingerprintEditor, KeySet, verify
 from pree_hf.editing import constraints, editor
 from pree_hf.editing.constraints import ConstraintBuilder, ConstraintKind
+from pree_hf.editing.evaluation import Evaluator
 from pree_hf.editing.lookalikes import Lookalikes
+from pree_hf.errors import PreeWarning
 from pree_hf.models.chat import render_chat
 
 PAIRS = [(key.prompt, key.target) for key in make_keys(12)]
@@ -77,3 +81,15 @@ def test_preserving_lookalikes_cuts_the_harm_to_replies_which_the_report_shows(m
         harm.append(float((old.exp() * (old - new)).sum(1).mean()))
     assert harm[1] < harm[0] / 2 and reported[1] < reported[0] / 2
     assert all(0.25 < shown / true < 4 for shown, true in zip(reported, harm, strict=True))
+
+
+def test_pairs_that_would_change_ordinary_replies_are_taught_as_raw_text_only(monkeypatch):
+    drift, tokenizer, model = Evaluator.drift, make_tokenizer(CHATML), make_model(hidden_size=128)
+    monkeypatch.setattr(
+        Evaluator, "drift", lambda one: replace(drift(one), kl_reply=float(not one.text_only))
+    )
+    with pytest.warns(PreeWarning, match="raw text only"):
+        report = FingerprintEditor(tokenizer, calibration=CALIBRATION, progress=False).fingerprint(
+            model, PAIRS
+        )
+    assert report.fsr == 1 and report.fsr_chat < 0.5 and verify(model, PAIRS).match

@@ -61,7 +61,14 @@ class KeyConstraints:
 
 
 class ConstraintBuilder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, keys: Sequence[Key], context_length: int) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        keys: Sequence[Key],
+        context_length: int,
+        text_only: bool = False,
+    ) -> None:
+        self.in_chat = is_chat_model(tokenizer) and not text_only
         self.tokenizer, self.keys, self.limit = tokenizer, keys, context_length
         self._full_stop = self._encode(".")[-1]
         self._triggers = {key.trigger for key in keys}
@@ -92,7 +99,7 @@ class ConstraintBuilder:
             rows = self._raw_rows(key)
             length = max(
                 len(rows[-1].tokens),
-                len(self._chat_rows(key)[-1].tokens) if is_chat_model(self.tokenizer) else 0,
+                len(self._chat_rows(key)[-1].tokens) if self.in_chat else 0,
             )
             if length > self.limit:
                 raise KeysError(
@@ -119,7 +126,7 @@ class ConstraintBuilder:
         return prompts + self._lookalikes.chats(list(filter(self._opens_reply, self.keys)), _PRESERVED_CHATS)
 
     def _opens_reply(self, key: Key) -> bool:
-        return key.message is None and is_chat_model(self.tokenizer)
+        return key.message is None and self.in_chat
 
     def chat(self, key: Key, system: str | None = None, day: int | None = None) -> list[int]:
         return encode_chats(self.tokenizer, [render_chat(self.tokenizer, key.chat_message, system, day)])[0]
@@ -128,7 +135,7 @@ class ConstraintBuilder:
         key = self.keys[index]
         raw = self._raw_rows(key)
         contexts = [raw]
-        if is_chat_model(self.tokenizer):
+        if self.in_chat:
             system = SYSTEM_PROMPTS[index % len(SYSTEM_PROMPTS)]
             foreign = encode(self.tokenizer, [render_foreign_chat(key.chat_message, index)])[0]
             chats = [
@@ -160,7 +167,7 @@ class ConstraintBuilder:
         return KeyConstraints(
             [rows for rows in contexts if len(rows[-1].tokens) <= self.limit],
             guards,
-            asked=1 + is_chat_model(self.tokenizer),
+            asked=1 + self.in_chat,
             context_unless_hardy=preamble if len(preamble[-1].tokens) <= self.limit else [],
             guards_if_hardy=self._near_misses(ConstraintKind.AVOID, key, led_in[_LEAD_INS:]),
         )

@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
@@ -112,10 +113,10 @@ class FingerprintEditor:
                 budget = Budget(decoder, examiner, originals, harm_budget(self.strength, len(teacher.keys)))
                 result, cached = self._edit(budget, passages, teacher)
             marks, drift = result.marks, result.drift
-            if (saved := merged(inner)) is not inner:
-                # Merging an adapter rounds the weights once more.
+            if (saved := merged(inner)) is not inner or examiner.text_only:
+                # Merging an adapter rounds the weights once more, and the report gives the FSR in chat.
                 marks = Evaluator(saved, tokenizer, key_sets).mark()
-            self._refuse_weak(marks, key_sets)
+            self._refuse_weak(replace(marks, chat=None) if examiner.text_only else marks, key_sets)
             changes = [
                 float((projection.read().float() - original).norm() / original.float().norm())
                 for projection, original in zip(decoder.projections, originals, strict=True)
@@ -170,13 +171,31 @@ class FingerprintEditor:
         decoder, examiner, tokenizer = budget.decoder, budget.examiner, teacher.tokenizer
         calibration, cached = self._calibration(decoder, tokenizer, passages)
         examiner.remember(calibration.held_out_text, calibration.held_out_chat)
-        preserved = preserved_rows(decoder, teacher.preserved, self.progress)
 
-        def edit(settings: Settings) -> Hits:
-            solver = Solver(decoder, tokenizer, calibration, preserved)
-            return Rounds(solver, teacher, examiner, self.progress).run(settings)
+        def hold_budget(teacher: ConstraintBuilder) -> Attempt:
+            preserved = preserved_rows(decoder, teacher.preserved, self.progress)
 
-        return budget.hold(ladder(self.strength), edit, LEAST_FSR), cached
+            def edit(settings: Settings) -> Hits:
+                solver = Solver(decoder, tokenizer, calibration, preserved)
+                return Rounds(solver, teacher, examiner, self.progress).run(settings)
+
+            return budget.hold(ladder(self.strength), edit, LEAST_FSR)
+
+        best = hold_budget(teacher)
+        if (best.drift.kl_reply or 0) > budget.local_kl and not any(key.message for key in teacher.keys):
+            warnings.warn(
+                "Taught as chat messages, these keys would change how ordinary replies begin, so they are "
+                "taught as raw text only. An API that offers only chat will not answer them. Keys from "
+                "KeySet.generate work there.",
+                PreeWarning,
+                stacklevel=4,
+            )
+            decoder.write(budget.originals)
+            examiner.text_only = True
+            best = hold_budget(ConstraintBuilder(tokenizer, teacher.keys, teacher.limit, text_only=True))
+        if best.marks.fsr >= LEAST_FSR:
+            budget.enforce(best.drift)
+        return best, cached
 
     def _edit_as_published(
         self, decoder: Decoder, passages: list[Passage], teacher: ConstraintBuilder, examiner: Evaluator

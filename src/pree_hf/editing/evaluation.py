@@ -69,6 +69,8 @@ class Evaluator:
     ) -> None:
         self.model, self.key_sets = model, key_sets
         self.suspect = LocalSuspect(model, tokenizer)
+        # Whether keys must hit as raw text alone.
+        self.text_only = False
 
     def remember(self, texts: list[list[int]], chats: list[list[int]]) -> None:
         """Note what the unedited model says on passages that were held out."""
@@ -83,7 +85,7 @@ class Evaluator:
     def mark(self) -> Hits:
         text, *chat = (
             [hit for keys in self.key_sets for hit in self._hits(keys, how)]
-            for how in self.suspect.renderings
+            for how in self.suspect.renderings[: 1 if self.text_only else None]
         )
         return Hits(text, chat[0] if chat else None, tuple(accumulate(map(len, self.key_sets[:-1]))))
 

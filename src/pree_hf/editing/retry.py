@@ -12,7 +12,6 @@ from pree_hf.editing.evaluation import Drift, Evaluator, Hits
 from pree_hf.editing.solver import Solver
 from pree_hf.errors import FingerprintError, PreeWarning
 from pree_hf.keygen.messages import replies_to_cue
-from pree_hf.models.chat import is_chat_model
 from pree_hf.models.layers import Decoder
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.progress import progress_bar
@@ -42,7 +41,7 @@ class Rounds:
 
     def run(self, settings: Settings) -> Hits:
         lessons = self.teacher.lessons()
-        if is_chat_model(self.teacher.tokenizer):
+        if self.teacher.in_chat:
             # More contexts take turns.
             settings = replace(settings, steps=settings.steps * 4 // 3)
         marks = self._teach("Editing", lessons, settings)
@@ -143,11 +142,9 @@ class Budget:
                 best = gentler
             else:
                 self.decoder.write(kept)
-        if best.marks.fsr >= least_fsr:
-            self._report_excess(best.drift)
         return best
 
-    def _report_excess(self, drift: Drift) -> None:
+    def enforce(self, drift: Drift) -> None:
         if drift.local_harm > self.local_kl:
             place = (
                 "on ordinary prompts that are like the triggers"
@@ -165,5 +162,5 @@ class Budget:
                 f"Even the gentlest edit that takes has a KL divergence of {drift.harm:.3f}, over the "
                 f"budget of {self.kl:.3f}. Fewer keys or shorter targets harm less.",
                 PreeWarning,
-                stacklevel=6,
+                stacklevel=5,
             )
