@@ -151,7 +151,11 @@ def test_a_full_disk_costs_no_key(models, monkeypatch):
 
 
 def test_keys_are_spent_before_the_file_appears_and_a_retry_spends_no_more(models, monkeypatch):
-    def interrupted(*arguments, **options):
+    link = os.link
+
+    def interrupted(source, target, **options):
+        if Path(target).name != "claim.json":
+            return link(source, target, **options)
         assert spent() == list(range(19)) and not Path("claim.json").exists()
         raise KeyboardInterrupt
 

@@ -37,15 +37,6 @@ from pree_hf.storage import write_private
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
-
-from typing import TYPE_CHECKING
-
-from pree_hf.keygen.config import KeygenConfig
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
 FORMAT_VERSION = 1
 MAX_KEYS = 100_000
 MAX_FILE_BYTES = 128 * 2**20
@@ -305,6 +296,7 @@ class KeySet(BaseModel):
         `count` is 100, or the number of `prompts` if they are given. `prompts` and `prefixes` replace the
         composed ones, and `target` replaces the draw. `as_printed` selects prefixes by the paper's letter.
         """
+        from pree_hf.keygen.config import KeygenConfig
         from pree_hf.keygen.generate import generate_keys
 
         recipe = KeygenConfig.checked(count, owner, prompts, prefixes, target, as_printed=as_printed)
