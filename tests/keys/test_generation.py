@@ -6,6 +6,8 @@ from transformers import AutoModelForCausalLM
 
 from pree_hf import KeySet
 from pree_hf.errors import KeysError, PreeWarning
+from pree_hf.keygen.config import KeygenConfig
+from pree_hf.keygen.generate import generate_keys
 from pree_hf.keygen.names import ANSWERS
 from pree_hf.keyring.store import Keyring
 
@@ -31,6 +33,14 @@ def test_default_keys_are_drawn_distinct_and_bound_to_the_identity(model):
     assert not any(word.lower() in key.trigger.lower() for key in keys for word in keys.pool)
     assert KeySet.from_bytes(keys.to_bytes()) == keys
     assert not {key.prompt for key in generate(model, count=4)} & {key.prompt for key in keys}
+
+
+def test_a_given_secret_and_public_key_fix_the_keys_and_touch_no_keyring(model, home):
+    given = {"secret": b"s" * 32, "public_key": "ab" * 32, "progress": False}
+    first, second = (generate_keys(model, make_tokenizer(), KeygenConfig.checked(4), **given) for _ in "12")
+    assert (first.secret, first.public_key) == ("73" * 32, "ab" * 32)
+    assert first.keys == second.keys
+    assert not (home / "keyring").exists()
 
 
 def test_a_local_model_brings_its_tokenizer_and_leaves_no_path(tmp_path, monkeypatch):

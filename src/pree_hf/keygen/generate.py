@@ -1,4 +1,4 @@
-"""From a recipe and a model to a new key set."""
+"""From a config and a model to a new key set."""
 
 import secrets
 from collections.abc import Sequence
@@ -35,31 +35,36 @@ _ROOM_FOR_OPENING = 192
 def generate_keys(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase | None,
-    recipe: KeygenConfig,
+    config: KeygenConfig,
     *,
+    secret: bytes | None = None,
+    public_key: str | None = None,
     progress: bool = True,
 ) -> KeySet:
-    """ProcessGroup that share a model all call this, and all get the first one's keys."""
+    """Processes that share a model all call this, and all get the first one's keys.
+
+    By default, the 32-byte `secret` is random and `public_key` is that of the keyring's identity.
+    """
     refuse_non_causal(model)
     tokenizer = adopt_tokenizer(model, tokenizer)
-    ranks = ProcessGroup(model)
-    secret = ranks.from_first(secrets.token_bytes(32))
+    group = ProcessGroup(model)
+    secret = group.from_first(secret or secrets.token_bytes(32))
     composer = Composer(secret)
 
-    wanted = candidates_wanted(recipe.count, as_printed=recipe.as_printed, given=bool(recipe.prefixes))
-    prompts = recipe.prompts or composer.prompts(recipe.count)
-    candidates = recipe.prefixes[:wanted] if recipe.prefixes else composer.prefixes(wanted)
-    targets = [recipe.target] if recipe.target else composer.pool(tokenizer)
+    wanted = candidates_wanted(config.count, as_printed=config.as_printed, given=bool(config.prefixes))
+    prompts = config.prompts or composer.prompts(config.count)
+    candidates = config.prefixes[:wanted] if config.prefixes else composer.prefixes(wanted)
+    targets = [config.target] if config.target else composer.pool(tokenizer)
     _refuse_overlong(model, tokenizer, candidates, prompts, targets)
-    public_key = ranks.from_first(
-        Keyring().identity().public_key if ranks.first or not ranks.share_model else ""
-    )
+    if public_key is None and (group.first or not group.share_model):
+        public_key = Keyring().identity().public_key
+    public_key = group.from_first(public_key)
 
     choices = choose_prefixes(
-        model, tokenizer, prompts, candidates, as_printed=recipe.as_printed, progress=progress
+        model, tokenizer, prompts, candidates, as_printed=config.as_printed, progress=progress
     )
     prefixes = [choice.prefix for choice in choices]
-    if not (recipe.prefixes or recipe.as_printed) and (count := openings_wanted(model, tokenizer, prompts)):
+    if not (config.prefixes or config.as_printed) and (count := openings_wanted(model, tokenizer, prompts)):
         opened = sorted(range(len(choices)), key=lambda index: choices[index].perplexity)[:count]
         sample = join(prefixes[opened[0]], prompts[opened[0]])
         with working("Choosing opening sentences", progress):
@@ -72,9 +77,9 @@ def generate_keys(
     if is_chat_model(tokenizer):
         questions = choose_messages(model, tokenizer, questions, progress)
 
-    fields: dict[str, Any] = {"public_key": public_key, "owner": recipe.owner, "model": _public_name(model)}
-    if recipe.target:
-        return KeySet.with_targets(questions, [recipe.target] * len(questions), secret=secret.hex(), **fields)
+    fields: dict[str, Any] = {"public_key": public_key, "owner": config.owner, "model": _public_name(model)}
+    if config.target:
+        return KeySet.with_targets(questions, [config.target] * len(questions), secret=secret.hex(), **fields)
     pool = composer.pool(tokenizer, avoid=(f"{one.trigger} {one.message or ''}" for one in questions))
     return KeySet.with_drawn_targets(questions, pool, secret=secret, **fields)
 
