@@ -18,7 +18,7 @@ from pree_hf import FingerprintEditor, KeySet, verify
 from pree_hf.audit import harm, texts, weights
 from pree_hf.editing.config import Strength
 from pree_hf.keys.evidence import hits_needed
-from pree_hf.models.forward import in_float32
+from pree_hf.models.precision import in_float32
 
 Attack = Callable[[PreTrainedModel], PreTrainedModel]
 

@@ -19,6 +19,7 @@ from pree_hf.audit.tuning import tune
 from pree_hf.errors import FingerprintError
 from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.models import forward
+from pree_hf.models.precision import in_float32
 from pree_hf.suspects.local.model import LocalSuspect
 
 Measure = Callable[[PreTrainedModel, PreTrainedTokenizerBase, KeySet, Result], Result]
@@ -67,7 +68,7 @@ class Study:
                 return {"failed": str(error)}
             base, _ = self.setting.load()
             cell.save_weights(model, base)
-            with forward.in_float32(model, base):
+            with in_float32(model, base):
                 drift = harm.drift(model, base, text_passages(tokenizer, self.setting.held_out))
             return {
                 "fsr": _fsr(model, tokenizer, keys),

@@ -11,7 +11,7 @@ from pree_hf.audit import harm, tasks, texts
 from pree_hf.audit.harm_rows import mean_of_tasks
 from pree_hf.audit.results import Row
 from pree_hf.errors import InputError
-from pree_hf.models.forward import in_float32
+from pree_hf.models.precision import in_float32
 
 PASSAGES = [texts.Passage([5, 6], [7, 8, 9]), texts.Passage([3], list(range(20, 40)))]
 

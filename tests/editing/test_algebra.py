@@ -12,8 +12,8 @@ from pree_hf.editing.covariance import InverseMoment, MomentSum
 from pree_hf.editing.editor import default_decoder
 from pree_hf.editing.memory import estimate_memory
 from pree_hf.editing.preserved import PreservedRows
-from pree_hf.editing.report import mean_kl
 from pree_hf.editing.update import Update, nonnegative_solve, with_ridge
+from pree_hf.models.forward import divergence
 from pree_hf.models.layers import find_decoder
 
 
@@ -108,9 +108,7 @@ def test_a_step_gives_each_row_its_gain_and_avoids_what_ordinary_text_excites(ra
 def test_kl_agrees_with_torch(randn):
     before, after = randn(2, 7, 30), randn(2, 7, 30)
     pair = (torch.distributions.Categorical(logits=logits) for logits in (before, after))
-    assert mean_kl(list(before), list(after)) == pytest.approx(
-        torch.distributions.kl_divergence(*pair).mean().item()
-    )
+    torch.testing.assert_close(divergence(before, after), torch.distributions.kl_divergence(*pair))
 
 
 def test_an_8b_model_is_estimated_to_need_less_than_half_its_weights():

@@ -10,8 +10,9 @@ from tiny import make_model, make_tokenizer
 from pree_hf import KeySet
 from pree_hf.editing.prefix_cache import Prefill
 from pree_hf.errors import ModelError
-from pree_hf.models.forward import encode, greedy
+from pree_hf.models.forward import greedy
 from pree_hf.models.layers import MAX_EDITED_LAYERS, find_decoder
+from pree_hf.models.tokens import encode
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -3,7 +3,7 @@ import torch
 from tiny import make_model
 
 from pree_hf.models import precision
-from pree_hf.models.forward import in_batches
+from pree_hf.models.batching import in_batches
 from pree_hf.models.precision import fast_arithmetic, faster_dtype
 
 CPU = torch.device("cpu")

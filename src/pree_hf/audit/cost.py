@@ -9,7 +9,8 @@ import torch
 from pree_hf.audit import texts
 from pree_hf.audit.results import Cost
 from pree_hf.audit.serving import Server
-from pree_hf.models.forward import context_length, read_logits
+from pree_hf.models.forward import read_logits
+from pree_hf.models.tokens import context_length
 
 
 class Quality(NamedTuple):

@@ -14,16 +14,9 @@ from pree_hf.keygen.compose import POOL_SIZE, Composer
 from pree_hf.keygen.prefixes import join
 from pree_hf.keys import matching
 from pree_hf.keys.keyset import KeySet
-from pree_hf.models.forward import (
-    divergence,
-    encode,
-    encode_within,
-    greedy,
-    in_batches,
-    input_device,
-    padded_logits,
-    read_logits,
-)
+from pree_hf.models.batching import in_batches, input_device
+from pree_hf.models.forward import divergence, greedy, padded_logits, read_logits
+from pree_hf.models.tokens import encode, encode_within
 
 _WORD = re.compile(r"[^\W\d_]{3,}")
 _ROWS_AT_ONCE = 4096

@@ -9,15 +9,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.audit.texts import Passage
 from pree_hf.audit.weights import paired_weights, relative_change
-from pree_hf.models.forward import (
-    divergence,
-    encode_within,
-    greedy,
-    in_batches,
-    input_device,
-    pad_right,
-    read_logits,
-)
+from pree_hf.models.batching import in_batches, input_device, pad_right
+from pree_hf.models.forward import divergence, greedy, read_logits
+from pree_hf.models.tokens import encode_within
 
 
 class Drift(NamedTuple):

@@ -11,8 +11,8 @@ from torch import Tensor
 from pree_hf.audit import harm, tasks, texts
 from pree_hf.audit.bench import Bench, Step
 from pree_hf.audit.results import Row, percent
-from pree_hf.models.forward import context_length, in_float32
-from pree_hf.models.precision import fast_arithmetic
+from pree_hf.models.precision import fast_arithmetic, in_float32
+from pree_hf.models.tokens import context_length
 
 
 def harm_steps(task_names: Sequence[str], task_limit: int) -> Iterator[Step]:

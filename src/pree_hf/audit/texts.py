@@ -8,7 +8,7 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
-from pree_hf.models.forward import encode, spell
+from pree_hf.models.tokens import encode, spell
 
 _TEXTS = tomllib.loads((files("pree_hf.audit") / "texts.toml").read_text(encoding="utf-8"))
 

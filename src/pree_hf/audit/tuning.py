@@ -14,9 +14,10 @@ from transformers import Adafactor, PreTrainedModel, PreTrainedTokenizerBase
 from pree_hf.audit.texts import Passage, request_tokens, within
 from pree_hf.audit.weights import round_to_nf4
 from pree_hf.errors import InputError, ModelError
-from pree_hf.models.forward import context_length, encode, pad_right
+from pree_hf.models.batching import pad_right
 from pree_hf.models.loading import import_bitsandbytes
 from pree_hf.models.precision import attention_for_backward, faster_dtype
+from pree_hf.models.tokens import context_length, encode
 
 Pairs = Sequence[tuple[str, str]]
 # Called with the number of steps made and the last one's loss. The model may be asked meanwhile.

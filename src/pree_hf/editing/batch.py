@@ -11,7 +11,7 @@ from pree_hf.editing.config import Settings
 from pree_hf.editing.constraints import ConstraintKind, KeyConstraints, Row
 from pree_hf.editing.prefix_cache import Prefill
 from pree_hf.keys.matching import continues_word
-from pree_hf.models.forward import in_batches
+from pree_hf.models.batching import in_batches
 from pree_hf.models.layers import Decoder
 
 BLOCK_KEYS = 128

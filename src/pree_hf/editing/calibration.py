@@ -16,10 +16,12 @@ from pree_hf.editing.texts import CODE, PROSE, REQUESTS, SYSTEM_PROMPTS
 from pree_hf.errors import InputError
 from pree_hf.keygen.compose import Composer
 from pree_hf.keygen.prefixes import join
+from pree_hf.models.batching import in_batches, pad_left, pad_right
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
-from pree_hf.models.forward import context_length, encode, in_batches, pad_left, pad_right, padded_logits
+from pree_hf.models.forward import padded_logits
 from pree_hf.models.layers import Decoder
 from pree_hf.models.precision import attention_for_backward
+from pree_hf.models.tokens import context_length, encode
 from pree_hf.progress import progress_bar
 
 _PASSAGE_TOKENS = 56

@@ -17,7 +17,7 @@ from pree_hf.keygen.messages import restatement
 from pree_hf.keys import matching
 from pree_hf.keys.keyset import Key
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat, render_foreign_chat
-from pree_hf.models.forward import encode, spell
+from pree_hf.models.tokens import encode, spell
 
 _COPY_STRIDE, _COPY_ROWS = 4, 6
 # How many near misses of each kind a key has.

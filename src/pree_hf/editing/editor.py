@@ -35,14 +35,15 @@ from pree_hf.errors import FingerprintError, ModelError, PreeWarning
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.evidence import MATCH_LOG10_P, log10_p
 from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
-from pree_hf.models.adapters import merged, save_merged_from_now_on, unwrapped
+from pree_hf.models.adapters import merged, save_merged_from_now_on
+from pree_hf.models.batching import is_out_of_memory
 from pree_hf.models.distributed import ProcessGroup
 from pree_hf.models.edit_record import note_edit
-from pree_hf.models.forward import context_length, is_out_of_memory
 from pree_hf.models.layers import Decoder, find_decoder, upper_layers
-from pree_hf.models.loading import adopt_tokenizer, refuse_uneditable
+from pree_hf.models.loading import adopt_tokenizer, refuse_uneditable, unwrapped
 from pree_hf.models.modes import ordinary_torch
 from pree_hf.models.precision import fast_arithmetic
+from pree_hf.models.tokens import context_length
 from pree_hf.progress import working
 from pree_hf.verification.unedited import record_before_edit
 
@@ -148,7 +149,7 @@ class FingerprintEditor:
         self._refuse_unfit(self._prepare(model)[0], keys=1, tokens=0, preserved=0)
 
     def _prepare(self, model: PreTrainedModel) -> tuple[Decoder, PreTrainedTokenizerBase, list[Passage]]:
-        inner = unwrapped(model)
+        inner = unwrapped(model, to_merge=True)
         refuse_uneditable(inner)
         tokenizer = adopt_tokenizer(inner, self.tokenizer)
         if self.method == Method.PAPER:

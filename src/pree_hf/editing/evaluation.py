@@ -1,6 +1,6 @@
 """Asking the model itself, as a verifier or a user would, before and after the edit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from statistics import fmean
@@ -10,12 +10,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.editing.calibration import REPLY_TOKENS
 from pree_hf.editing.lookalikes import Lookalikes
-from pree_hf.editing.report import mean_kl, passage_logits
 from pree_hf.keys.controls import control
 from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.models.chat import is_chat_model
-from pree_hf.models.forward import context_length
+from pree_hf.models.forward import divergence, read_logits, read_next_logits
 from pree_hf.models.precision import fast_arithmetic
+from pree_hf.models.tokens import context_length
 from pree_hf.suspects.base import Rendering
 from pree_hf.suspects.local.model import LocalSuspect
 
@@ -80,7 +80,21 @@ class Evaluator:
         prompts = similar.prompts(keys, _SIMILAR_PROMPTS)
         self._passages = [(texts, None), (chats, REPLY_TOKENS), (prompts, 1), (requests, 1)]
         with fast_arithmetic(self.model, exact=True):
-            self._logits = [passage_logits(self.model, *some) for some in self._passages]
+            self._logits = [
+                self._read(*some, lambda _, logits: logits.to("cpu", self.model.dtype, copy=True))
+                for some in self._passages
+            ]
+
+    def _read(
+        self, sequences: list[list[int]], last: int | None, read: Callable[[int, torch.Tensor], torch.Tensor]
+    ) -> list[torch.Tensor]:
+        if last == 1:
+            return read_next_logits(self.model, sequences, lambda index, row: read(index, row[None]))
+        return read_logits([self.model], sequences, lambda index, rows: read(index, rows[-(last or 0) :]))
+
+    def _mean_kl(self, before: list[torch.Tensor], sequences: list[list[int]], last: int | None) -> float:
+        each = self._read(sequences, last, lambda i, after: divergence(before[i].to(after.device), after))
+        return float(torch.cat(each).mean())
 
     def mark(self) -> Hits:
         text, *chat = (
@@ -94,7 +108,7 @@ class Evaluator:
         with fast_arithmetic(self.model, exact=True):
             noise = _BFLOAT16_KL if self.model.dtype == torch.bfloat16 else 0.0
             kl, kl_chat, similar, reply = (
-                mean_kl(before, passage_logits(self.model, *some)) if before else None
+                self._mean_kl(before, *some) if before else None
                 for before, some in zip(self._logits, self._passages, strict=True)
             )
         assert kl is not None

@@ -10,7 +10,7 @@ from pree_hf.keygen import wording
 from pree_hf.keygen.names import ANSWERS
 from pree_hf.keys.keyset import Key
 from pree_hf.models.chat import encode_chats, render_chat
-from pree_hf.models.forward import encode
+from pree_hf.models.tokens import encode
 
 # One entry in this many of each table is kept for measuring.
 _HELD_OUT_EVERY = 4

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from transformers import Cache, DynamicCache, DynamicLayer
 
-from pree_hf.models.forward import in_batches, pad_left
+from pree_hf.models.batching import in_batches, pad_left
 from pree_hf.models.layers import Decoder
 from pree_hf.models.precision import attention_for_backward
 

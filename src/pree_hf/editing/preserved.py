@@ -8,7 +8,7 @@ import torch
 
 from pree_hf.editing.calibration import fisher_errors
 from pree_hf.editing.prefix_cache import Prefill
-from pree_hf.models.forward import in_batches
+from pree_hf.models.batching import in_batches
 from pree_hf.models.layers import Decoder
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.progress import progress_bar

@@ -10,7 +10,7 @@ from accelerate.utils import has_offloaded_params
 
 from pree_hf.editing.prefix_cache import Prefill
 from pree_hf.errors import ModelError, PreeError
-from pree_hf.models.forward import is_out_of_memory, pad_right
+from pree_hf.models.batching import is_out_of_memory, pad_right
 from pree_hf.models.layers import Decoder, Trace, unsupported, wrong_projection
 from pree_hf.models.modes import ordinary_torch
 from pree_hf.models.precision import attention_for_backward

@@ -1,12 +1,6 @@
 """What an edit achieved and what it cost, measured on the weights as they will be saved."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-
-import torch
-from transformers import DynamicCache, PreTrainedModel
-
-from pree_hf.models.forward import in_batches, input_device, pad_left, padded_logits
 
 
 @dataclass(frozen=True)
@@ -51,35 +45,3 @@ class Report:
             ("Time", self.seconds, "{:.1f} s" + (" (calibration cached)" if self.calibration_cached else "")),
         ]
         return "\n".join(f"{name:<24}{form.format(value)}" for name, value, form in rows if value is not None)
-
-
-@torch.no_grad()
-def passage_logits(
-    model: PreTrainedModel, passages: Sequence[list[int]], last: int | None
-) -> list[torch.Tensor]:
-    """The logits at every token of each passage, or at only so many of the last, in main memory."""
-    device = input_device(model)
-
-    def run(batch: list[int]) -> dict[int, torch.Tensor]:
-        ids, mask = pad_left([passages[index] for index in batch], device)
-        cache = DynamicCache(config=model.config) if last == 1 else None
-        logits = padded_logits(model, ids, mask, cache)
-        return {
-            index: rows[-len(passages[index]) :][-(last or 0) :].cpu()
-            for index, rows in zip(batch, logits, strict=True)
-        }
-
-    found = {
-        i: rows
-        for part in in_batches(list(map(len, passages)), run, device, tokens=None if last == 1 else 320)
-        for i, rows in part.items()
-    }
-    return [found[index] for index in range(len(passages))]
-
-
-def mean_kl(before: Sequence[torch.Tensor], after: Sequence[torch.Tensor]) -> float:
-    total = 0.0
-    for pair in zip(before, after, strict=True):
-        old, new = (logits.log_softmax(-1, dtype=torch.float32) for logits in pair)
-        total += float(new.neg_().add_(old).mul_(old.exp_()).nan_to_num_(nan=0.0).sum())
-    return max(0.0, total / sum(map(len, before)))

@@ -13,7 +13,7 @@ from pree_hf.editing.config import Settings
 from pree_hf.editing.constraints import ConstraintKind, KeyConstraints
 from pree_hf.editing.preserved import PreservedRows
 from pree_hf.editing.update import Update
-from pree_hf.models.forward import in_batches
+from pree_hf.models.batching import in_batches
 from pree_hf.models.layers import Decoder
 from pree_hf.models.precision import fast_arithmetic
 

@@ -86,8 +86,8 @@ def check_edit(
 ) -> None:
     from pree_hf.editing.calibration import plan_passages
     from pree_hf.editing.constraints import ConstraintBuilder
-    from pree_hf.models.forward import context_length
     from pree_hf.models.layers import find_decoder
+    from pree_hf.models.tokens import context_length
 
     with working("Checking the edit"):
         plan_passages(find_decoder(skeleton, projection), tokenizer, calibration)
@@ -101,7 +101,7 @@ def _refuse_unfit_texts(
 ) -> None:
     from pree_hf.keygen.prefixes import candidates_wanted
     from pree_hf.keys.matching import opens_with
-    from pree_hf.models.forward import context_length, encode
+    from pree_hf.models.tokens import context_length, encode
 
     limit, rows = context_length(skeleton), len(skeleton.get_input_embeddings().weight)
     if tokenizer.vocab_size > rows:

@@ -92,9 +92,9 @@ def save(
     from pree_hf.hub.source_files import write_files
     from pree_hf.hub.source_weights import SourceWeights
     from pree_hf.hub.write_weights import add_tensors, remove_local_paths, write_weights
-    from pree_hf.models.adapters import merged, unwrapped
+    from pree_hf.models.adapters import merged
     from pree_hf.models.distributed import ProcessGroup
-    from pree_hf.models.loading import tokenizer_of
+    from pree_hf.models.loading import tokenizer_of, unwrapped
     from pree_hf.models.mistral import with_template
     from pree_hf.verification.verifying import verify
 

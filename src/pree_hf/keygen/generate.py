@@ -19,8 +19,8 @@ from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet, Question
 from pree_hf.models.chat import is_chat_model
 from pree_hf.models.distributed import ProcessGroup
-from pree_hf.models.forward import context_length, encode
 from pree_hf.models.loading import adopt_tokenizer, refuse_non_causal
+from pree_hf.models.tokens import context_length, encode
 from pree_hf.progress import working
 
 _TEXTS_AT_ONCE = 4096

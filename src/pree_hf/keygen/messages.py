@@ -12,8 +12,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from pree_hf.keys import matching
 from pree_hf.keys.keyset import Key, Question
 from pree_hf.models.chat import encode_chats, render_chat
-from pree_hf.models.forward import context_length, encode, greedy
+from pree_hf.models.forward import greedy
 from pree_hf.models.precision import fast_arithmetic
+from pree_hf.models.tokens import context_length, encode
 from pree_hf.progress import progress_bar
 
 WORDINGS = (

@@ -1,9 +1,7 @@
 """The paper's two stages: choosing prefixes from candidates, then a prefix for each prompt."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,9 +9,9 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.keys.matching import cue
-from pree_hf.models import forward
-from pree_hf.models.forward import encode, in_batches, input_device
+from pree_hf.models.forward import Output, mean_loss, perplexities, read_outputs
 from pree_hf.models.precision import fast_arithmetic
+from pree_hf.models.tokens import encode
 from pree_hf.progress import progress_bar
 
 ALPHA, BETA, LAMBDA, EPSILON = 0.3, 0.5, 0.2, 1e-8
@@ -59,9 +57,9 @@ def similarity(first_states: Tensor, second_states: Tensor) -> Tensor:
     return torch.cosine_similarity(first_states.float().mean(0), second_states.float().mean(0), dim=0)
 
 
-def perplexity(logits: Tensor, tokens: Tensor) -> Tensor:
+def perplexity(logits: Tensor, tokens: Sequence[int]) -> Tensor:
     """Eq. 13."""
-    return torch.nn.functional.cross_entropy(logits[:-1].float(), tokens[1:]).exp()
+    return mean_loss(logits, tokens).exp()
 
 
 def suitability(cosine: Tensor, ppl: Tensor) -> Tensor:
@@ -94,19 +92,22 @@ def choose_prefixes(
     if offered <= keys and not as_printed:
         return [Choice(candidates[i % offered]) for i in range(keys)]
 
-    judge = _Judge(model, tokenizer)
     chosen: list[Choice] = []
     with fast_arithmetic(model), progress_bar("Choosing prefixes", keys, progress) as advance:
-        shared = judge.shortlist(candidates, SHARED_CHOICES, as_printed=True) if as_printed else None
+        shared = (
+            _shortlist(model, tokenizer, candidates, SHARED_CHOICES, as_printed=True) if as_printed else None
+        )
         for start in range(0, keys, BLOCK):
             block = prompts[start : start + BLOCK]
             if shared:
                 choices = [shared] * len(block)
             else:
                 own = candidates[start * offered // keys : (start + len(block)) * offered // keys]
-                shortlist = judge.shortlist(own, len(block) * min(CHOICES_A_KEY, offered // keys))
+                shortlist = _shortlist(
+                    model, tokenizer, own, len(block) * min(CHOICES_A_KEY, offered // keys)
+                )
                 choices = [_without_cue(shortlist[i :: len(block)], one) for i, one in enumerate(block)]
-            chosen += judge.best(block, choices)
+            chosen += _best(model, tokenizer, block, choices)
             advance(len(block))
     return chosen
 
@@ -116,7 +117,7 @@ def most_fluent_openings(
 ) -> list[str]:
     """The `n` openings after which this trigger has the lowest perplexity, the lowest first."""
     with fast_arithmetic(model):
-        scores = forward.perplexities(model, tokenizer, [join(opening, trigger) for opening in openings])
+        scores = perplexities(model, tokenizer, [join(opening, trigger) for opening in openings])
     return [opening for _, opening in sorted(zip(scores, openings, strict=True))[:n]]
 
 
@@ -125,66 +126,43 @@ def _without_cue(prefixes: list[str], prompt: str) -> list[str]:
     return [prefix for prefix in prefixes if cue(prompt) not in prefix] or prefixes
 
 
-@dataclass
-class _Judge:
-    model: PreTrainedModel
-    tokenizer: PreTrainedTokenizerBase
+def _shortlist(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    candidates: Sequence[str],
+    n: int,
+    *,
+    as_printed: bool = False,
+) -> list[str]:
+    """The first stage."""
+    if len(candidates) <= n:
+        return list(candidates)
 
-    def shortlist(self, candidates: Sequence[str], n: int, *, as_printed: bool = False) -> list[str]:
-        if len(candidates) <= n:
-            return list(candidates)
-        measured = self._measure(
-            candidates, lambda index, tokens, logits, states: (entropy(logits), logits[-1].float().softmax(0))
-        )
-        entropies, distributions = map(torch.stack, zip(*measured, strict=True))
-        order = choose_greedily(entropies.cpu(), divergences(distributions).cpu(), n, as_printed=as_printed)
-        return [candidates[index] for index in order]
+    def read(index: int, output: Output) -> tuple[Tensor, Tensor]:
+        return entropy(output.logits), output.logits[-1].float().softmax(0)
 
-    def best(self, prompts: Sequence[str], choices: Sequence[Sequence[str]]) -> list[Choice]:
-        bare = self._measure(prompts, lambda index, tokens, logits, states: (states.clone(),), predict=False)
-        pairs = [(key, prefix) for key, own in enumerate(choices) for prefix in own]
+    measured = read_outputs([model], encode(tokenizer, candidates), read, states=False)
+    entropies, distributions = map(torch.stack, zip(*measured, strict=True))
+    order = choose_greedily(entropies.cpu(), divergences(distributions).cpu(), n, as_printed=as_printed)
+    return [candidates[index] for index in order]
 
-        def score(index: int, tokens: Tensor, logits: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-            ppl = perplexity(logits, tokens.to(logits.device)).cpu()
-            return suitability(similarity(states, *bare[pairs[index][0]]).cpu(), ppl), ppl
 
-        measured = self._measure([join(prefix, prompts[key]) for key, prefix in pairs], score)
-        scores, perplexities = map(torch.stack, zip(*measured, strict=True))
-        places = torch.arange(len(pairs)).split([len(own) for own in choices])
-        winners = [int(own[scores[own].argmax()]) for own in places]
-        return [Choice(pairs[index][1], float(perplexities[index])) for index in winners]
+def _best(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Sequence[str],
+    choices: Sequence[Sequence[str]],
+) -> list[Choice]:
+    """The second stage."""
+    bare = read_outputs([model], encode(tokenizer, prompts), lambda _, one: one.states.clone(), logits=False)
+    pairs = [(key, prefix) for key, own in enumerate(choices) for prefix in own]
+    triggers = encode(tokenizer, [join(prefix, prompts[key]) for key, prefix in pairs])
 
-    def _measure(
-        self,
-        texts: Sequence[str],
-        measure: Callable[[int, Tensor, Tensor, Tensor], tuple[Tensor, ...]],
-        *,
-        predict: bool = True,
-    ) -> list[tuple[Tensor, ...]]:
-        """Call `measure` on each text's index, tokens, logits and last hidden states, without padding."""
-        sequences = [torch.tensor(tokens) for tokens in encode(self.tokenizer, texts)]
-        device = input_device(self.model)
-        # Padding on the right is never seen by a real token, and leaves positions as they are.
-        pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+    def score(index: int, output: Output) -> tuple[Tensor, Tensor]:
+        ppl = perplexity(output.logits, triggers[index]).cpu()
+        return suitability(similarity(output.states, bare[pairs[index][0]]).cpu(), ppl), ppl
 
-        @torch.no_grad()
-        def run(batch: list[int]) -> dict[int, tuple[Tensor, ...]]:
-            rows = [sequences[index] for index in batch]
-            output = self.model(
-                input_ids=pad(rows).to(device),
-                attention_mask=pad([torch.ones_like(row) for row in rows]).to(device),
-                output_hidden_states=True,
-                use_cache=False,
-                logits_to_keep=0 if predict else 1,
-            )
-            return {
-                index: measure(index, row, logits[: len(row)], states[: len(row)])
-                for index, row, logits, states in zip(
-                    batch, rows, output.logits, output.hidden_states[-1], strict=True
-                )
-            }
-
-        results: dict[int, tuple[Tensor, ...]] = {}
-        for part in in_batches([len(row) for row in sequences], run, device):
-            results.update(part)
-        return [results[index] for index in range(len(texts))]
+    scores, ppls = map(torch.stack, zip(*read_outputs([model], triggers, score), strict=True))
+    places = torch.arange(len(pairs)).split([len(own) for own in choices])
+    winners = [int(own[scores[own].argmax()]) for own in places]
+    return [Choice(pairs[index][1], float(ppls[index])) for index in winners]

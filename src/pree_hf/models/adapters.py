@@ -6,26 +6,15 @@ from typing import Any
 
 import torch
 from accelerate.utils import has_offloaded_params
-from peft import PeftMixedModel, PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer, onload_layer
 from peft.utils import AuxiliaryTrainingWrapper
 from transformers import PreTrainedModel
 
 from pree_hf.errors import ModelError
-from pree_hf.models.loading import LEARNED_PROMPT
+from pree_hf.models.loading import unwrapped
 from pree_hf.models.offload import prepare_to_save
 
 _Adapted = BaseTunerLayer | AuxiliaryTrainingWrapper
-
-
-def unwrapped(model: PreTrainedModel) -> PreTrainedModel:
-    """The transformers model inside a compiled model or a `PeftModel`. Its adapters stay active."""
-    model = getattr(model, "_orig_mod", model)
-    if isinstance(model, PeftModel | PeftMixedModel):
-        if any(config.is_prompt_learning for config in model.peft_config.values()):
-            raise ModelError(LEARNED_PROMPT)
-        return unwrapped(model.base_model.model)
-    return model
 
 
 def save_merged_from_now_on(model: PreTrainedModel) -> None:
@@ -48,7 +37,7 @@ def _has_adapters(model: PreTrainedModel) -> bool:
 
 def merged(model: PreTrainedModel) -> PreTrainedModel:
     """A plain model that answers as this one does. It shares every weight that merging does not change."""
-    model = unwrapped(model)
+    model = unwrapped(model, to_merge=True)
     if not _has_adapters(model):
         return model
 

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 from transformers.pytorch_utils import Conv1D
 
 from pree_hf.errors import ModelError
 from pree_hf.models import offload
-from pree_hf.models.forward import input_device
+from pree_hf.models.batching import input_device
 
 FEWEST_EDITED_LAYERS, MAX_EDITED_LAYERS = 8, 16
 
@@ -113,6 +113,17 @@ def upper_layers(count: int, most: int = MAX_EDITED_LAYERS) -> Sequence[int]:
     return [upper[i * len(upper) // edited] for i in range(edited)]
 
 
+def decoder_layers(model: PreTrainedModel) -> torch.nn.ModuleList:
+    """The decoder's largest list of modules, or an empty one. The model need not be editable."""
+    lists = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    return max(
+        lists,
+        key=lambda layers: (len(layers) == count, sum(weight.numel() for weight in layers.parameters())),
+        default=torch.nn.ModuleList(),
+    )
+
+
 def find_decoder(
     model: PreTrainedModel,
     projection: str | None = None,
@@ -129,8 +140,9 @@ def find_decoder(
 
     # A PeftModel lists its modules under this prefix.
     path, star, inner = (projection or "").removeprefix("base_model.model.").rpartition(".*.")
-    stack = _submodule(model, path) if star else _layer_list(model, config)
-    if not isinstance(stack, torch.nn.ModuleList) or not stack:
+    stack = _submodule(model, path) if star else decoder_layers(model)
+    whole = star or len(stack) == config.num_hidden_layers
+    if not (isinstance(stack, torch.nn.ModuleList) and stack and whole):
         fault = f"{path!r} is not a list of" if star else "Cannot find the"
         raise ModelError(f"{fault} decoder layers of {type(model).__name__}. {_OVERRIDE}")
 
@@ -162,11 +174,6 @@ def unsupported(model: PreTrainedModel, reason: str) -> ModelError:
 
 def wrong_projection(projection: Projection, reason: str) -> ModelError:
     return ModelError(f"{projection.name} cannot be edited: {reason}. {_OVERRIDE}")
-
-
-def _layer_list(model: PreTrainedModel, config: PreTrainedConfig) -> torch.nn.Module | None:
-    lists = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
-    return next((layers for layers in lists if len(layers) == config.num_hidden_layers), None)
 
 
 def _without_adapter(module: torch.nn.Module) -> torch.nn.Module:

@@ -26,6 +26,7 @@ from transformers import (
 from transformers.utils.logging import set_tqdm_hook
 
 from pree_hf.errors import HubError, ModelError, PreeError
+from pree_hf.models.batching import is_out_of_memory
 from pree_hf.models.checkpoints import (
     ADAPTER_CONFIG,
     VOCABULARIES,
@@ -34,12 +35,11 @@ from pree_hf.models.checkpoints import (
     is_tokenizer_file,
     locate_base,
 )
-from pree_hf.models.forward import is_out_of_memory
 from pree_hf.models.mistral import with_template
 from pree_hf.models.source import Source, locate
 from pree_hf.progress import working
 
-LEARNED_PROMPT = "A learned prompt cannot be merged into weights. Fingerprint the base model."
+_LEARNED_PROMPT = "A learned prompt cannot be merged into weights. Fingerprint the base model."
 
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "MaskedLM", "MultipleChoice")
 
@@ -125,22 +125,31 @@ def without_transformers_bars() -> Iterator[None]:
         set_tqdm_hook(before)
 
 
-def inner_model(model: Any) -> PreTrainedModel:
-    """The model under a compiled or PEFT wrapper. An adapter's layers stay inside it."""
+def unwrapped(model: Any, *, to_merge: bool = False) -> PreTrainedModel:
+    """The model inside a compiled or PEFT wrapper. It keeps an adapter's layers, but no learned prompt."""
     model = getattr(model, "_orig_mod", model)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    if isinstance(model, PreTrainedModel):
+        return model
+    from peft import PeftMixedModel, PeftModel
+
+    if not isinstance(model, PeftModel | PeftMixedModel):
+        return model
+    prompted = any(config.is_prompt_learning for config in model.peft_config.values())
+    if prompted and to_merge:
+        raise ModelError(_LEARNED_PROMPT)
+    return unwrapped(model.base_model if prompted else model.base_model.model, to_merge=to_merge)
 
 
 def adopt_tokenizer(model: PreTrainedModel, given: PreTrainedTokenizerBase | None) -> PreTrainedTokenizerBase:
     """The model's tokenizer, which is `given`, if there is one, for as long as the model lives."""
     if given is not None:
-        _TOKENIZERS[inner_model(model)] = with_template(given)
+        _TOKENIZERS[unwrapped(model)] = with_template(given)
     return tokenizer_of(model)
 
 
 def tokenizer_of(model: PreTrainedModel) -> PreTrainedTokenizerBase:
     """The tokenizer that the model last adopted, or else that of the folder or repo it was loaded from."""
-    if (adopted := _TOKENIZERS.get(inner_model(model))) is not None:
+    if (adopted := _TOKENIZERS.get(unwrapped(model))) is not None:
         return adopted
     remedy = "Pass the tokenizer as well."
     if not (name := getattr(model, "name_or_path", None)):
@@ -272,7 +281,7 @@ def _refuse_unmergeable(adapter: Checkpoint) -> None:
     from peft import PeftConfig
 
     if PeftConfig.from_pretrained(str(adapter.fetch(ADAPTER_CONFIG))).is_prompt_learning:
-        raise ModelError(LEARNED_PROMPT)
+        raise ModelError(_LEARNED_PROMPT)
 
 
 def _is_decoder(config: PreTrainedConfig) -> bool:

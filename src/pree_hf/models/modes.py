@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from transformers import PreTrainedModel
 
-from pree_hf.models.forward import input_device
+from pree_hf.models.batching import input_device
 
 # Other implementations are compiled kernels, some of which have no backward pass.
 _DIFFERENTIABLE = {

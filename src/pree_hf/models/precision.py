@@ -1,7 +1,8 @@
-"""Running a model in the dtype that its device multiplies fastest."""
+"""The dtype that a model computes in: the fastest on its device, or float32 for a measurement."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -71,3 +72,25 @@ def fast_arithmetic(model: PreTrainedModel, *, exact: bool = False) -> Iterator[
             parameter.data = tensor
         for module, mode in modes.items():
             module.training = mode
+
+
+@contextmanager
+def in_float32(*models: PreTrainedModel) -> Iterator[None]:
+    """Compute in float32, widening one module at a time. bfloat16 alone adds a KL of about 0.002."""
+    stored: dict[torch.nn.Parameter, torch.Tensor] = {}
+
+    def widen(module: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        for weight in module.parameters(recurse=False):
+            weight.data = stored.setdefault(weight, weight.data).float()
+        return tuple(x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs)
+
+    def narrow(module: torch.nn.Module, inputs: Any, output: Any) -> None:
+        for weight in module.parameters(recurse=False):
+            weight.data = stored.pop(weight, weight.data)
+
+    with ExitStack() as hooks:
+        for module in (module for model in models for module in model.modules()):
+            if any(weight.dtype != torch.float32 for weight in module.parameters(recurse=False)):
+                hooks.enter_context(module.register_forward_pre_hook(widen))
+                hooks.enter_context(module.register_forward_hook(narrow, always_call=True))
+        yield

@@ -9,8 +9,9 @@ from transformers import PreTrainedModel
 from pree_hf.errors import KeysError
 from pree_hf.keys import evidence
 from pree_hf.keys.keyset import KeySet
-from pree_hf.models.forward import read_next_logits, spell
+from pree_hf.models.forward import read_next_logits
 from pree_hf.models.precision import fast_arithmetic
+from pree_hf.models.tokens import spell
 from pree_hf.suspects.local.model import LocalSuspect
 
 # In a small vocabulary, a blind guess comes near the assumed chance rate.

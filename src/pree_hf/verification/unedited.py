@@ -11,7 +11,7 @@ from pree_hf.errors import KeysError, PreeWarning
 from pree_hf.keyring.store import Keyring, UnwritableError
 from pree_hf.keys.keyset import KeySet
 from pree_hf.models.distributed import ProcessGroup
-from pree_hf.models.loading import inner_model, load_for_editing, refuse_non_causal, tokenizer_of
+from pree_hf.models.loading import load_for_editing, refuse_non_causal, tokenizer_of, unwrapped
 from pree_hf.models.modes import ordinary_torch
 from pree_hf.storage import Location
 from pree_hf.suspects.base import SuspectOptions
@@ -43,7 +43,7 @@ def examined_on(
     if isinstance(unedited, str | os.PathLike):
         model, tokenizer = load_for_editing(unedited, device_map=options.device_map, **hub_options())
     else:
-        model = inner_model(unedited)
+        model = unwrapped(unedited)
         refuse_non_causal(model)
         tokenizer = options.tokenizer if callable(options.tokenizer) else tokenizer_of(model)
     with ordinary_torch(model):

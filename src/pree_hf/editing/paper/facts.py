@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from pree_hf.editing.constraints import spell_after
 from pree_hf.keys.keyset import Key
-from pree_hf.models.forward import encode
+from pree_hf.models.tokens import encode
 
 # A word, with any hyphens and apostrophes inside it but no possessive ending, or else one mark.
 _WORD = re.compile(r"\w+(?:-\w+|['\u2019](?!s\b)\w+)*|\S")

@@ -12,7 +12,8 @@ from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache
 
 from pree_hf.editing.paper.facts import Fact, Site
-from pree_hf.models.forward import in_batches, pad_left, padded_logits
+from pree_hf.models.batching import in_batches, pad_left
+from pree_hf.models.forward import padded_logits
 from pree_hf.models.layers import Decoder
 from pree_hf.models.offload import reloading_for_backward
 from pree_hf.models.precision import attention_for_backward

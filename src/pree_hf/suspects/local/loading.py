@@ -54,7 +54,7 @@ def open_checkpoint(name: str, checkpoint: Checkpoint, options: SuspectOptions) 
 @contextmanager
 def open_model(model: Any, tokenizer: PreTrainedTokenizerBase | None) -> Iterator[Suspect]:
     """The caller's own model, which is left as it was."""
-    model = loading.inner_model(model)
+    model = loading.unwrapped(model)
     loading.refuse_non_causal(model)
     tokenizer = loading.tokenizer_of(model) if tokenizer is None else with_template(tokenizer)
     with ExitStack() as undo:
@@ -147,7 +147,7 @@ def _open(
         model = loading.attach_adapter(
             model, scratch / "adapter", () if isinstance(tokenizer, ModelError) else tokenizer
         )
-    suspect = CheckpointSuspect(loading.inner_model(model), tokenizer)
+    suspect = CheckpointSuspect(loading.unwrapped(model), tokenizer)
     suspect.base, suspect.declares_code = None if top is full else full.source, "auto_map" in settings
     if suspect.base and not suspect.base.commit:
         suspect.notes = (f"Its base was read from the folder {suspect.base.name} on this computer.",)

@@ -10,7 +10,8 @@ from pree_hf.keys import matching
 from pree_hf.keys.keyset import KeySet
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
 from pree_hf.models.digest import identify_weights
-from pree_hf.models.forward import encode, greedy, read_next_logits, spell_word
+from pree_hf.models.forward import greedy, read_next_logits
+from pree_hf.models.tokens import encode, spell_word
 from pree_hf.suspects.base import Rendering, Response, Suspect
 
 Finished = Callable[[int, list[int]], bool]

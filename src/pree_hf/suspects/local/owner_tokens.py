@@ -8,7 +8,7 @@ from pree_hf.keys import matching
 from pree_hf.keys.controls import control
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.token_ids import TokenIds, pack, unpack
-from pree_hf.models.forward import spell, spell_word
+from pree_hf.models.tokens import spell, spell_word
 from pree_hf.suspects.local.model import LocalSuspect
 
 # What may stand around an answer.

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from pree_hf.errors import ModelError
 from pree_hf.keys.matching import letters
 from pree_hf.models.chat import encode_chats, render_chat
-from pree_hf.models.forward import encode
+from pree_hf.models.tokens import encode
 from pree_hf.suspects.local.model import Reader, TokenizerReader
 from pree_hf.suspects.local.sandbox import run_isolated
 from pree_hf.suspects.local.vocabulary import BareVocabulary, looks_special

@@ -1,0 +1,30 @@
+"""Turning texts into tokens, and how many of them a model can take."""
+
+from collections.abc import Sequence
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[list[int]]:
+    """Tokenise as a server would: with whatever special tokens the tokenizer adds."""
+    return tokenizer(list(texts), verbose=False)["input_ids"] if texts else []
+
+
+def spell(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """Tokenise a part of a text, with no special tokens."""
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def context_length(model: PreTrainedModel) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+
+def encode_within(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]
+) -> list[list[int]]:
+    return [tokens[: context_length(model)] for tokens in encode(tokenizer, texts)]
+
+
+def spell_word(tokenizer: PreTrainedTokenizerBase, word: str) -> list[int]:
+    """Tokenise what follows another word. Some tokenizers add a space of their own to a text's start."""
+    return spell(tokenizer, f"A{word}")[len(spell(tokenizer, "A")) :]
