@@ -10,6 +10,7 @@ from owners import FILES, own_keys, shown_secrets, signed_folder
 
 from pree_hf import Keyring, inspect, recover
 from pree_hf.errors import KeysError
+from pree_hf.hub.signing import write_manifest
 from pree_hf.keyring import backup
 from pree_hf.keys import manifest
 from pree_hf.keys.manifest import MANIFEST_NAME
@@ -114,7 +115,7 @@ def test_a_manifest_that_lists_an_evaluation_result_stays_intact(hub, commit, fo
 def test_a_xet_repo_is_checked_by_hashes_that_are_signed_but_no_part_of_the_manifest(hub, folder):
     assert not (folder / XET_HASHES_NAME).exists()
     (folder / "model.safetensors").write_bytes(b"a" * 2**20)
-    manifest.write_manifest(folder, own_keys(), base_model=None, base_revision=None)
+    write_manifest(folder, own_keys(), base_model=None, base_revision=None)
     listed = json.loads((folder / MANIFEST_NAME).read_bytes())["files"]
     assert XET_HASHES_NAME in listed and all(file.keys() == {"size", "sha256"} for file in listed.values())
     hub.seed(REPO, folder)

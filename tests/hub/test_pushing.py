@@ -337,7 +337,7 @@ def test_what_the_edit_found_is_not_lost_to_a_bare_key_file(hub, tmp_path, home,
         push(folder, REPO, bare)
 
     (folder / "pree_manifest.json").write_bytes(hub.files(REPO)["pree_manifest.json"])
-    for keys in (read_manifest(folder).unseal(), laptop.find(bare.commitment)):
+    for keys in (Keyring().unseal(read_manifest(folder))[0], laptop.find(bare.commitment)):
         assert keys.found_unnatural == (kept_in != "neither") and keys.token_ids
     assert any("--unedited" in str(one.message) for one in warned) == (kept_in == "neither")
 

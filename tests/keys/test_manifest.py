@@ -57,7 +57,7 @@ def test_a_manifest_records_the_files_and_seals_the_keys(folder):
     }
     assert (manifest.owner, manifest.base_model, manifest.base_revision) == ("Acme", "acme/base", "ab" * 20)
     assert (manifest.public_key, manifest.commitment) == (keys.public_key, keys.commitment)
-    assert manifest.unseal().keys == keys.keys
+    assert Keyring().unseal(manifest)[0].keys == keys.keys
     assert not compare_files(manifest, folder)
 
 
@@ -100,21 +100,22 @@ def test_keys_too_large_to_seal_are_refused_early(monkeypatch):
 def test_sealed_keys_open_only_for_their_signer_and_commitment(folder, tmp_path):
     manifest, thief = read_manifest(folder), Keyring(tmp_path / "thief")
     with pytest.raises(KeysError, match="lacks"):
-        manifest.unseal(thief)
+        thief.unseal(manifest)
     fields = manifest.model_dump(exclude={"format_version", "public_key", "signature"})
     with pytest.raises(ManifestError, match="do not belong"):
-        Manifest.signed(thief.identity(), **fields).unseal(thief)
+        thief.unseal(Manifest.signed(thief.identity(), **fields))
+    owner = Keyring()
     with pytest.raises(ManifestError, match="do not belong"):
-        Manifest.signed(Keyring().identity(), **fields | {"commitment": own_keys(1).commitment}).unseal()
+        owner.unseal(Manifest.signed(owner.identity(), **fields | {"commitment": own_keys(1).commitment}))
     with pytest.raises(ManifestError, match="signature"):
-        manifest.model_copy(update={"owner": "Thief"}).unseal()
+        owner.unseal(manifest.model_copy(update={"owner": "Thief"}))
 
 
 def test_keys_without_a_public_key_are_sealed_to_the_current_identity(tmp_path):
     keys = KeySet.from_pairs(PAIRS)
     manifest = read_manifest(signed_folder(tmp_path, keys))
     assert manifest.public_key == Keyring().identity().public_key
-    assert manifest.unseal().to_bytes() == keys.to_bytes()
+    assert Keyring().unseal(manifest)[0].to_bytes() == keys.to_bytes()
 
 
 def test_keys_are_signed_by_their_own_identity_even_if_another_is_current(tmp_path):
@@ -129,7 +130,7 @@ def test_keys_of_a_missing_identity_are_sealed_unchanged_to_the_current_one(tmp_
     with pytest.warns(PreeWarning, match=r"identity 1{16}, which this keyring lacks.*keys import"):
         manifest = read_manifest(signed_folder(tmp_path, keys))
     assert manifest.public_key == Keyring().identity().public_key
-    assert manifest.unseal().to_bytes() == keys.to_bytes()
+    assert Keyring().unseal(manifest)[0].to_bytes() == keys.to_bytes()
 
 
 def test_a_new_version_names_the_one_before_and_needs_new_keys(folder, tmp_path):

@@ -61,8 +61,7 @@ def inspect(
         published = _open(source, revision)
         manifest = published.manifest()
         changes = published.changes(manifest)
-    # Anyone can write a known public key into a manifest. Only its holder can sign for it.
-    known = manifest.signature_valid and bool((keyring or Keyring()).find_identity(manifest.public_key))
+    known = bool((keyring or Keyring()).signer_of(manifest))
     return Inspection(str(source), published.commit, manifest, changes, known)
 
 
@@ -75,10 +74,10 @@ def recover(
     claim, so it cannot tell which keys are spent.
     """
     keyring, manifest = keyring or Keyring(), _open(source, revision).manifest()
-    keys = manifest.unseal(keyring)
-    for each in filter(None, [keys, manifest.unseal_licensee(keyring)]):
-        keyring.add(each)
-    return keys
+    key_sets = keyring.unseal(manifest)
+    for keys in key_sets:
+        keyring.add(keys)
+    return key_sets[0]
 
 
 @dataclass

@@ -59,10 +59,8 @@ def read_release(
             f"{folder} has no {MANIFEST_NAME}. Make the folder with `pree-hf fingerprint` or `pree_hf.save`."
         )
     manifest, keyring = read_manifest(folder), Keyring()
-    keys = _keys_of(manifest, keys, keyring)
-    licensee_keys = None
-    if sealed := manifest.licensee_set:
-        licensee_keys = _gathered(manifest, sealed.commitment, manifest.unseal_licensee, keyring)
+    key_sets = _key_sets(manifest, None if keys is None else as_key_set(keys), keyring)
+    keys, licensee_keys = key_sets[0], key_sets[1] if manifest.licensee_set else None
     check_signer(signer_for(keys, keyring, manifest).public_key)
     known = {each.commitment: each for each in (keys, licensee_keys, *keyring.key_sets()) if each}
     _refuse_secrets(folder, SecretScanner(known.values(), keyring.identities()), progress)
@@ -140,29 +138,20 @@ def _may_join(name: str) -> bool:
     return (other_weights or file_kinds.is_document(name)) and is_plain_path(name)
 
 
-def _keys_of(manifest: Manifest, given: KeysLike | None, keyring: Keyring) -> KeySet:
-    keys = None if given is None else as_key_set(given)
-    if keys is not None and keys.commitment == manifest.commitment:
-        return _gathered(manifest, manifest.commitment, manifest.unseal, keyring, keys)
-    own = _gathered(manifest, manifest.commitment, manifest.unseal, keyring)
+def _key_sets(manifest: Manifest, given: KeySet | None, keyring: Keyring) -> list[KeySet]:
+    """Each set with all that its key file, the keyring and the seal know of it. Only an edit finds some."""
+    commitments = [sealed.commitment for sealed in manifest.sealed_sets]
+    copies = list(filter(None, [given, *map(keyring.find, commitments)]))
+    if keyring.signer_of(manifest) or not {copy.commitment for copy in copies}.issuperset(commitments):
+        copies += keyring.unseal(manifest)
+    key_sets = [
+        reduce(KeySet.with_labels_of, (copy for copy in copies if copy.commitment == commitment))
+        for commitment in commitments
+    ]
     # The same pairs get another commitment each time they are read.
-    if keys is not None and keys.keys != own.keys:
+    if given and given.keys != key_sets[0].keys:
         raise KeysError("These are not the keys that the folder's manifest commits to. Leave --keys out.")
-    return own
-
-
-def _gathered(
-    manifest: Manifest,
-    commitment: str,
-    unseal: Callable[[Keyring], KeySet | None],
-    keyring: Keyring,
-    given: KeySet | None = None,
-) -> KeySet:
-    """A set with all that its key file, the keyring and the seal know of it. Only an edit finds some."""
-    copies = list(filter(None, [given, keyring.find(commitment)]))
-    if not copies or keyring.find_identity(manifest.public_key):
-        copies += filter(None, [unseal(keyring)])
-    return reduce(KeySet.with_labels_of, copies)
+    return key_sets
 
 
 def _refuse_secrets(folder: Path, scanner: SecretScanner, progress: bool) -> None:

@@ -119,8 +119,5 @@ def _reuses(keys: KeySet, previous: Manifest, keyring: Keyring) -> bool:
     if previous.commitment == keys.commitment:
         return True
     # The same pairs get another commitment each time they are read.
-    if keyring.find_identity(previous.public_key):
-        return not {key.trigger for key in keys.keys}.isdisjoint(
-            key.trigger for key in previous.unseal(keyring).keys
-        )
-    return False
+    earlier = keyring.unseal(previous)[0].keys if keyring.signer_of(previous) else ()
+    return not {key.trigger for key in keys}.isdisjoint(key.trigger for key in earlier)

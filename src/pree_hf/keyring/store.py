@@ -14,11 +14,13 @@ from typing import Literal
 
 from filelock import FileLock
 
-from pree_hf.errors import KeysError
+from pree_hf.errors import KeysError, ManifestError
 from pree_hf.keyring.ledger import Ledger
 from pree_hf.keys.documents import Document, Hex32
 from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.manifest import Manifest
+from pree_hf.keys.sealing import unseal
 from pree_hf.storage import keyring_folder, write_private
 
 _REPAIR = "Restore it with `pree-hf keys import` or `pree-hf keys recover`, or move it out of the keyring."
@@ -70,6 +72,22 @@ class Keyring:
 
     def find_identity(self, public_key: str) -> Identity | None:
         return next((each for each in self.identities() if each.public_key == public_key), None)
+
+    def signer_of(self, manifest: Manifest) -> Identity | None:
+        """None unless an identity here really signed it: anyone can write a known public key into one."""
+        return self.find_identity(manifest.public_key) if manifest.signature_valid else None
+
+    def unseal(self, manifest: Manifest) -> list[KeySet]:
+        """The manifest's `sealed_sets`, opened with its signer's identity."""
+        if not manifest.signature_valid:
+            raise ManifestError("The manifest's signature is bad: it was changed after it was signed.")
+        if not (identity := self.find_identity(manifest.public_key)):
+            raise KeysError(
+                f"The manifest is sealed to the identity {manifest.public_key[:16]}, which this keyring "
+                "lacks. If it is yours, restore it with `pree-hf keys import BACKUP`, or import the key file "
+                "itself."
+            )
+        return [unseal(one.sealed_keys, one.commitment, identity) for one in manifest.sealed_sets]
 
     def import_identities(self, identities: list[Identity]) -> None:
         """Add identities from a backup. The first becomes current, unless the current one has a backup."""

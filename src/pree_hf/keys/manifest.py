@@ -6,11 +6,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, StringConstraints, field_validator
 
-from pree_hf.errors import KeysError, ManifestError
-from pree_hf.keyring.store import Keyring
+from pree_hf.errors import ManifestError
 from pree_hf.keys.documents import Hex32, Record
-from pree_hf.keys.identity import Identity
-from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.published_files import (
     MANIFEST_NAME,
     FileChanges,
@@ -21,7 +18,6 @@ from pree_hf.keys.published_files import (
     is_plain_path,
     may_be_listed,
 )
-from pree_hf.keys.sealing import unseal
 from pree_hf.keys.signing import ShortText, SignedDocument
 from pree_hf.storage import file_within
 
@@ -72,23 +68,11 @@ class Manifest(SignedDocument):
             raise ManifestError(f"{name} has more entries than a manifest may have.")
         return cls.parse(content, name, ManifestError)
 
-    def unseal(self, keyring: Keyring | None = None) -> KeySet:
-        """The owner's key set, which takes the signer's identity to open."""
-        return unseal(self.sealed_keys, self.commitment, self._signer(keyring))
-
-    def unseal_licensee(self, keyring: Keyring | None = None) -> KeySet | None:
-        sealed = self.licensee_set
-        return unseal(sealed.sealed_keys, sealed.commitment, self._signer(keyring)) if sealed else None
-
-    def _signer(self, keyring: Keyring | None) -> Identity:
-        if not self.signature_valid:
-            raise ManifestError("The manifest's signature is bad: it was changed after it was signed.")
-        if not (identity := (keyring or Keyring()).find_identity(self.public_key)):
-            raise KeysError(
-                f"The manifest is sealed to the identity {self.public_key[:16]}, which this keyring lacks. "
-                "If it is yours, restore it with `pree-hf keys import BACKUP`, or import the key file itself."
-            )
-        return identity
+    @property
+    def sealed_sets(self) -> list[SealedSet]:
+        """The owner's set, and in a licensed copy the licensee's after it."""
+        own = SealedSet(commitment=self.commitment, sealed_keys=self.sealed_keys)
+        return [own, self.licensee_set] if self.licensee_set else [own]
 
 
 def check_manifest_size(size: int, name: str) -> None:
