@@ -1,4 +1,4 @@
-"""The signed file that reveals a few keys of a committed set. `docs/claim-format.md` specifies it."""
+"""The signed file that reveals a few keys of a committed set. `docs/reference/formats.md` specifies it."""
 
 import math
 import re

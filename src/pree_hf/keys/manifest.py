@@ -1,4 +1,4 @@
-"""The public, signed record that is published beside the weights. `docs/manifest.md` specifies it."""
+"""The signed record that is published beside the weights. `docs/reference/formats.md` specifies it."""
 
 from os import PathLike
 from pathlib import Path
