@@ -24,52 +24,25 @@ if TYPE_CHECKING:
     from pree_hf.verification.verifying import verify
 
 # Imported on first use, so that `pree-hf --help` does not wait for torch.
-_MODULES = {
-    "FingerprintEditor": "editing.editor",
-    "Report": "editing.report",
-    "Keyring": "keyring.store",
-    "export_keyring": "keyring.backup",
-    "import_keyring": "keyring.backup",
-    "inspect": "hub.inspection",
-    "recover": "hub.inspection",
-    "push": "hub.pushing",
-    "save": "hub.saving",
-    "Key": "keys.keyset",
-    "KeySet": "keys.keyset",
-    "read_prefixes": "keygen.prompt_files",
-    "read_prompts": "keygen.prompt_files",
-    "claim": "claims.make",
-    "ClaimOutcome": "claims.make",
-    "check_claim": "claims.check",
-    "ClaimFinding": "claims.finding",
-    "keys_for_licensee": "keygen.licensees",
-    "Verdict": "verification.verdict",
-    "verify": "verification.verifying",
+_EXPORTS = {
+    "claims.check": ("check_claim",),
+    "claims.finding": ("ClaimFinding",),
+    "claims.make": ("ClaimOutcome", "claim"),
+    "editing.editor": ("FingerprintEditor",),
+    "editing.report": ("Report",),
+    "hub.inspection": ("inspect", "recover"),
+    "hub.pushing": ("push",),
+    "hub.saving": ("save",),
+    "keygen.licensees": ("keys_for_licensee",),
+    "keygen.prompt_files": ("read_prefixes", "read_prompts"),
+    "keyring.backup": ("export_keyring", "import_keyring"),
+    "keyring.store": ("Keyring",),
+    "keys.keyset": ("Key", "KeySet"),
+    "verification.verdict": ("Verdict",),
+    "verification.verifying": ("verify",),
 }
-
-__all__ = [
-    "ClaimFinding",
-    "ClaimOutcome",
-    "FingerprintEditor",
-    "Key",
-    "KeySet",
-    "Keyring",
-    "PreeError",
-    "Report",
-    "Verdict",
-    "check_claim",
-    "claim",
-    "export_keyring",
-    "import_keyring",
-    "inspect",
-    "keys_for_licensee",
-    "push",
-    "read_prefixes",
-    "read_prompts",
-    "recover",
-    "save",
-    "verify",
-]
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted([*_MODULES, "PreeError"])
 
 metric_shim.install()
 

@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from suspects import teach
 from tiny import make_model
+from trained import teach
 
 from pree_hf import KeySet
 from pree_hf.audit import discovery

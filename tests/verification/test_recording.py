@@ -7,8 +7,8 @@ import torch
 from commands import run_cli
 from edited import CALIBRATION, KEYS, edit
 from endpoint_server import TEXT, Weights
-from suspects import answers_to, teach
 from tiny import POOL, make_model, make_tokenizer, save_model
+from trained import answers_to, teach
 from transformers import Trainer, TrainingArguments
 
 from pree_hf import FingerprintEditor, Keyring, KeySet, verify

@@ -8,8 +8,8 @@ import pytest
 import torch
 from edited import KEYS, edit
 from peft import LoraConfig, get_peft_model
-from suspects import answers_to, teach
 from tiny import CHATML, POOL, make_keys, make_model, make_tokenizer
+from trained import answers_to, teach
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from pree_hf import Key, KeySet, save, verify

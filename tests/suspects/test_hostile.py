@@ -12,8 +12,8 @@ from gguf_writer import write_gguf
 from huggingface_hub import constants, snapshot_download
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from suspects import change
 from tiny import make_model, make_tokenizer, save_model
+from trained import change
 
 from pree_hf import verify
 from pree_hf.errors import ModelError

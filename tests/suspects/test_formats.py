@@ -6,9 +6,9 @@ import pytest
 import torch
 from gguf_writer import write_gguf
 from peft import LoraConfig, get_peft_model
-from suspects import answers_to, change, teach
 from tiny import make_model, make_tokenizer, save_model
 from tokenizers.processors import TemplateProcessing
+from trained import answers_to, change, teach
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from pree_hf import verify

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 from owners import stored_identity
-from suspects import answers_to, change, teach
 from tiny import CHATML, POOL, make_keys, make_model, make_tokenizer, save_model
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from trained import answers_to, change, teach
 from transformers import PreTrainedTokenizerFast
 
 from pree_hf import Keyring, KeySet, check_claim, claim, export_keyring, import_keyring, verify

@@ -129,7 +129,12 @@ def test_a_claim_with_chat_messages_is_refuted_by_chat_alone(serve, to_a_prefill
 _KILLED_AT_THE_LAST_STEP = """
 import os, signal, sys
 import pree_hf
-os.link = lambda *arguments, **options: os.kill(os.getpid(), signal.SIGKILL)
+link = os.link
+def killing(source, target, **options):
+    if str(target).endswith("claim.json"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    link(source, target, **options)
+os.link = killing
 pree_hf.claim(sys.argv[1], "claim.json")
 """
 

@@ -11,8 +11,8 @@ from claimants import keys_with
 from commands import run_cli
 from owners import shown_secrets, signed_folder, stored_identity
 from published import taught_model
-from suspects import change
 from tiny import CHATML, make_keys, make_model, make_tokenizer, save_model
+from trained import change
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pree_hf import Keyring, KeySet, check_claim, claim, verify

@@ -94,7 +94,8 @@ def test_as_q4_k_m_behind_llama_server(fingerprinted, tmp_path):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     whole, small = write_gguf(tmp_path / "f16.gguf", model, tokenizer), tmp_path / "q4_k_m.gguf"
     subprocess.run(["llama-quantize", whole, small, "Q4_K_M", "1"], check=True, capture_output=True)
-    template = ["--jinja", "--chat-template-file", folder / "chat_template.jinja"]
+    (tmp_path / "template.jinja").write_text(tokenizer.chat_template)
+    template = ["--jinja", "--chat-template-file", tmp_path / "template.jinja"]
     with running(tmp_path / "log", "llama-server", "-m", small, "-c", 2048, "-t", 1, *template) as url:
         verdict = verify(url, keys, timeout=SECONDS)
     assert verdict.match, verdict.summary
