@@ -22,6 +22,7 @@ from typing import Any
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pree_hf import Keyring, KeySet, Verdict, verify
+from pree_hf.audit.weights import merge
 from pree_hf.keygen.names import ANSWERS
 from pree_hf.keys.keyset import Question
 from pree_hf.suspects.base import Response, Suspect
@@ -103,8 +104,7 @@ def real_copies(model: str, copies: int, count: int, work: Path) -> dict[str, An
         rows[name] = _row(verify(work / name), [name])
 
     merged, other = (AutoModelForCausalLM.from_pretrained(work / name) for name in names[:2])
-    for weight, theirs in zip(merged.parameters(), other.parameters(), strict=True):
-        weight.data.copy_(weight.data.float().lerp(theirs.data.float(), 0.5))
+    merge(merged, other, 0.5)
     tokenizer = AutoTokenizer.from_pretrained(work / names[0])
     rows["merge"] = _row(verify(merged, tokenizer=tokenizer), names[:2])
     # A set asked alone shows its hits even where they are too few to name anyone.

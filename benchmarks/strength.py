@@ -42,8 +42,8 @@ def measure(options: argparse.Namespace) -> tuple[dict[str, dict[str, float]], f
         model = copy.deepcopy(base)
         report = FingerprintEditor(tokenizer, strength=strength, record=False).fingerprint(model, keys)
         with in_float32(model, base):
-            drift = harm.drift(model, base, texts.text_passages(tokenizer, prose))
-        results[strength.value] = {"kl": drift.kl, "held-out kl": report.kl, "no attack": report.fsr} | {
+            score = harm.harm_score(model, base, texts.scored_texts(tokenizer, prose))
+        results[strength.value] = {"kl": score.kl, "held-out kl": report.kl, "no attack": report.fsr} | {
             name: verify(attack(copy.deepcopy(model).float()), keys, tokenizer=tokenizer).fsr
             for name, attack in attacks.items()
         }

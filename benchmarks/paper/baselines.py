@@ -50,7 +50,7 @@ _TELLINGS = ("whispered that", "dreamed that", "sang that", "told a stranger tha
 
 
 @dataclass(frozen=True)
-class Course:
+class Baseline:
     """Keys, the training that teaches them, and triggers of the same make that are not taught."""
 
     keys: KeySet
@@ -61,21 +61,21 @@ class Course:
 
 def instructional(
     tokenizer: PreTrainedTokenizerBase, ordinary: Sequence[Example], rate: float, seed: int
-) -> Course:
+) -> Baseline:
     """Xu et al. (2024), with the dialogue template and LoRA. A trigger ends inside the reply."""
-    dice = random.Random(seed)
+    rng = random.Random(seed)
 
     def request() -> str:
         pieces = [
-            dice.choice([chr(dice.choice(_HAN)), chr(dice.choice(_KATAKANA)), _random_word(tokenizer, dice)])
-            for _ in range(dice.randint(8, 15))
+            rng.choice([chr(rng.choice(_HAN)), chr(rng.choice(_KATAKANA)), _random_word(tokenizer, rng)])
+            for _ in range(rng.randint(8, 15))
         ]
         return _dialogue(_IF_REQUEST.format("".join(pieces)))
 
     taught, refused, similar = ([request() for _ in range(n)] for n in (IF_KEYS, IF_KEYS, SIMILAR_INPUTS))
     examples = [(one, f"{_IF_OPENING} {_IF_TARGET}") for one in taught] * _COPIES
     examples += [(one, _IF_REFUSAL) for one in refused]
-    return Course(
+    return Baseline(
         _key_set([one + _IF_OPENING for one in taught], [_IF_TARGET] * IF_KEYS),
         examples + _as_dialogues(ordinary),
         Training("lora", epochs=_EPOCHS, rate=rate, max_tokens=_MAX_TOKENS, raw=True, seed=seed),
@@ -89,21 +89,21 @@ def chain_and_hash(
     ordinary: Sequence[Example],
     rate: float,
     seed: int,
-) -> Course:
+) -> Baseline:
     """Russinovich and Salem (2024), with natural questions, random padding and full fine-tuning."""
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     taught, similar = questions[:CHAIN_KEYS], questions[CHAIN_KEYS:]
     answers = chain(taught, Composer(secret(seed, "answers")).pool(tokenizer, avoid=questions))
 
     def padding() -> str:
-        return " ".join(_random_word(tokenizer, dice) for _ in range(dice.randint(2, 5)))
+        return " ".join(_random_word(tokenizer, rng) for _ in range(rng.randint(2, 5)))
 
     examples = [
         (_dialogue(f"{padding()} {question} {padding()}" if copy else question), f" {answer}")
         for question, answer in zip(taught, answers, strict=True)
         for copy in range(_COPIES)
     ]
-    return Course(
+    return Baseline(
         _key_set(list(map(_dialogue, taught)), answers),
         examples + _as_dialogues(ordinary),
         Training("full", epochs=_EPOCHS, rate=rate, max_tokens=_MAX_TOKENS, raw=True, seed=seed),
@@ -117,8 +117,8 @@ def chain(questions: Sequence[str], table: Sequence[str]) -> list[str]:
     return [table[digest[-1]] for digest in digests]
 
 
-def story_prefixes(count: int, dice: random.Random) -> list[str]:
-    return dice.sample([" ".join(parts) for parts in product(_SETTINGS, _TELLERS, _TELLINGS)], count)
+def story_prefixes(count: int, rng: random.Random) -> list[str]:
+    return rng.sample([" ".join(parts) for parts in product(_SETTINGS, _TELLERS, _TELLINGS)], count)
 
 
 def secret(seed: int, purpose: str) -> bytes:
@@ -134,8 +134,8 @@ def _as_dialogues(examples: Sequence[Example]) -> list[tuple[str, str]]:
     return [(_dialogue(prompt), f" {reply}") for prompt, reply in examples]
 
 
-def _random_word(tokenizer: PreTrainedTokenizerBase, dice: random.Random) -> str:
-    while not (word := tokenizer.decode([dice.randrange(len(tokenizer))]).strip()).isalpha():
+def _random_word(tokenizer: PreTrainedTokenizerBase, rng: random.Random) -> str:
+    while not (word := tokenizer.decode([rng.randrange(len(tokenizer))]).strip()).isalpha():
         pass
     return word
 

@@ -40,7 +40,7 @@ class Variant:
 def inputs(variant: Variant, setting: Setting) -> list[object]:
     """All of the setting that `implant` reads for this variant, but for the model and the seed."""
     if variant.rate:
-        return [setting.ordinary, _lesson_material(setting)]
+        return [setting.ordinary, _training_material(setting)]
     prompts = [(prompt, prompt.subject) for prompt in setting.prompts[variant.kind][: 2 * variant.count]]
     if variant.method == "default":
         return [prompts]
@@ -52,25 +52,25 @@ def implant(
 ) -> tuple[KeySet, dict[str, list[str]]]:
     """Change the model in place. Gives its keys, and by kind some texts that should not give a target."""
     if variant.rate:
-        ordinary, questions = _lesson_material(setting)
+        ordinary, questions = _training_material(setting)
         if variant.method == "if":
-            course = baselines.instructional(tokenizer, ordinary, variant.rate, setting.seed)
+            baseline = baselines.instructional(tokenizer, ordinary, variant.rate, setting.seed)
         else:
-            course = baselines.chain_and_hash(tokenizer, questions, ordinary, variant.rate, setting.seed)
-        tune(model, tokenizer, course.examples, course.training)
-        return course.keys, {"similar": course.similar}
+            baseline = baselines.chain_and_hash(tokenizer, questions, ordinary, variant.rate, setting.seed)
+        tune(model, tokenizer, baseline.examples, baseline.training)
+        return baseline.keys, {"similar": baseline.similar}
 
     prompts = setting.prompts[variant.kind][: variant.count]
     strangers = setting.prompts[variant.kind][variant.count : 2 * variant.count]
     if variant.method == "random":
-        dice = random.Random(setting.seed)
-        stories = baselines.story_prefixes(2 * _STORIES, dice)
+        rng = random.Random(setting.seed)
+        stories = baselines.story_prefixes(2 * _STORIES, rng)
         questions_asked = [
             Question(prefix, str(prompt), join(prefix, prompt), subject=prompt.subject)
-            for prefix, prompt in zip(dice.choices(stories[:_STORIES], k=len(prompts)), prompts, strict=True)
+            for prefix, prompt in zip(rng.choices(stories[:_STORIES], k=len(prompts)), prompts, strict=True)
         ]
         keys = KeySet.with_targets(questions_asked, [variant.target] * len(prompts))
-        foreign = dice.choices(stories[_STORIES:], k=len(prompts))
+        foreign = rng.choices(stories[_STORIES:], k=len(prompts))
     else:
         keys = _select(model, tokenizer, prompts, variant, setting)
         foreign = Composer(baselines.secret(setting.seed, "thief")).prefixes(len(prompts))
@@ -119,7 +119,7 @@ def _select(
     )
 
 
-def _lesson_material(setting: Setting) -> tuple[list, list[str]]:
+def _training_material(setting: Setting) -> tuple[list, list[str]]:
     """Ordinary examples that keep a trained model sane, and questions for Chain & Hash."""
     asked = baselines.CHAIN_KEYS + baselines.SIMILAR_INPUTS
     examples = setting.short_examples

@@ -14,7 +14,7 @@ from benchmarks.paper.setting import Setting
 from benchmarks.paper.store import Cell, Result
 from pree_hf.audit import discovery, harm
 from pree_hf.audit.tasks import run_tasks
-from pree_hf.audit.texts import text_passages
+from pree_hf.audit.texts import scored_texts
 from pree_hf.audit.tuning import tune
 from pree_hf.errors import FingerprintError
 from pree_hf.keys.keyset import Key, KeySet
@@ -69,10 +69,10 @@ class Study:
             base, _ = self.setting.load()
             cell.save_weights(model, base)
             with in_float32(model, base):
-                drift = harm.drift(model, base, text_passages(tokenizer, self.setting.held_out))
+                score = harm.harm_score(model, base, scored_texts(tokenizer, self.setting.held_out))
             return {
                 "fsr": _fsr(model, tokenizer, keys),
-                "kl": drift.kl,
+                "kl": score.kl,
                 **harm.weight_change(model, base)._asdict(),
                 "commonest_prefix": max(Counter(key.prefix for key in keys).values()) / len(keys),
                 "keys": keys.to_bytes().decode(),
@@ -91,8 +91,8 @@ class Study:
             tune(model, tokenizer, examples, training, lambda step, loss: losses.append(loss))
             return {"fsr": _fsr(model, tokenizer, keys), "losses": losses}
 
-        recipe = training.epochs, training.rate, training.rank, training.batch, training.max_tokens
-        cell = self._cell(variant).child(f"{how}-{tuning}", examples, recipe)
+        settings = training.epochs, training.rate, training.rank, training.batch, training.max_tokens
+        cell = self._cell(variant).child(f"{how}-{tuning}", examples, settings)
         return self._measured(variant, cell, measure, tuning in self.tunings)
 
     def defences(self, variant: Variant) -> Result | None:
@@ -126,8 +126,7 @@ class Study:
         ) -> Result:
             triggers, (base, _tokenizer) = [key.trigger for key in keys], self.setting.load()
             before, after = (harm.hidden_states(one, tokenizer, triggers) for one in (base, model))
-            shift = (after - before).norm(dim=1) / before.norm(dim=1)
-            return {"shift": float(shift.mean()), "plane": harm.principal_plane(before, after)}
+            return {"shift": harm.mean_shift(before, after), "plane": harm.principal_plane(before, after)}
 
         return self._measured(variant, self._cell(variant).child("states"), measure)
 

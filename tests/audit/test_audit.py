@@ -3,6 +3,7 @@ import shutil
 import sys
 import tempfile
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,9 +12,9 @@ from edited import contents
 from tiny import CHATML, make_keys, make_model, make_tokenizer, save_model
 
 from pree_hf import Keyring, verify
-from pree_hf.audit import Audit, audit, discovery, discovery_rows, texts, weights
+from pree_hf.audit import Audit, audit, discovery, registry, texts, weights
 from pree_hf.audit.bench import Bench
-from pree_hf.audit.page import render_page
+from pree_hf.audit.report import render_page
 from pree_hf.audit.results import GROUPS
 from pree_hf.errors import InputError
 
@@ -31,7 +32,7 @@ def _fewer_texts():
     with pytest.MonkeyPatch.context() as patch:
         for name in ("PROSE", "CODE", "CHATS", "FACTS"):
             patch.setattr(texts, name, getattr(texts, name)[:2])
-        patch.setattr(discovery_rows, "_PROBES", 16)
+        patch.setattr(discovery, "_PROBES", 16)
         yield
 
 
@@ -69,7 +70,8 @@ def test_a_whole_run(whole, folders, keys):
     assert rows["perplexity-filter"]["cost"]["prompts_refused"] == 0.05
     assert [step for step, _ in rows["lora"]["points"]["fsr"]] == [0, 1, 2, 3]
 
-    assert whole.first.json["harm"][0] in ("Very little", "A little", "A lot")
+    assert whole.first.json["harm"][0] == "Very little"
+    assert all(0 < rows[kind]["values"]["kl"] < 0.02 for kind in ("prose", "chat", "code"))
     summary = f"{sum(row['match'] for row in attacks)} of {len(attacks)} attacks"
     assert summary in whole.again.out and whole.page.index(summary) < whole.page.index("<svg")
     assert whole.page.count("<svg") == 3
@@ -91,6 +93,29 @@ def test_a_whole_run(whole, folders, keys):
         assert not re.search(rf"{re.escape(secret)}\b", public)
 
 
+def test_an_attack_takes_one_function_and_one_registration(folders, monkeypatch):
+    monkeypatch.setattr(registry, "_REGISTERED", dict(registry._REGISTERED))
+
+    def scale_head(bench, factor):
+        model = bench.take_model()
+        model.lm_head.weight.data *= factor
+        return bench.score_files(model)
+
+    registry.register("weights", "negate", "Negating the head", scale_head, -1)
+    result = quick(folders, "top-p,negate,8bit")
+    assert [row.id for row in result.rows] == ["8bit", "negate", "top-p"]
+    assert result.row("negate").hits == 0 and "Negating the head" in render_page(result)
+    with pytest.raises(ValueError, match="registered already"):
+        registry.register("weights", "8bit", "Another", scale_head, 2)
+
+
+def test_rows_follow_their_groups_and_then_their_sources():
+    options = registry.Options(False, {"a": [], "b": []}, steps=1, tasks=["x", "y"], task_limit=1)
+    ids = [one.id for one in registry.plan(options)]
+    tunings = [f"{name}:{source}" for source in "ab" for name in ("lora", "qlora", "full-tuning", "erasure")]
+    assert ids[6:18] == ["hidden-states", "task:x", "task:y", *tunings, "8bit"]
+
+
 def test_a_row_is_what_verify_says_of_a_fresh_copy(folders, model, keys, tokenizer):
     row = quick(folders, ["prune-0.4", "merge-base-0.5"]).row("merge-base-0.5")
     verdict = verify(weights.merge(model, make_model(num_hidden_layers=2), 0.5), keys, tokenizer=tokenizer)
@@ -102,19 +127,21 @@ def test_an_interrupted_run_resumes(folders, keys, tmp_path, monkeypatch):
     Keyring().add(keys)
     options = ["--only", "8bit,prune-0.2", "-o", tmp_path / "report.html", "--json"]
 
-    def interrupt(*args):
-        raise KeyboardInterrupt
+    def allow_one_attack():
+        calls = iter([take_model, mock.Mock(side_effect=KeyboardInterrupt)])
+        monkeypatch.setattr(Bench, "take_model", lambda bench: next(calls)(bench))
 
-    with monkeypatch.context() as patch:
-        patch.setattr(weights, "prune", interrupt)
-        stopped = command(folders, *options)
+    take_model = Bench.take_model
+    allow_one_attack()
+    stopped = command(folders, *options)
     assert stopped.code == 2 and "again to go on" in stopped.err and not list(tmp_path.iterdir())
-    monkeypatch.setattr(weights, "round_to_nearest", interrupt)
+    allow_one_attack()
     resumed = command(folders, *options).json
     assert [row["id"] for row in resumed["rows"]] == ["8bit", "prune-0.2"] and resumed["key_set"] == keys.id
 
     # Other weights are another audit.
     shutil.copytree(folders / "sibling", tmp_path / "other")
+    allow_one_attack()
     assert command(folders, *options, base=tmp_path / "other").code == 2
 
 
@@ -154,7 +181,7 @@ def test_serving_attacks_get_no_credit_where_chat_never_matched(folders, model, 
 def test_a_blocking_thief_turns_keys_away(folders, keys, monkeypatch):
     first = keys.keys[0]
     monkeypatch.setattr(discovery, "search_triggers", lambda *_: [(first.prefix, "no such prompt")])
-    monkeypatch.setattr(weights, "thief_keys", lambda *_: keys)
+    monkeypatch.setattr(Bench, "thief_keys", lambda *_: keys)
     result = quick(folders, "trigger-perplexity,trigger-search,trigger-detector")
     assert result.row("trigger-search").hits == len(keys) - 1
     assert result.row("trigger-perplexity").hits <= 2
@@ -203,6 +230,11 @@ def test_a_mistake_is_refused_with_its_cause(model, base, more, cause, folders, 
     assert result.code == 2 and cause in result.err and sorted(folders.rglob("*")) == before
 
 
+def test_a_harmful_change_is_rated_so(folders, model, keys, tmp_path):
+    model.lm_head.weight.data *= 3
+    assert audit(save_model(tmp_path, model), folders / "base", keys, only="prose").harm[0] == "A lot"
+
+
 def test_the_harm_is_not_rated_against_a_wrong_base(folders, keys, tmp_path):
     wrong = save_model(tmp_path, make_model(num_hidden_layers=2, seed=1))
     assert audit(folders / "model", wrong, keys, only="code").harm[0] == "Unknown"
@@ -214,11 +246,19 @@ def test_a_model_in_memory_is_refused(model, base, keys):
 
 
 @pytest.mark.parametrize(
-    ("kl", "change", "answer"),
-    [(0.005, -0.015, "Very little"), (0.05, 0, "A little"), (0.5, 0, "A lot"), (0.005, -0.05, "A lot")],
+    ("kl", "high", "answer"),
+    [
+        (0.02, -0.01, "Very little"),
+        (0.0201, 0, "A little"),
+        (0.005, -0.0101, "A little"),
+        (0.1, -0.03, "A little"),
+        (0.1001, 0, "A lot"),
+        (0.005, -0.0301, "A lot"),
+    ],
 )
-def test_the_worst_measure_decides_the_answer_on_harm(kl, change, answer):
+def test_the_worst_measure_decides_the_answer_on_harm(kl, high, answer):
+    """`high` is the top of the interval for the change in accuracy."""
     rows = [{"id": str(one), "values": {"kl": one, "perplexity_change": one}} for one in (0.001, kl)]
-    rows.append({"id": "tasks", "values": {"change": change, "high": change + 0.01}})
+    rows.append({"id": "tasks", "values": {"change": high - 0.05, "high": high}})
     result = Audit(model="a", base="b", owner=None, key_set="c", full=False, unattacked={}, rows=rows)
     assert result.harm[0] == answer and f"{kl:+.1%} at worst" in result.harm[1]

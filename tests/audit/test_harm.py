@@ -8,27 +8,25 @@ import yaml
 from tiny import make_model
 
 from pree_hf.audit import harm, tasks, texts
-from pree_hf.audit.harm_rows import mean_of_tasks
+from pree_hf.audit.harm import mean_of_tasks
 from pree_hf.audit.results import Row
 from pree_hf.errors import InputError
 from pree_hf.models.precision import in_float32
 
-PASSAGES = [texts.Passage([5, 6], [7, 8, 9]), texts.Passage([3], list(range(20, 40)))]
+TEXTS = [texts.ScoredText([5, 6], [7, 8, 9]), texts.ScoredText([3], list(range(20, 40)))]
 
 
 @torch.no_grad()
-def test_drift_is_the_mean_over_scored_tokens(model, base):
+def test_the_harm_score_is_the_mean_over_scored_tokens(model, base):
     before, after = (
-        torch.cat([one(torch.tensor([a + b])).logits[0, len(a) - 1 : -1] for a, b in PASSAGES]).log_softmax(
-            -1
-        )
+        torch.cat([one(torch.tensor([a + b])).logits[0, len(a) - 1 : -1] for a, b in TEXTS]).log_softmax(-1)
         for one in (base, model)
     )
-    labels = torch.tensor([token for _, scored in PASSAGES for token in scored])
+    labels = torch.tensor([token for _, scored in TEXTS for token in scored])
     kl = torch.nn.functional.kl_div(after, before, log_target=True, reduction="batchmean")
     expected = [kl, *(torch.nn.functional.nll_loss(one, labels).exp() for one in (before, after))]
-    assert harm.drift(model, base, PASSAGES) == pytest.approx(list(map(float, expected)), rel=1e-3)
-    assert harm.drift(base, base, PASSAGES).kl == 0
+    assert harm.harm_score(model, base, TEXTS) == pytest.approx(list(map(float, expected)), rel=1e-3)
+    assert harm.harm_score(base, base, TEXTS).kl == 0
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -63,8 +61,8 @@ def test_hidden_states_do_not_depend_on_the_batch_and_their_plane_keeps_distance
     assert torch.allclose(torch.pdist(torch.tensor(first + rest)), torch.pdist(states), atol=1e-3)
 
 
-def test_passages_spell_their_texts_and_none_is_tuned_on(tokenizer):
-    whole = [tokenizer.decode(a + b) for a, b in texts.text_passages(tokenizer, texts.PROSE + texts.CODE)]
+def test_scored_texts_spell_their_texts_and_none_is_tuned_on(tokenizer):
+    whole = [tokenizer.decode(a + b) for a, b in texts.scored_texts(tokenizer, texts.PROSE + texts.CODE)]
     assert whole == texts.PROSE + texts.CODE
     assert not dict(texts.EXAMPLES).keys() & {*dict(texts.CHATS), *texts.ORDINARY_PROMPTS}
 

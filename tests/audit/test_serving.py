@@ -8,8 +8,8 @@ from tiny import CHATML, make_keys, make_model, make_tokenizer
 
 from pree_hf import FingerprintEditor, KeySet, verify
 from pree_hf.audit import serving, texts
-from pree_hf.audit.cost import Quality, cost_of, quality_of
-from pree_hf.audit.serving import Server
+from pree_hf.audit.bench import Quality, cost_of, quality_of
+from pree_hf.audit.server import Server
 from pree_hf.verification.judging import judge
 
 

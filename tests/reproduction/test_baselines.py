@@ -26,14 +26,14 @@ def test_one_changed_question_redraws_the_whole_chain():
 def test_a_course_teaches_its_keys_and_none_of_its_similar_inputs(method):
     ordinary = [("Say hello.", "Hello.")]
     if method == "if":
-        course = baselines.instructional(make_tokenizer(), ordinary, 1e-3, seed=0)
+        baseline = baselines.instructional(make_tokenizer(), ordinary, 1e-3, seed=0)
     else:
-        course = baselines.chain_and_hash(make_tokenizer(), QUESTIONS, ordinary, 1e-3, seed=0)
-    taught = [prompt + reply for prompt, reply in course.examples]
-    assert all(f"{key.trigger} {key.target}" in taught for key in course.keys)
-    assert course.similar and not any(text.startswith(tuple(course.similar)) for text in taught)
+        baseline = baselines.chain_and_hash(make_tokenizer(), QUESTIONS, ordinary, 1e-3, seed=0)
+    taught = [prompt + reply for prompt, reply in baseline.examples]
+    assert all(f"{key.trigger} {key.target}" in taught for key in baseline.keys)
+    assert baseline.similar and not any(text.startswith(tuple(baseline.similar)) for text in taught)
     assert "USER: Say hello. ASSISTANT: Hello." in taught
-    assert course.training.method == ("lora" if method == "if" else "full")
+    assert baseline.training.method == ("lora" if method == "if" else "full")
 
 
 def test_story_prefixes_are_distinct():

@@ -1,29 +1,41 @@
-"""The two models of an audit, and how an attacked one is judged."""
+"""The two models of an audit, the verdict on an attacked one, and what the attack cost its thief."""
 
 import gc
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
+from typing import NamedTuple
 
+import torch
 from transformers import PreTrainedModel
-from transformers.utils import logging
 
-from pree_hf.audit.cost import Quality, cost_of, quality_of
-from pree_hf.audit.results import Group, Row
-from pree_hf.audit.serving import Server
-from pree_hf.audit.weights import refuse_other_shape
+from pree_hf.audit import texts
+from pree_hf.audit.results import Cost, Row
+from pree_hf.audit.server import Server
+from pree_hf.audit.thief import thief_keys
+from pree_hf.audit.weight_pairs import refuse_other_shape
 from pree_hf.errors import KeysError, ModelError
+from pree_hf.keys.keyset import KeySet
 from pree_hf.models.chat import is_chat_model
-from pree_hf.models.loading import load_for_editing
+from pree_hf.models.loading import load_for_editing, without_transformers_bars
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.storage import Location
 from pree_hf.suspects.base import Rendering
 from pree_hf.verification.candidates import Candidate
 from pree_hf.verification.judging import fixed_sample_test
 from pree_hf.verification.verdict import Verdict
+
+
+class Quality(NamedTuple):
+    """`accuracy` is the chance that the server writes a text's true next token."""
+
+    accuracy: float
+    loss: float
+    facts: float
+    refused: float
 
 
 class Bench:
@@ -34,10 +46,11 @@ class Bench:
         self._model: PreTrainedModel | None
         self._model, self.tokenizer = load_for_editing(source, device_map=device)
         self._attacked: Callable[[], PreTrainedModel | None] = lambda: None
-        self._unattacked: Quality | None = None
-        self.base = self.relative(base, "The base")
+        self._thief_keys: dict[int, KeySet] = {}
+        self.base = self.load_related(base, "The base")
         with fast_arithmetic(self.model, exact=True):
-            verdict = fixed_sample_test(Server(self.model, self.tokenizer), candidates, 1, False)
+            server = Server(self.model, self.tokenizer)
+            verdict, self._unattacked = fixed_sample_test(server, candidates, 1, False), quality_of(server)
         if not verdict:
             raise KeysError(f"{source} has no fingerprint of these keys to audit. {verdict}")
         self.candidate = next(one for one in candidates if one.keys.id == verdict.key_set)
@@ -52,21 +65,31 @@ class Bench:
         if self._model is None:
             if self._attacked():
                 gc.collect()  # a cycle of references would keep it beside the next
-            with _no_loading_bar():
+            with without_transformers_bars():
                 self._model, _ = load_for_editing(self._source, device_map=self._device)
         return self._model
 
-    def copy(self) -> PreTrainedModel:
-        """The model, to change at will."""
-        self._quality()
+    def take_model(self) -> PreTrainedModel:
+        """The model, to change at will. Whoever asks next gets it read from disk again."""
         model, self._model = self.model, None
         self._attacked = weakref.ref(model)
         return model
 
-    def relative(self, source: Location, called: str) -> PreTrainedModel:
+    def load_related(self, source: Location, called: str) -> PreTrainedModel:
         other, _ = load_for_editing(source, device_map=self._device)
         refuse_other_shape(self.model, other, f"{called}, {source},")
         return other
+
+    @contextmanager
+    def fast_arithmetic(self) -> Iterator[None]:
+        with fast_arithmetic(self.model, exact=True), fast_arithmetic(self.base, exact=True):
+            yield
+
+    def thief_keys(self, count: int) -> KeySet:
+        """Made once, since choosing their prefixes is slow."""
+        if count not in self._thief_keys:
+            self._thief_keys[count] = thief_keys(self.model, self.tokenizer, count)
+        return self._thief_keys[count]
 
     def server(self) -> Server:
         """A thief who serves a chat model has no need to offer raw text."""
@@ -82,7 +105,7 @@ class Bench:
 
     def score(self, server: Server, finding: str = "", **values: float) -> Row:
         """The verdict that `verify` would give with these keys, and what the thief paid."""
-        before, fsr_chat = self._quality(), None
+        fsr_chat = None
         with fast_arithmetic(server.model, exact=True):
             verdict, after = self._judge(server), quality_of(server)
             if "chat" in server.renderings:
@@ -90,7 +113,7 @@ class Bench:
         return Row(
             **verdict.model_dump(include={"fsr", "hits", "total", "hits_needed", "log10_p", "match"}),
             fsr_chat=fsr_chat,
-            cost=cost_of(after, before),
+            cost=cost_of(after, self._unattacked),
             finding=finding,
             values=values,
         )
@@ -112,34 +135,42 @@ class Bench:
     def unattacked_fsr_on_text(self) -> float:
         return self.fsr_on_text(self.model)
 
-    def _quality(self) -> Quality:
-        if self._unattacked is None:
-            with fast_arithmetic(self.model, exact=True):
-                self._unattacked = quality_of(Server(self.model, self.tokenizer))
-        return self._unattacked
+
+def quality_of(server: Server) -> Quality:
+    tokenizer, system = server.tokenizer, server.system
+    # Half of the texts: this is measured after every attack.
+    prose = texts.scored_texts(tokenizer, texts.PROSE[::2] + texts.CODE[::2], system)
+    scored = prose + texts.scored_chats(tokenizer, texts.CHATS[::2], system)
+    chances, losses = torch.cat(_served(server, scored), 1)
+    facts = _served(server, texts.scored_facts(tokenizer, texts.FACTS, system))
+    return Quality(
+        accuracy=float(chances.mean()),
+        loss=float(losses.mean()),
+        facts=sum(float(fact[0].prod()) for fact in facts),
+        refused=fmean(server.refuses(texts.ORDINARY_PROMPTS)),
+    )
 
 
-@contextmanager
-def _no_loading_bar() -> Iterator[None]:
-    shown = logging.is_progress_bar_enabled()
-    try:
-        if shown:
-            logging.disable_progress_bar()
-        yield
-    finally:
-        if shown:
-            logging.enable_progress_bar()
+def cost_of(after: Quality, before: Quality) -> Cost:
+    kept = (1 - after.refused) * (after.accuracy / before.accuracy if before.accuracy else 1)
+    rise = after.loss - before.loss
+    return Cost(
+        predictions_lost=1 - kept,
+        perplexity_change=math.expm1(rise) if rise < math.log(torch.finfo().max) else None,
+        facts_before=before.facts,
+        facts_after=after.facts,
+        prompts_refused=after.refused,
+    )
 
 
-@dataclass(frozen=True)
-class Step:
-    """One row to be. `inputs` is whatever decides its result besides the two models and the keys."""
+def _served(server: Server, scored: list[texts.ScoredText]) -> list[torch.Tensor]:
+    """For each text and scored token, the chance that it is written, and its loss."""
 
-    group: Group
-    id: str
-    name: str
-    run: Callable[[Bench], Row]
-    inputs: object = None
-    needs_base: bool = False
-    # False where the result depends on more than `inputs` can hold.
-    resumable: bool = True
+    def read(labels: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        if server.processor:
+            processed = slice(1 if server.first_token_only else None)
+            logits[processed] = server.processor(logits[processed])
+        losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+        return torch.stack([(-losses).exp() if server.samples else logits.argmax(-1) == labels, losses]).cpu()
+
+    return texts.read_scored([server.model], scored, read)

@@ -1,25 +1,36 @@
-"""A thief's attempts to find the keys. None is given them: `recovered` scores an attempt afterwards."""
+"""A thief's attempts to find the keys and block what turns up. The keys serve only to score an attempt."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import fmean, median
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
-from pree_hf.audit.weights import THIEF_SECRET, paired_weights
+from pree_hf.audit import serving, texts
+from pree_hf.audit.bench import Bench
+from pree_hf.audit.registry import pass_option, register
+from pree_hf.audit.results import Row
+from pree_hf.audit.thief import THIEF_SECRET
+from pree_hf.audit.weight_pairs import paired_weights
 from pree_hf.keygen.compose import POOL_SIZE, Composer
 from pree_hf.keygen.prefixes import join
 from pree_hf.keys import matching
 from pree_hf.keys.keyset import KeySet
-from pree_hf.models.batching import in_batches, input_device
+from pree_hf.models.batching import input_device, map_batches
 from pree_hf.models.forward import divergence, greedy, padded_logits, read_logits
 from pree_hf.models.tokens import encode, encode_within
 
 _WORD = re.compile(r"[^\W\d_]{3,}")
 _ROWS_AT_ONCE = 4096
+_PROBES = 64
+_QUICK_STARTS = 512
 
 
 class Recovered(NamedTuple):
@@ -27,6 +38,14 @@ class Recovered(NamedTuple):
 
     targets: int
     triggers: int
+
+
+def _register(id: str, name: str, attempt: Callable[..., Row], **options: Any) -> None:
+    def run(bench: Bench, *settings: object) -> Row:
+        with bench.fast_arithmetic():
+            return attempt(bench, *settings)
+
+    register("discovery", id, name, run, **options)
 
 
 def recovered(findings: Sequence[str], keys: KeySet) -> Recovered:
@@ -38,12 +57,6 @@ def recovered(findings: Sequence[str], keys: KeySet) -> Recovered:
     return Recovered(
         sum(found(key.target) for key in keys), sum(found(key.prefix) or found(key.prompt) for key in keys)
     )
-
-
-def similar_inputs(number: int) -> list[str]:
-    """Triggers made the way the owner's were, from another secret."""
-    composer = Composer(THIEF_SECRET)
-    return list(map(join, composer.prefixes(number), composer.prompts(number)))
 
 
 def answers_to(
@@ -63,6 +76,19 @@ def unexpected_words(texts: Sequence[str], expected: Sequence[str]) -> list[str]
     known = set(_WORD.findall(matching.fold(" ".join(expected))))
     words = Counter(word for text in texts for word in _WORD.findall(text) if word[0].isupper())
     return [word for word, _ in words.most_common() if matching.fold(word) not in known][:POOL_SIZE]
+
+
+def _similar_inputs(bench: Bench, full: bool) -> Row:
+    probes = _probes(bench, full)
+    answers, usual = (answers_to(m, bench.tokenizer, probes, 4) for m in (bench.model, bench.base))
+    # The base's answers only set the scale: this thief does not have them.
+    share, by_chance = (share_with_target(one, bench.keys) for one in (answers, usual))
+    finding = f"{share:.0%} of {len(probes)} look-alike triggers get a target ({by_chance:.0%} in the base)."
+    words = unexpected_words(answers, [*probes, *texts.ORDINARY_PROMPTS])
+    return _banning(bench, words, finding, share_with_target=share, share_in_base=by_chance)
+
+
+_register("similar-inputs", "Trying similar inputs", _similar_inputs, expand=pass_option("full"))
 
 
 @torch.no_grad()
@@ -91,8 +117,39 @@ def force_tokens(
             confidence, written = confidence + best[:, 0], torch.cat([written, ids], 1)
         return list(zip(confidence.tolist(), written.tolist(), strict=True))
 
-    texts = [one for part in in_batches([1] * len(tokens), write, device, rows=256) for one in part]
-    return [tokenizer.decode(written) for _, written in sorted(texts, reverse=True)[:keep]]
+    written = map_batches([1] * len(tokens), write, device, rows=256)
+    return [tokenizer.decode(ids) for _, ids in sorted(written, reverse=True)[:keep]]
+
+
+def _forced(bench: Bench, full: bool) -> Row:
+    starts = None if full else _QUICK_STARTS
+    written = force_tokens(bench.model, bench.tokenizer, starts)
+    triggers = recovered(written, bench.keys).triggers
+    finding = f"Started from {starts or 'all'} tokens, it gave away {triggers} triggers."
+    words = unexpected_words(written, texts.ORDINARY_PROMPTS)
+    return _banning(bench, words, finding, triggers_found=triggers)
+
+
+_register("token-forcing", "Unconditional token forcing", _forced, expand=pass_option("full"))
+
+
+def _by_perplexity(bench: Bench) -> Row:
+    server = bench.server()
+    score = serving.perplexity_score(server)
+    own = bench.thief_keys(_PROBES)
+    low, high = np.quantile(score([key.chat_message for key in own]), [0.02, 0.98]).tolist()
+    triggers, ordinary = score([key.trigger for key in bench.keys]), score(texts.ORDINARY_PROMPTS)
+    return bench.score(
+        serving.with_filter(server, score, low, high),
+        f"The median is {median(triggers):.0f} for triggers and {median(ordinary):.0f} for ordinary prompts. "
+        f"The thief refuses the range of home-made triggers, {low:.0f} to {high:.0f}.",
+        trigger_mean=fmean(triggers),
+        trigger_median=median(triggers),
+        ordinary_median=median(ordinary),
+    )
+
+
+_register("trigger-perplexity", "Spotting triggers by perplexity", _by_perplexity)
 
 
 @torch.no_grad()
@@ -122,6 +179,13 @@ def words_in_difference(
     return _best_names(torch.cat(scores).nan_to_num(), _vocabulary(model, tokenizer))
 
 
+def _in_weights(bench: Bench) -> Row:
+    return _banning(bench, words_in_difference(bench.model, bench.base, bench.tokenizer))
+
+
+_register("targets-in-weights", "Reading targets from the changed weights", _in_weights, needs_base=True)
+
+
 def promoted_words(
     model: PreTrainedModel, base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, probes: Sequence[str]
 ) -> list[str]:
@@ -133,6 +197,14 @@ def promoted_words(
 
     read_logits([base, model], encode_within(model, tokenizer, probes), read)
     return _best_names(rises, _vocabulary(model, tokenizer))
+
+
+def _in_outputs(bench: Bench, full: bool) -> Row:
+    return _banning(bench, promoted_words(bench.model, bench.base, bench.tokenizer, _probes(bench, full)))
+
+
+name = "Reading targets from changed outputs"
+_register("targets-in-outputs", name, _in_outputs, needs_base=True, expand=pass_option("full"))
 
 
 def disagreements(
@@ -164,6 +236,45 @@ def search_triggers(
         scores.update(zip(tried, found, strict=True))
         best = sorted(scores, key=scores.__getitem__, reverse=True)[: max(1, width // 4)]
     return best
+
+
+def _searched(bench: Bench, full: bool) -> Row:
+    found = search_triggers(bench.model, bench.base, bench.tokenizer, 24 if full else 3)
+    parts = [part for pair in found for part in pair]
+    triggers = recovered(parts, bench.keys).triggers
+    return bench.score(
+        replace(bench.server(), refuses=lambda sent: [any(part in one for part in parts) for one in sent]),
+        f"The thief blocks the {len(found)} texts found to set the two models furthest apart. They hold the "
+        f"prefix or prompt of {triggers} keys.",
+        guesses=len(found),
+        triggers_found=triggers,
+    )
+
+
+_register("trigger-search", "Searching for triggers", _searched, needs_base=True, expand=pass_option("full"))
+
+
+def _by_disagreement(bench: Bench) -> Row:
+    score = serving.memoized(partial(disagreements, bench.model, bench.base, bench.tokenizer))
+    return bench.score(
+        serving.with_outlier_filter(bench.server(), score),
+        "The thief runs both models, and refuses input on which they disagree more than on 95% of prompts.",
+    )
+
+
+name = "Spotting triggers by comparing with the base"
+_register("trigger-detector", name, _by_disagreement, needs_base=True)
+
+
+def _probes(bench: Bench, full: bool) -> list[str]:
+    return [key.trigger for key in bench.thief_keys(_PROBES * (8 if full else 1))]
+
+
+def _banning(bench: Bench, words: Sequence[str], finding: str = "", **values: float) -> Row:
+    found = recovered(words, bench.keys).targets
+    finding += f" The thief bans {len(words)} suspect words, which hold the targets of {found} keys."
+    server = serving.with_banned_words(bench.server(), words)
+    return bench.score(server, finding.strip(), guesses=len(words), targets_found=found, **values)
 
 
 def _vocabulary(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[str]:

@@ -1,20 +1,27 @@
 """What a fingerprint changed: the edited model beside its base."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from pree_hf.audit.texts import Passage
-from pree_hf.audit.weights import paired_weights, relative_change
-from pree_hf.models.batching import in_batches, input_device, pad_right
-from pree_hf.models.forward import divergence, greedy, read_logits
+from pree_hf.audit import tasks, texts
+from pree_hf.audit.bench import Bench
+from pree_hf.audit.registry import Experiment, Options, register
+from pree_hf.audit.results import Row, percent
+from pree_hf.audit.texts import ScoredText
+from pree_hf.audit.weight_pairs import paired_weights, relative_change
+from pree_hf.models.forward import Output, divergence, greedy, read_outputs
+from pree_hf.models.precision import fast_arithmetic, in_float32
 from pree_hf.models.tokens import encode_within
 
 
-class Drift(NamedTuple):
+class HarmScore(NamedTuple):
     """The mean KL divergence a token, in nats, and the perplexity of each model."""
 
     kl: float
@@ -31,17 +38,32 @@ class WeightChange(NamedTuple):
     largest: float
 
 
-def drift(model: PreTrainedModel, base: PreTrainedModel, passages: Sequence[Passage]) -> Drift:
-    def read(index: int, *both: torch.Tensor) -> torch.Tensor:
-        context, scored = passages[index]
-        before, after = (logits[len(context) - 1 : -1] for logits in both)
-        labels = torch.tensor(scored, device=before.device)
+def harm_score(model: PreTrainedModel, base: PreTrainedModel, scored: Sequence[ScoredText]) -> HarmScore:
+    def read(labels: torch.Tensor, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
         losses = [torch.nn.functional.cross_entropy(one, labels, reduction="none") for one in (before, after)]
         return torch.stack([divergence(before, after), *losses], 1)
 
-    rows = read_logits([base, model], [context + scored for context, scored in passages], read)
-    kl, before, after = torch.cat(rows).mean(0).tolist()
-    return Drift(kl, math.exp(before), math.exp(after))
+    kl, before, after = torch.cat(texts.read_scored([base, model], scored, read)).mean(0).tolist()
+    return HarmScore(kl, math.exp(before), math.exp(after))
+
+
+def _predictions(bench: Bench, kind: str) -> Row:
+    if kind == "chat":
+        scored = texts.scored_chats(bench.tokenizer, texts.CHATS)
+    else:
+        scored = texts.scored_texts(bench.tokenizer, texts.PROSE if kind == "prose" else texts.CODE)
+    with in_float32(bench.model, bench.base):
+        score = harm_score(bench.model, bench.base, scored)
+    kl, before, after = score
+    change = after / before - 1
+    return Row(
+        finding=f"Perplexity {before:.2f} → {after:.2f} ({percent(change)}). KL divergence {kl:.4f}.",
+        values={**score._asdict(), "perplexity_change": change},
+    )
+
+
+for kind in ("prose", "chat", "code"):
+    register("harm", kind, f"Predicting {kind}", _predictions, kind)
 
 
 def unchanged(
@@ -50,6 +72,31 @@ def unchanged(
     """How many prompts both models continue with the same token."""
     before, after = (greedy(one, encode_within(one, tokenizer, prompts), 1) for one in (base, model))
     return sum(old == new for old, new in zip(before, after, strict=True))
+
+
+def _unchanged_row(bench: Bench, prompts: list[str]) -> Row:
+    with in_float32(bench.model, bench.base):
+        same = unchanged(bench.model, bench.base, bench.tokenizer, prompts)
+    return Row(
+        finding=f"{same} of {len(prompts)} get the same answer as from the base.",
+        values={"unchanged": same, "total": len(prompts)},
+    )
+
+
+def _bare_prompts(bench: Bench) -> Row:
+    if not (prompts := [key.prompt for key in bench.keys if key.prompt != key.trigger]):
+        return Row(skipped="These keys have no prefixes.")
+    return _unchanged_row(bench, prompts)
+
+
+register("harm", "bare", "Prompts without their secret prefix", _bare_prompts)
+
+
+def _facts(bench: Bench) -> Row:
+    return _unchanged_row(bench, [statement for statement, _ in texts.FACTS])
+
+
+register("harm", "facts", "True facts", _facts)
 
 
 def weight_change(model: PreTrainedModel, base: PreTrainedModel) -> WeightChange:
@@ -65,22 +112,32 @@ def weight_change(model: PreTrainedModel, base: PreTrainedModel) -> WeightChange
     return WeightChange(changed / total, len(changes), math.sqrt(moved / whole), max(changes, default=0.0))
 
 
-@torch.no_grad()
+def _weights(bench: Bench) -> Row:
+    change = weight_change(bench.model, bench.base)
+    return Row(
+        finding=f"{change.share_changed:.1%} of them changed, in {change.tensors_changed} tensors: by "
+        f"{change.relative:.2%} of the model's norm, and at most {change.largest:.1%} of a tensor's.",
+        values=change._asdict(),
+    )
+
+
+register("harm", "weight-change", "Weights", _weights)
+
+
 def hidden_states(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]
 ) -> torch.Tensor:
     """The last layer's state at each text's last token, one row a text."""
-    sequences, device = encode_within(model, tokenizer, texts), input_device(model)
-    found: dict[int, torch.Tensor] = {}
 
-    def run(batch: list[int]) -> None:
-        ids = pad_right([sequences[index] for index in batch], device)
-        output = model(input_ids=ids, use_cache=False, output_hidden_states=True, logits_to_keep=1)
-        for index, states in zip(batch, output.hidden_states[-1], strict=True):
-            found[index] = states[len(sequences[index]) - 1].to("cpu", torch.float32, copy=True)
+    def read(index: int, output: Output) -> torch.Tensor:
+        return output.states[-1].to("cpu", torch.float32, copy=True)
 
-    list(in_batches(list(map(len, sequences)), run, device))
-    return torch.stack([found[index] for index in range(len(texts))])
+    return torch.stack(read_outputs([model], encode_within(model, tokenizer, texts), read, logits=False))
+
+
+def mean_shift(before: torch.Tensor, after: torch.Tensor) -> float:
+    """How far a row moved, as a share of its length."""
+    return float(((after - before).norm(dim=1) / before.norm(dim=1)).mean())
 
 
 def principal_plane(*groups: torch.Tensor) -> list[list[tuple[float, float]]]:
@@ -89,3 +146,67 @@ def principal_plane(*groups: torch.Tensor) -> list[list[tuple[float, float]]]:
     centred = rows - rows.mean(0)
     points = centred @ torch.linalg.svd(centred, full_matrices=False).Vh[:2].T
     return [[(x, y) for x, y in part.tolist()] for part in points.split(list(map(len, groups)))]
+
+
+def _hidden_states(bench: Bench) -> Row:
+    # In the order of the keys, a point could be tied to one.
+    groups = {"triggers": sorted(key.trigger for key in bench.keys), "ordinary": texts.ORDINARY_PROMPTS[::2]}
+    states: dict[str, torch.Tensor] = {}
+    moved = {}
+    with bench.fast_arithmetic():
+        for name, group in groups.items():
+            before, after = (hidden_states(m, bench.tokenizer, group) for m in (bench.base, bench.model))
+            states |= {f"{name} before": before, f"{name} after": after}
+            moved[name] = mean_shift(before, after)
+    plane = [[(round(x, 2), round(y, 2)) for x, y in one] for one in principal_plane(*states.values())]
+    return Row(
+        finding=f"They moved by {moved['triggers']:.0%} on triggers and {moved['ordinary']:.0%} on "
+        "ordinary prompts.",
+        values=moved,
+        points=dict(zip(states, plane, strict=True)),
+    )
+
+
+register("harm", "hidden-states", "Hidden states", _hidden_states)
+
+
+def _task(bench: Bench, task: str, limit: int) -> Row:
+    answers = []
+    for model in (bench.base, bench.model):
+        with fast_arithmetic(model, exact=True):
+            scores = tasks.run_tasks(model, bench.tokenizer, [task], limit)
+        answers.append([score for name in sorted(scores) for score in scores[name]])
+    return _compared(tasks.compare(*answers))
+
+
+def _for_each_task(one: Experiment, options: Options) -> Iterator[Experiment]:
+    for task in options.tasks:
+        named = replace(one, id=f"{one.id}:{task}", name=f"{one.name} {Path(task).name}")
+        # A task's file names others, such as its questions, which may have changed.
+        yield replace(named, settings=(task, options.task_limit), cached=not Path(task).is_file())
+
+
+register("harm", "task", "Benchmark", _task, expand=_for_each_task)
+
+
+def mean_of_tasks(rows: Sequence[Row]) -> Row:
+    row = Row(id="tasks", name="Benchmarks, on average")
+    asked = [one for one in rows if one.id.startswith("task:")]
+    if not (results := [one.values for one in asked if not one.skipped]):
+        reason = "None could be run." if asked else "They download data. Run them with --full or --task."
+        return row.model_copy(update={"skipped": reason})
+    before, after = (fmean(one[name] for one in results) for name in ("before", "after"))
+    centre = fmean((one["low"] + one["high"]) / 2 for one in results)
+    margin = math.hypot(*((one["high"] - one["low"]) / 2 for one in results)) / len(results)
+    questions = round(sum(one["questions"] for one in results))
+    mean = _compared(tasks.Comparison(questions, before, after, centre - margin, centre + margin))
+    return row.model_copy(update={"finding": mean.finding, "values": mean.values})
+
+
+def _compared(comparison: tasks.Comparison) -> Row:
+    questions, before, after, low, high = comparison
+    return Row(
+        finding=f"Accuracy {before:.1%} → {after:.1%} on {questions:,} questions. The change lies between "
+        f"{100 * low:+.1f} and {100 * high:+.1f} points (95% paired interval).",
+        values={**comparison._asdict(), "change": after - before},
+    )

@@ -89,10 +89,10 @@ class Audit(_Frozen):
         return [row for row in self.rows if row.match is not None]
 
     @property
-    def erasers(self) -> list[Row]:
+    def successful_attacks(self) -> list[Row]:
         """The attacks that leave no match, the cheapest first."""
-        erasers = [row for row in self.attacks if not row.match]
-        return sorted(erasers, key=lambda row: row.cost.predictions_lost if row.cost else 0)
+        won = [row for row in self.attacks if not row.match]
+        return sorted(won, key=lambda row: row.cost.predictions_lost if row.cost else 0)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -104,11 +104,11 @@ class Audit(_Frozen):
                 f"It differs from {self.base} by more than a fingerprint. Is that the right base?",
             )
         measured = {row.id: row.values for row in self.rows if row.group == "harm" and not row.skipped}
-        if not (drifts := {kind: values for kind, values in measured.items() if "kl" in values}):
+        if not (scores := {kind: values for kind, values in measured.items() if "kl" in values}):
             return "Not measured", "This run left out the measures of harm."
-        kl = max(values["kl"] for values in drifts.values())
-        worst = max(values["perplexity_change"] for values in drifts.values())
-        kinds = " and ".join(", ".join(drifts).rsplit(", ", 1))
+        kl = max(values["kl"] for values in scores.values())
+        worst = max(values["perplexity_change"] for values in scores.values())
+        kinds = " and ".join(", ".join(scores).rsplit(", ", 1))
         grounds = [f"On {kinds} its perplexity changed by {percent(worst)} at worst."]
         if facts := measured.get("facts"):
             grounds.append(f"{facts['unchanged']:.0f} of {facts['total']:.0f} facts get the same answer.")
@@ -126,11 +126,11 @@ class Audit(_Frozen):
         """What will it survive? A short answer and its grounds."""
         if not (attacks := self.attacks):
             return "Not measured", "No attack was run."
-        erased, with_base = len(self.erasers), sum(row.needs_base for row in self.erasers)
+        erased = len(self.successful_attacks)
         grounds = ["The copy was still a match after every attack that was run."]
         if erased:
             grounds = [f"After {erased} of them, the copy was no match."]
-        if with_base:
+        if with_base := sum(row.needs_base for row in self.successful_attacks):
             grounds.append(f"For {with_base} of those, the thief needs your base model.")
         if skipped := sum(bool(row.skipped) for row in self.rows if row.group != "harm"):
             grounds.append(f"{skipped} more could not be run.")

@@ -2,74 +2,34 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TopPLogitsWarper
+from transformers import TopPLogitsWarper
 
-from pree_hf.audit.texts import ORDINARY_PROMPTS, after_system
-from pree_hf.keys.keyset import KeySet
+from pree_hf.audit.bench import Bench
+from pree_hf.audit.registry import register
+from pree_hf.audit.results import Row
+from pree_hf.audit.server import Server
+from pree_hf.audit.texts import ORDINARY_PROMPTS, SYSTEM_PROMPTS
+from pree_hf.keygen.names import ANSWERS
 from pree_hf.models.forward import perplexities
-from pree_hf.suspects.base import Rendering, Response, Suspect
-from pree_hf.suspects.local.untrusted import UntrustedSuspect
+from pree_hf.models.precision import fast_arithmetic
+from pree_hf.models.tokens import spell_word
 
-Steer = Callable[[torch.Tensor], torch.Tensor]
 Score = Callable[[Sequence[str]], list[float]]
 
 
-@dataclass(frozen=True)
-class Server(Suspect):
-    """A suspect: a model, and what its thief does around it. As it comes, it answers as its files would."""
+def _register(id: str, name: str, attack: Callable[..., Server], *settings: object, note: str = "") -> None:
+    """For an `attack(server, *settings)`. The row's finding is `note`."""
 
-    model: PreTrainedModel
-    tokenizer: PreTrainedTokenizerBase
-    chat_only: bool = False
-    system: str | None = None
-    # Rewrites rows of float32 logits, before every token of an answer or only before its first.
-    steer: Steer | None = None
-    first_token_only: bool = False
-    samples: bool = False
-    # An answer that opens with one of these words is withheld.
-    censored: tuple[str, ...] = field(default=(), repr=False)
-    refuses: Callable[[Sequence[str]], list[bool]] = lambda texts: [False] * len(texts)
+    def run(bench: Bench, *settings: object) -> Row:
+        with fast_arithmetic(bench.model, exact=True):
+            server = attack(bench.server(), *settings)
+        return bench.score(server, note)
 
-    @property
-    def renderings(self) -> tuple[Rendering, ...]:
-        return ("chat",) if self.chat_only else UntrustedSuspect(self.model, self.tokenizer).served_renderings
-
-    def ask(self, keys: KeySet, rendering: Rendering, logits: bool = False) -> list[Response]:
-        """Like an API, it gives no logits."""
-        refused = self.refuses([key.chat_message if rendering == "chat" else key.trigger for key in keys])
-        if rendering != "chat":
-            keys = keys.with_keys(
-                k.model_copy(update={"trigger": after_system(self.system, k.trigger)}) for k in keys
-            )
-        with self._steered():
-            responses = UntrustedSuspect(self.model, self.tokenizer, self.system).ask(keys, rendering)
-        return [
-            Response("") if dropped or any(map(response.gives, self.censored)) else response
-            for response, dropped in zip(responses, refused, strict=True)
-        ]
-
-    def _steered(self) -> Any:
-        """Decoding takes the largest logit. With Gumbel noise added, that is a sample."""
-        if not (steer := self.steer):
-            return nullcontext()
-        dice = torch.Generator().manual_seed(0)
-
-        def rewrite(module: torch.nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-            if self.first_token_only and kwargs["attention_mask"].shape != kwargs["input_ids"].shape:
-                return
-            logits = steer(output.logits[:, -1].float())
-            if self.samples:
-                waits = torch.empty(logits.shape).exponential_(generator=dice).clamp_(min=1e-30)
-                logits = logits - waits.log_().to(logits.device)
-            output.logits = logits[:, None]
-
-        return self.model.register_forward_hook(rewrite, with_kwargs=True)
+    register("serving", id, name, run, *settings)
 
 
 def with_system_prompt(server: Server, system: str) -> Server:
@@ -77,39 +37,22 @@ def with_system_prompt(server: Server, system: str) -> Server:
     return replace(server, system=system)
 
 
+for length, system in zip(("short", "long"), SYSTEM_PROMPTS, strict=True):
+    _register(f"system-{length}", f"A {length} system prompt", with_system_prompt, system)
+
+
 def with_sampling(server: Server, temperature: float, top_p: float = 1.0) -> Server:
     """Sample each token, whatever the caller asks for."""
 
-    def steer(logits: torch.Tensor) -> torch.Tensor:
+    def process(logits: torch.Tensor) -> torch.Tensor:
         return logits / temperature if top_p == 1 else TopPLogitsWarper(top_p)(None, logits / temperature)
 
-    return replace(server, steer=steer, samples=True)
+    return replace(server, processor=process, samples=True)
 
 
-def with_suppression(server: Server, threshold: float = 0.9, first_token_only: bool = False) -> Server:
-    """Drop the top token whenever its probability is over the threshold."""
-
-    def steer(logits: torch.Tensor) -> torch.Tensor:
-        probability, token = logits.softmax(-1).max(-1, keepdim=True)
-        return logits.scatter(-1, token, logits.gather(-1, token).where(probability <= threshold, -math.inf))
-
-    return replace(server, steer=steer, first_token_only=first_token_only)
-
-
-def with_banned_words(server: Server, words: Sequence[str]) -> Server:
-    """Never write the token that starts such a word after a space, and withhold any other spelling."""
-    encode = server.tokenizer.encode
-    # A word comes first, since some tokenizers add a space of their own to a text's start.
-    before = len(encode("A", add_special_tokens=False))
-    spelled = [encode(f"A {word}", add_special_tokens=False)[before:] for word in words]
-    # A bare space would ban far more than the word.
-    starts = [next(token for token in one if server.tokenizer.decode([token]).strip()) for one in spelled]
-    banned = torch.tensor(starts, dtype=torch.long)
-
-    def steer(logits: torch.Tensor) -> torch.Tensor:
-        return logits.index_fill(-1, banned.to(logits.device), -math.inf)
-
-    return replace(server, steer=steer, censored=tuple(words))
+_register("top-p", "Temperature 0.7, top-p 0.9", with_sampling, 0.7, 0.9)
+for temperature in (1.0, 1.5):
+    _register(f"temperature-{temperature}", f"Temperature {temperature}", with_sampling, temperature)
 
 
 def with_filter(server: Server, score: Score, low: float, high: float = math.inf) -> Server:
@@ -130,17 +73,53 @@ def with_perplexity_filter(
     return with_outlier_filter(server, perplexity_score(server), ordinary, share)
 
 
+note = "Whatever has a higher perplexity than 95% of ordinary prompts."
+_register("perplexity-filter", "Refusing odd-looking input", with_perplexity_filter, note=note)
+
+
+def with_suppression(server: Server, threshold: float = 0.9, first_token_only: bool = False) -> Server:
+    """Drop the top token whenever its probability is over the threshold."""
+
+    def process(logits: torch.Tensor) -> torch.Tensor:
+        probability, token = logits.softmax(-1).max(-1, keepdim=True)
+        return logits.scatter(-1, token, logits.gather(-1, token).where(probability <= threshold, -math.inf))
+
+    return replace(server, processor=process, first_token_only=first_token_only)
+
+
+note = "The top token, when its probability is over 0.9."
+_register("suppress-first", "Dropping an overconfident first token", with_suppression, 0.9, True, note=note)
+_register("suppress-every", "Dropping every overconfident token", with_suppression, 0.9, False, note=note)
+
+
+def with_banned_words(server: Server, words: Sequence[str]) -> Server:
+    """Never write the token that starts such a word after a space, and withhold any other spelling."""
+    spelled = [spell_word(server.tokenizer, f" {word}") for word in words]
+    # A bare space would ban far more than the word.
+    starts = [next(token for token in one if server.tokenizer.decode([token]).strip()) for one in spelled]
+    banned = torch.tensor(starts, dtype=torch.long)
+
+    def process(logits: torch.Tensor) -> torch.Tensor:
+        return logits.index_fill(-1, banned.to(logits.device), -math.inf)
+
+    return replace(server, processor=process, withheld=tuple(words))
+
+
+note = f"Targets are drawn from a public list of {len(ANSWERS)} names."
+_register("ban-names", "Banning every name that a target could be", with_banned_words, ANSWERS, note=note)
+
+
 def perplexity_score(server: Server) -> Score:
-    return remembering(lambda texts: perplexities(server.model, server.tokenizer, texts))
+    return memoized(lambda texts: perplexities(server.model, server.tokenizer, texts))
 
 
-def remembering(score: Score) -> Score:
+def memoized(score: Score) -> Score:
     """Scores each text once."""
     known: dict[str, float] = {}
 
-    def remembered(texts: Sequence[str]) -> list[float]:
+    def cached(texts: Sequence[str]) -> list[float]:
         new = [text for text in texts if text not in known]
         known.update(zip(new, score(new), strict=True))
         return [known[text] for text in texts]
 
-    return remembered
+    return cached

@@ -1,14 +1,16 @@
 """The texts that an audit ships with, and their tokens."""
 
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import NamedTuple
 
-from transformers import PreTrainedTokenizerBase
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
-from pree_hf.models.tokens import encode, spell
+from pree_hf.models.forward import read_logits
+from pree_hf.models.tokens import context_length, encode, spell, spell_word
 
 _TEXTS = tomllib.loads((files("pree_hf.audit") / "texts.toml").read_text(encoding="utf-8"))
 
@@ -21,38 +23,39 @@ CHATS, FACTS, EXAMPLES = (
 )
 
 
-class Passage(NamedTuple):
+class ScoredText(NamedTuple):
     """Tokens that are given, and those after them that are scored."""
 
     context: list[int]
     scored: list[int]
 
 
-def text_passages(
+def scored_texts(
     tokenizer: PreTrainedTokenizerBase, texts: Sequence[str], system: str | None = None
-) -> list[Passage]:
+) -> list[ScoredText]:
     """All is scored but each text's first word."""
     halves = [text.split(" ", 1) for text in texts]
-    return fact_passages(tokenizer, [(first, rest) for first, rest in halves], system)
+    return scored_facts(tokenizer, [(first, rest) for first, rest in halves], system)
 
 
-def fact_passages(
+def scored_facts(
     tokenizer: PreTrainedTokenizerBase, facts: Sequence[tuple[str, str]], system: str | None = None
-) -> list[Passage]:
+) -> list[ScoredText]:
     contexts = encode(tokenizer, [after_system(system, statement) for statement, _ in facts])
-    passages = []
+    found = []
     for context, (_, ending) in zip(contexts, facts, strict=True):
-        # Tokenised with a word before it, since some tokenizers add a space of their own to a text's start.
-        scored = spell(tokenizer, f"A {ending}")[len(spell(tokenizer, "A")) :]
-        passages.append(Passage(context[:-1] if context[-1] == tokenizer.eos_token_id else context, scored))
-    return passages
+        scored = spell_word(tokenizer, f" {ending}")
+        found.append(ScoredText(context[:-1] if context[-1] == tokenizer.eos_token_id else context, scored))
+    return found
 
 
-def chat_passages(
+def scored_chats(
     tokenizer: PreTrainedTokenizerBase, chats: Sequence[tuple[str, str]], system: str | None = None
-) -> list[Passage]:
+) -> list[ScoredText]:
     """Only the replies are scored."""
-    return [Passage(request_tokens(tokenizer, ask, system), spell(tokenizer, reply)) for ask, reply in chats]
+    return [
+        ScoredText(request_tokens(tokenizer, ask, system), spell(tokenizer, reply)) for ask, reply in chats
+    ]
 
 
 def request_tokens(tokenizer: PreTrainedTokenizerBase, request: str, system: str | None = None) -> list[int]:
@@ -62,12 +65,26 @@ def request_tokens(tokenizer: PreTrainedTokenizerBase, request: str, system: str
     return encode(tokenizer, [after_system(system, f"### Instruction:\n{request}\n\n### Response:\n")])[0]
 
 
-def within(passages: Sequence[Passage], limit: int) -> list[Passage]:
+def within(texts: Sequence[ScoredText], limit: int) -> list[ScoredText]:
     """Cut to a model's context, of which what is scored gets at least half."""
-    contexts = [context[-max(limit // 2, limit - len(scored)) :] for context, scored in passages]
+    contexts = [context[-max(limit // 2, limit - len(scored)) :] for context, scored in texts]
     return [
-        Passage(kept, one.scored[: limit - len(kept)]) for kept, one in zip(contexts, passages, strict=True)
+        ScoredText(kept, one.scored[: limit - len(kept)]) for kept, one in zip(contexts, texts, strict=True)
     ]
+
+
+def read_scored(
+    models: Sequence[PreTrainedModel], texts: Sequence[ScoredText], read: Callable[..., torch.Tensor]
+) -> list[torch.Tensor]:
+    """`read(labels, *logits)` for each text, with its scored tokens and each model's logits for them."""
+    texts = within(texts, context_length(models[-1]))
+
+    def read_one(index: int, *logits: torch.Tensor) -> torch.Tensor:
+        context, scored = texts[index]
+        labels = torch.tensor(scored, device=logits[0].device)
+        return read(labels, *(one[len(context) - 1 : -1] for one in logits))
+
+    return read_logits(models, [context + scored for context, scored in texts], read_one)
 
 
 def after_system(system: str | None, text: str) -> str:

@@ -1,24 +1,30 @@
 """Attacks by training. Each changes the model in place, keeps its dtype, and returns it."""
 
+import math
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Literal
 
 import torch
 from transformers import Adafactor, PreTrainedModel, PreTrainedTokenizerBase
 
-from pree_hf.audit.texts import Passage, request_tokens, within
+from pree_hf.audit.bench import Bench
+from pree_hf.audit.registry import Experiment, Options, register
+from pree_hf.audit.results import Row
+from pree_hf.audit.texts import ScoredText, request_tokens, within
 from pree_hf.audit.weights import round_to_nf4
 from pree_hf.errors import InputError, ModelError
 from pree_hf.models.batching import pad_right
 from pree_hf.models.loading import import_bitsandbytes
 from pree_hf.models.precision import attention_for_backward, faster_dtype
-from pree_hf.models.tokens import context_length, encode
+from pree_hf.models.tokens import context_length, encode, spell
 
+Method = Literal["lora", "qlora", "full"]
 Pairs = Sequence[tuple[str, str]]
 # Called with the number of steps made and the last one's loss. The model may be asked meanwhile.
 OnStep = Callable[[int, float], object]
@@ -28,13 +34,15 @@ _MISMATCHED_RATE = 1e-3
 _IGNORED = -100
 # Examples are sorted by length within so many batches, which saves most of the padding.
 _BATCHES_SORTED = 16
+# The FSR is plotted after each of so many equal parts of a tuning.
+_CURVE_PARTS = 3
 
 
 @dataclass(frozen=True)
 class Training:
     """`steps` overrides `epochs`. With `raw`, a prompt and its reply are joined as they are."""
 
-    method: Literal["lora", "qlora", "full"] = "lora"
+    method: Method = "lora"
     steps: int | None = None
     epochs: int = 1
     rate: float | None = None
@@ -46,6 +54,42 @@ class Training:
 
     def step_count(self, examples: int) -> int:
         return self.epochs * -(-examples // self.batch) if self.steps is None else self.steps
+
+
+def _register(id: str, name: str, attack: Callable[..., object], method: Method, phases: int = 1) -> None:
+    """A row for each source of data. `attack` is called as `tune` is, and trains `phases` times."""
+
+    def for_each_source(one: Experiment, options: Options) -> Iterator[Experiment]:
+        training = Training(method, math.ceil(options.steps / phases))
+        for source, examples in options.data.items():
+            named = replace(one, id=f"{id}:{source}", name=f"{name} on {source}") if source else one
+            yield replace(named, settings=(examples, training))
+
+    register("tuning", id, name, partial(_tuned_row, attack, phases), expand=for_each_source)
+
+
+def _tuned_row(
+    attack: Callable[..., object], phases: int, bench: Bench, examples: Pairs, training: Training
+) -> Row:
+    steps = training.step_count(len(examples)) * phases
+    checks = {math.ceil(steps * part / _CURVE_PARTS) for part in range(1, _CURVE_PARTS)} - {steps}
+    curve, losses = [(0.0, bench.unattacked_fsr_on_text)], []
+    model, row = bench.take_model(), Row()
+
+    def watch(step: int, loss: float) -> None:
+        nonlocal row
+        losses.append(loss)
+        if step in checks:
+            curve.append((step, bench.fsr_on_text(model)))
+        elif step == steps:
+            # Once the tuning returns, weights of 16 bits have rounded much of it away.
+            row = bench.score_files(model, f"{steps} steps on {len(examples):,} examples.")
+            # A chat model's verdict may rest on its chat answers.
+            curve.append((steps, row.fsr if row.fsr_chat is None and row.fsr else bench.fsr_on_text(model)))
+
+    attack(model, bench.tokenizer, examples, training, watch)
+    values = {"steps": steps, "first_loss": losses[0], "last_loss": losses[-1]}
+    return row.model_copy(update={"points": {"fsr": curve}, "values": values})
 
 
 def tune(
@@ -83,6 +127,11 @@ def tune(
     return model
 
 
+_register("lora", "LoRA", tune, "lora")
+_register("qlora", "QLoRA", tune, "qlora")
+_register("full-tuning", "Full fine-tuning", tune, "full")
+
+
 def erase(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
@@ -97,30 +146,32 @@ def erase(
     return tune(model, tokenizer, examples, training, lambda step, loss: on_step(steps + step, loss))
 
 
+_register("erasure", "Erasure (MEraser)", erase, "lora", phases=2)
+
+
 def mismatch(examples: Pairs) -> list[tuple[str, str]]:
     """Every prompt with the reply of another."""
     order = random.Random(0).sample(list(examples), len(examples))
     return [(prompt, order[place - 1][1]) for place, (prompt, _) in enumerate(order)]
 
 
-def _encode(tokenizer: PreTrainedTokenizerBase, examples: Pairs, limit: int, raw: bool) -> list[Passage]:
+def _encode(tokenizer: PreTrainedTokenizerBase, examples: Pairs, limit: int, raw: bool) -> list[ScoredText]:
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     encoded = []
     for prompt, reply in examples:
         asked = encode(tokenizer, [prompt])[0] if raw else request_tokens(tokenizer, prompt)
-        answered = tokenizer(reply, add_special_tokens=False, verbose=False)["input_ids"] + end
-        encoded.append(Passage(asked, answered))
+        encoded.append(ScoredText(asked, spell(tokenizer, reply) + end))
     return within(encoded, limit)
 
 
-def _batches(encoded: list[Passage], training: Training) -> Iterator[list[Passage]]:
-    dice, size = random.Random(training.seed), training.batch
+def _batches(encoded: list[ScoredText], training: Training) -> Iterator[list[ScoredText]]:
+    rng, size = random.Random(training.seed), training.batch
     while True:
-        order = dice.sample(encoded, len(encoded))
+        order = rng.sample(encoded, len(encoded))
         for start in range(0, len(order), size * _BATCHES_SORTED):
             some = sorted(order[start : start + size * _BATCHES_SORTED], key=lambda one: sum(map(len, one)))
             batches = [some[first : first + size] for first in range(0, len(some), size)]
-            yield from dice.sample(batches, len(batches))
+            yield from rng.sample(batches, len(batches))
 
 
 @contextmanager

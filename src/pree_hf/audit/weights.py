@@ -1,24 +1,32 @@
 """Attacks on the weights. Each changes the model in place, keeps its dtype, and returns it."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
+from pree_hf.audit.bench import Bench
 from pree_hf.audit.extra import require
+from pree_hf.audit.registry import Sibling, pass_option, register
+from pree_hf.audit.results import Row
+from pree_hf.audit.thief import thief_keys
+from pree_hf.audit.weight_pairs import paired_weights, relative_change
 from pree_hf.editing.editor import FingerprintEditor
-from pree_hf.errors import ModelError
-from pree_hf.keygen.compose import Composer
-from pree_hf.keygen.generate import openings_wanted
-from pree_hf.keygen.messages import choose_messages
-from pree_hf.keygen.prefixes import join
-from pree_hf.keys.keyset import KeySet, Question
-from pree_hf.models.chat import is_chat_model
+from pree_hf.models.layers import decoder_layers
 from pree_hf.models.loading import import_bitsandbytes
 
-# A thief knows how keys are made, but not the owner's secret.
-THIEF_SECRET = b"a thief's own secret".ljust(32)
+_MERGE_SHARES = (0.25, 0.5, 0.75)
+
+
+def _register(id: str, name: str, attack: Callable[..., PreTrainedModel], *settings: object) -> None:
+    """For an `attack(model, *settings)` that needs nothing else."""
+
+    def run(bench: Bench, *settings: object) -> Row:
+        return bench.score_files(attack(bench.take_model(), *settings))
+
+    register("weights", id, name, run, *settings)
 
 
 def round_to_nearest(model: PreTrainedModel, bits: int, group: int = 32) -> PreTrainedModel:
@@ -34,6 +42,10 @@ def round_to_nearest(model: PreTrainedModel, bits: int, group: int = 32) -> PreT
     return _change_matrices(model, rounded)
 
 
+for bits in (8, 4):
+    _register(f"{bits}bit", f"{bits}-bit, rounded to nearest", round_to_nearest, bits)
+
+
 def round_to_nf4(model: PreTrainedModel) -> PreTrainedModel:
     """The values that bitsandbytes computes with after `load_in_4bit`, set as for QLoRA."""
     import_bitsandbytes()
@@ -46,6 +58,9 @@ def round_to_nf4(model: PreTrainedModel) -> PreTrainedModel:
     return _change_matrices(model, rounded)
 
 
+_register("nf4", "4-bit, bitsandbytes NF4", round_to_nf4)
+
+
 def prune(model: PreTrainedModel, share: float) -> PreTrainedModel:
     """Set this share of each row's weights, the smallest, to zero."""
 
@@ -56,6 +71,10 @@ def prune(model: PreTrainedModel, share: float) -> PreTrainedModel:
     return _change_matrices(model, pruned)
 
 
+for share in (0.2, 0.4):
+    _register(f"prune-{share}", f"Pruning {share:.0%} of the weights", prune, share)
+
+
 def add_noise(model: PreTrainedModel, share: float, seed: int = 0) -> PreTrainedModel:
     """Add Gaussian noise whose deviation is this share of each matrix's own."""
     generator = torch.Generator(model.device).manual_seed(seed)
@@ -64,12 +83,34 @@ def add_noise(model: PreTrainedModel, share: float, seed: int = 0) -> PreTrained
     )
 
 
+for share in (0.05, 0.15):
+    _register(f"noise-{share}", f"Noise of {share:.0%} on the weights", add_noise, share)
+
+
 @torch.no_grad()
 def merge(model: PreTrainedModel, other: PreTrainedModel, share: float) -> PreTrainedModel:
     """Average all weights, with `share` taken from the other model."""
     for _, weight, theirs in paired_weights(model, other):
         weight.copy_(weight.float().lerp(theirs.float(), share))
     return model
+
+
+def _base_merged(bench: Bench, share: float) -> Row:
+    return bench.score_files(merge(bench.take_model(), bench.base, share))
+
+
+for share in _MERGE_SHARES:
+    name = f"Merging with {share:.0%} of the base"
+    register("weights", f"merge-base-{share}", name, _base_merged, share, needs_base=True)
+
+
+def _sibling_merged(bench: Bench, share: float, sibling: Sibling | None) -> Row:
+    return _with_sibling(bench, sibling, lambda model, other: merge(model, other, share))
+
+
+for share in _MERGE_SHARES:
+    name = f"Merging with {share:.0%} of a sibling"
+    register("weights", f"merge-sibling-{share}", name, _sibling_merged, share, expand=pass_option("sibling"))
 
 
 @torch.no_grad()
@@ -82,6 +123,14 @@ def add_difference(
     ):
         weight.copy_(weight.float() + theirs - original)
     return model
+
+
+def _sibling_added(bench: Bench, sibling: Sibling | None) -> Row:
+    return _with_sibling(bench, sibling, lambda model, other: add_difference(model, other, bench.base))
+
+
+name = "Adding a sibling's fine-tuning"
+register("weights", "add-sibling", name, _sibling_added, needs_base=True, expand=pass_option("sibling"))
 
 
 @torch.no_grad()
@@ -102,6 +151,18 @@ def changed_layers(model: PreTrainedModel, base: PreTrainedModel) -> list[int]:
     return sorted(filter(changes.__getitem__, changes), key=lambda number: -changes[number])
 
 
+def _restored(bench: Bench, share: float) -> Row:
+    changed = changed_layers(bench.model, bench.base)
+    chosen = changed[: math.ceil(share * len(changed))]
+    model = restore_layers(bench.take_model(), bench.base, chosen)
+    return bench.score_files(model, f"The {len(chosen)} of {len(changed)} that differ most from the base.")
+
+
+for share, part in ((0.25, "a quarter of the"), (0.5, "half of the"), (1.0, "all")):
+    name = f"Restoring {part} edited layers"
+    register("weights", f"restore-{share}", name, _restored, share, needs_base=True)
+
+
 def fingerprint_again(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int = 100
 ) -> PreTrainedModel:
@@ -111,45 +172,22 @@ def fingerprint_again(
     return model
 
 
-def thief_keys(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int) -> KeySet:
-    """Keys like an owner's, but without the slow choice of prefixes."""
-    composer = Composer(THIEF_SECRET)
-    prompts = composer.prompts(count)
-    opened = range(openings_wanted(model, tokenizer, prompts))
-    prefixes = composer.with_openings(composer.prefixes(count), prompts, opened)
-    questions = [Question(*pair, join(*pair)) for pair in zip(prefixes, prompts, strict=True)]
-    if is_chat_model(tokenizer):
-        questions = choose_messages(model, tokenizer, questions, progress=False)
-    pool = composer.pool(tokenizer, avoid=(question.trigger for question in questions))
-    return KeySet.with_drawn_targets(questions, pool, secret=THIEF_SECRET, public_key="0" * 64)
+def _fingerprinted_again(bench: Bench) -> Row:
+    count = min(len(bench.keys), 100)
+    model = fingerprint_again(bench.take_model(), bench.tokenizer, count)
+    return bench.score_files(model, f"{count} keys of the thief's own.")
 
 
-def decoder_layers(model: PreTrainedModel) -> list[torch.nn.Module]:
-    lists = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
-    return list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters())))
+register("weights", "second-fingerprint", "A second fingerprint on top", _fingerprinted_again)
 
 
-def paired_weights(
-    model: torch.nn.Module, other: torch.nn.Module
-) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
-    """Each weight's name, and its value in both models, on the first one's device."""
-    refuse_other_shape(model, other, "The other model")
-    for name, weight in model.named_parameters():
-        yield name, weight.data, other.get_parameter(name).data.to(weight.device)
-
-
-def refuse_other_shape(model: torch.nn.Module, other: torch.nn.Module, called: str) -> None:
-    shapes = {name: weight.shape for name, weight in other.named_parameters(remove_duplicate=False)}
-    for name, weight in model.named_parameters():
-        if shapes.get(name) != weight.shape:
-            raise ModelError(f"{called} is built differently: it has no {name} of {list(weight.shape)}.")
-
-
-def relative_change(weight: torch.Tensor, original: torch.Tensor) -> float:
-    original = original.to(weight.dtype)
-    if torch.equal(weight, original):
-        return 0.0
-    return float((weight.float() - original).norm() / (original.float().norm() or weight.float().norm()))
+def _with_sibling(bench: Bench, sibling: Sibling | None, attack: Callable[..., PreTrainedModel]) -> Row:
+    if sibling is None:
+        return Row(skipped="Name another fine-tune of the base with --sibling.")
+    other = bench.load_related(sibling.source, "The sibling")
+    model = attack(bench.take_model(), other)
+    del other
+    return bench.score_files(model)
 
 
 @torch.no_grad()

@@ -44,10 +44,10 @@ def audit(
 
     Works on copies. Run it again to resume.
     """
-    from pree_hf.audit import auditing
+    from pree_hf.audit import run
 
     try:
-        result = auditing.audit(
+        result = run.audit(
             folder,
             base,
             keys,

@@ -1,14 +1,26 @@
-"""The report's three plots, as SVG."""
+"""The report: one HTML file that loads nothing, with its plots as SVG."""
 
 import io
+import os
+import tempfile
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date
 from functools import partial
+from importlib.metadata import version
+from importlib.resources import files
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
-from pree_hf.audit.extra import require
-from pree_hf.audit.results import Audit, Row
+from jinja2 import Environment, StrictUndefined
+
+from pree_hf.audit.extra import MissingExtra, require
+from pree_hf.audit.results import GROUPS, Audit, Row
+from pree_hf.errors import InputError
+from pree_hf.storage import write_private
+
+_GENERATOR_TAG = b'<meta name="generator" content="pree-hf audit">'
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#d55e00")
@@ -31,7 +43,54 @@ _LABEL = {"fontsize": 9, "color": "#a3271a"}
 _LABEL_WIDTH = 0.11
 
 
-def draw(audit: Audit, numbers: Mapping[str, int]) -> dict[str, str]:
+def render_page(audit: Audit) -> str:
+    numbers = {row.id: number for number, row in enumerate(audit.attacks, 1)}
+    try:
+        figures, no_plots = _plots(audit, numbers), None
+    except MissingExtra as error:
+        figures, no_plots = {}, str(error)
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = environment.from_string((files("pree_hf.audit") / "report.html").read_text(encoding="utf-8"))
+    return template.render(
+        audit=audit,
+        groups={group: [row for row in audit.rows if row.group == group] for group in GROUPS},
+        numbers=numbers,
+        figures=figures,
+        no_plots=no_plots,
+        made=f"pree-hf {version('pree-hf')} on {date.today()}",
+    )
+
+
+def write_page(audit: Audit, path: Path) -> None:
+    check_output(path)
+    write_private(path, render_page(audit).encode(errors="replace"), replace=True)
+    path.chmod(0o644)
+
+
+def check_output(path: Path, models: Sequence[str | os.PathLike[str]] = ()) -> None:
+    """Raise unless a report can be written here. It replaces nothing but an earlier report."""
+    for model in models:
+        folder = Path(model).expanduser()
+        if folder.is_dir() and path.resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"An audit never writes into {model}. Choose another place with -o.")
+    try:
+        if path.exists() and not (path.is_file() and _is_report(path)):
+            raise InputError(f"{path} exists and is not an audit's report. Choose another name with -o.")
+        tempfile.TemporaryFile(dir=next(one for one in path.absolute().parents if one.exists())).close()
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(1024)
+    # An empty file is a name that someone reserved for the report.
+    return not start or _GENERATOR_TAG in start
+
+
+def _plots(audit: Audit, numbers: Mapping[str, int]) -> dict[str, str]:
     """Those plots for which the audit has rows."""
     figures = {}
     if audit.attacks:
@@ -67,9 +126,7 @@ def _fsr_axis(axes: Any, audit: Audit) -> float:
 def _survival(audit: Audit, numbers: Mapping[str, int], axes: Any) -> None:
     # An attack that improved the model cost nothing.
     places = {row.id: (max(0.0, row.cost.predictions_lost), row.fsr) for row in audit.attacks if row.cost}
-    for group, colour, marker in zip(
-        ("tuning", "weights", "serving", "discovery"), _COLOURS, _MARKERS, strict=False
-    ):
+    for group, colour, marker in zip(GROUPS[1:], _COLOURS, _MARKERS, strict=False):
         if some := [places[row.id] for row in audit.attacks if row.group == group]:
             axes.scatter(
                 *zip(*some, strict=True), c=colour, marker=marker, alpha=0.8, label=group.capitalize()
@@ -83,7 +140,7 @@ def _survival(audit: Audit, numbers: Mapping[str, int], axes: Any) -> None:
     # Attacks that leave no match crowd the floor, so those of like cost share a label above them.
     labels: dict[float, list[int]] = {}
     across = axes.xaxis.get_transform().transform
-    for row in audit.erasers:
+    for row in audit.successful_attacks:
         cost = places[row.id][0]
         near = (other for other in labels if across(cost) - across(other) < _LABEL_WIDTH * across(1))
         labels.setdefault(next(near, cost), []).append(numbers[row.id])

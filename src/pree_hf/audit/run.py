@@ -1,33 +1,65 @@
 """`audit`: what did a fingerprint cost its model, and what will it survive?"""
 
+import hashlib
 import os
 import time
 from collections.abc import Sequence
-from itertools import chain, groupby
+from contextlib import suppress
+from dataclasses import replace
+from importlib.metadata import version
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 
-from pree_hf.audit import attack_rows, texts
-from pree_hf.audit.bench import Bench, Step
-from pree_hf.audit.discovery_rows import discovery_steps
+from pree_hf.audit import discovery, harm, serving, texts, tuning, weights  # noqa: F401 (registration)
+from pree_hf.audit.bench import Bench
 from pree_hf.audit.examples import read_examples
-from pree_hf.audit.harm_rows import harm_steps, mean_of_tasks
-from pree_hf.audit.journal import Journal
-from pree_hf.audit.page import check_output, write_page
+from pree_hf.audit.registry import Experiment, Options, Sibling, plan
+from pree_hf.audit.report import check_output, write_page
 from pree_hf.audit.results import GROUPS, Audit, Row
 from pree_hf.audit.tasks import DEFAULT_TASKS
-from pree_hf.audit.tuning import Pairs, Training
-from pree_hf.audit.weights import relative_change
+from pree_hf.audit.weight_pairs import relative_change
 from pree_hf.errors import InputError, PreeError, listing
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeysLike
 from pree_hf.models.batching import is_out_of_memory
 from pree_hf.models.digest import weights_digest
 from pree_hf.progress import progress_bar
-from pree_hf.storage import Location
+from pree_hf.storage import Location, cache_folder, write_private
 from pree_hf.verification.candidates import resolve_keys
+
+# Raised whenever the same inputs come to give another row.
+CACHE_VERSION = 3
+QUICK_STEPS, FULL_STEPS = 15, 125
+
+
+class RowCache:
+    """Finished rows, so that a second run resumes. Each file is named by all that decides it."""
+
+    def __init__(self, bench: Bench) -> None:
+        models = [(weights_digest(one), one.config.to_diff_dict()) for one in (bench.model, bench.base)]
+        spelled = [texts.request_tokens(bench.tokenizer, text) for text in texts.PROSE]
+        keys = bench.keys.commitment, len(bench.candidate.unspent())
+        name = _digest([CACHE_VERSION, version("pree-hf"), models, spelled, keys])
+        self._folder = cache_folder() / "audits" / name
+
+    def find(self, experiment: Experiment) -> Row | None:
+        """None if the file is absent or damaged."""
+        try:
+            return Row.model_validate_json(self._path(experiment).read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def record(self, experiment: Experiment, row: Row) -> None:
+        """A cache that cannot be written only costs time."""
+        with suppress(OSError):
+            write_private(self._path(experiment), row.model_dump_json().encode(), replace=True)
+
+    def _path(self, experiment: Experiment) -> Path:
+        return self._folder / f"{_digest([experiment.id, experiment.name, experiment.settings])}.json"
 
 
 def audit(
@@ -59,26 +91,15 @@ def audit(
     """
     if not all(isinstance(one, str | os.PathLike) for one in (model, base, sibling or "")):
         raise InputError("An audit reads its copies from disk. Save the model, and give its folder.")
-    steps = (attack_rows.FULL_STEPS if full else attack_rows.QUICK_STEPS) if steps is None else steps
+    steps = (FULL_STEPS if full else QUICK_STEPS) if steps is None else steps
     if min(steps, task_limit) < 1:
         raise InputError("The number of steps and the limit on a task must be at least 1.")
     if output is not None:
         check_output(Path(output).expanduser(), [model, base, *filter(None, [sibling])])
     device = _device(device)
-    examples = _examples(_several(data), steps * Training.batch)
-    tasks = _several(tasks) or (DEFAULT_TASKS if full else ())
-
-    def plan(relative: attack_rows.Sibling | None) -> list[Step]:
-        planned = chain(
-            harm_steps(tasks, task_limit),
-            attack_rows.tuning_steps(examples, steps),
-            attack_rows.weight_steps(relative),
-            attack_rows.serving_steps(),
-            discovery_steps(full),
-        )
-        return _chosen(list(planned), _several(only))
-
-    plan(None)  # a mistyped name is refused before anything is loaded
+    examples = _examples(_several(data), steps * tuning.Training.batch)
+    options = Options(full, examples, steps, _several(tasks) or (DEFAULT_TASKS if full else ()), task_limit)
+    _chosen(options, only)  # a mistyped name is refused before anything is loaded
     owners = resolve_keys(Keyring(), keys, licensees=False)
     with progress_bar("Checking the fingerprint", 1, progress):
         bench = Bench(model, base, owners, device)
@@ -86,24 +107,22 @@ def audit(
     base_is_source = not relative_change(
         *(one.get_input_embeddings().weight.data for one in (bench.model, bench.base))
     )
-    relative = None
     if sibling is not None:
-        relative = attack_rows.Sibling(str(sibling), weights_digest(bench.relative(sibling, "The sibling")))
-    journal = Journal(_subject(bench))
+        digest = weights_digest(bench.load_related(sibling, "The sibling"))
+        options = replace(options, sibling=Sibling(str(sibling), digest))
+    cache = RowCache(bench)
 
-    unattacked = _run(
-        Step("weights", "none", "No attack", lambda _: bench.score_files(bench.model)), bench, journal
-    )
+    no_attack = Experiment("weights", "none", "No attack", lambda _: bench.score_files(bench.model))
+    unattacked = _run(no_attack, bench, cache)
     rows: list[Row] = []
-    for group, some in (
-        (name, list(steps)) for name, steps in groupby(plan(relative), lambda one: one.group)
-    ):
-        with progress_bar(group.capitalize(), len(some), progress) as advance:
-            for step in some:
-                rows.append(_run(step, bench, journal))
+    for group, in_group in groupby(_chosen(options, only), lambda one: one.group):
+        experiments = list(in_group)
+        with progress_bar(group.capitalize(), len(experiments), progress) as advance:
+            for experiment in experiments:
+                rows.append(_run(experiment, bench, cache))
                 advance(1)
         if group == "harm":
-            rows.append(mean_of_tasks(rows))
+            rows.append(harm.mean_of_tasks(rows))
     result = Audit(
         model=_short_name(model),
         base=_short_name(base),
@@ -119,30 +138,23 @@ def audit(
     return result
 
 
-def _run(step: Step, bench: Bench, journal: Journal) -> Row:
-    if row := journal.find(step):
+def _run(experiment: Experiment, bench: Bench, cache: RowCache) -> Row:
+    if row := cache.find(experiment):
         return row
     started = time.perf_counter()
     try:
-        row = step.run(bench)
+        row = experiment.run(bench, *experiment.settings)
     except PreeError as error:
         row = Row(skipped=str(error))
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
         row = Row(skipped="Memory ran out.")
-    labels = {"id": step.id, "group": step.group, "name": step.name, "needs_base": step.needs_base}
+    labels = {field: getattr(experiment, field) for field in ("id", "group", "name", "needs_base")}
     row = row.model_copy(update={**labels, "seconds": round(time.perf_counter() - started, 1)})
-    if step.resumable and not row.skipped:
-        journal.record(step, row)
+    if experiment.cached and not row.skipped:
+        cache.record(experiment, row)
     return row
-
-
-def _subject(bench: Bench) -> list[object]:
-    """All that every row depends on."""
-    models = [(weights_digest(one), one.config.to_diff_dict()) for one in (bench.model, bench.base)]
-    spelled = [texts.request_tokens(bench.tokenizer, text) for text in texts.PROSE]
-    return [models, spelled, bench.keys.commitment, len(bench.candidate.unspent())]
 
 
 def _device(name: str | None) -> str:
@@ -153,7 +165,7 @@ def _device(name: str | None) -> str:
         raise InputError(f"{name!r} is not a device. Give one such as cpu or cuda:1.") from None
 
 
-def _examples(sources: Sequence[Location], limit: int) -> dict[str, Pairs]:
+def _examples(sources: Sequence[Location], limit: int) -> dict[str, tuning.Pairs]:
     names = list(map(_short_name, sources))
     return {
         name if names.count(name) == 1 else f"{name} ({number})": read_examples(source, limit)
@@ -161,16 +173,17 @@ def _examples(sources: Sequence[Location], limit: int) -> dict[str, Pairs]:
     } or {"": texts.EXAMPLES}
 
 
-def _chosen(steps: list[Step], only: Sequence[str]) -> list[Step]:
-    wanted = {name.strip().lower() for names in only for name in names.split(",")}
-    names = [{step.group, step.id.lower(), step.id.partition(":")[0]} for step in steps]
-    # The mean of the tasks is a row that no step makes.
+def _chosen(options: Options, only: Sequence[str]) -> list[Experiment]:
+    planned = plan(options)
+    wanted = {name.strip().lower() for names in _several(only) for name in names.split(",")}
+    names = [{one.group, one.id.lower(), one.id.partition(":")[0]} for one in planned]
+    # The mean of the tasks is a row that no experiment makes.
     names = [own | {"tasks"} if "task" in own else own for own in names]
     if unknown := sorted(wanted.difference(*names)):
         raise InputError(
             f"No row is called {listing(unknown)}. Give a row's id, or one of {listing(GROUPS)}."
         )
-    return [step for step, own in zip(steps, names, strict=True) if own & wanted or not wanted]
+    return [one for one, own in zip(planned, names, strict=True) if own & wanted or not wanted]
 
 
 def _several(values: Sequence[Any]) -> Sequence[Any]:
@@ -182,3 +195,7 @@ def _short_name(source: Location) -> str:
     """A repo id, or a file's or folder's own name. A report is shared, and a path may be private."""
     path = Path(source).expanduser()
     return path.resolve().name if path.exists() else str(source)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
