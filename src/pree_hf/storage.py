@@ -5,12 +5,14 @@ import os
 import secrets
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import platformdirs
+
+from pree_hf.errors import KeysError
 
 if sys.platform != "win32":
     import fcntl
@@ -28,6 +30,33 @@ def keyring_folder() -> Path:
 def cache_folder() -> Path:
     home = os.environ.get("PREE_HF_HOME")
     return Path(home).expanduser() / "cache" if home else platformdirs.user_cache_path("pree-hf")
+
+
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or the folder in which the missing part of it would be made."""
+    return next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
+
+
+def check_new_file(path: Path) -> None:
+    """Raise unless `write_new_file` can write here. Changes nothing."""
+    if os.path.lexists(path):
+        raise KeysError(f"{path} exists, and keys are never overwritten. Choose another name.")
+    with _explain_writing(path):
+        tempfile.TemporaryFile(dir=nearest_existing(path)).close()
+
+
+def write_new_file(path: Path, content: bytes) -> None:
+    """`write_private` for a file of keys that the user named."""
+    with _explain_writing(path):
+        write_private(path, content)
+
+
+@contextmanager
+def _explain_writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise KeysError(f"{path} cannot be written: {error.strerror}.") from None
 
 
 def write_private(path: Path, content: bytes, *, replace: bool = False) -> None:
@@ -159,6 +188,20 @@ def _sync(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def walk(folder: Path, skip: Container[str] = ()) -> Iterator[str]:
+    """Every name below a folder, but for the folders to `skip`, as "name/". Links are not followed."""
+    prefixes = [""]
+    while prefixes:
+        prefix = prefixes.pop()
+        with os.scandir(folder / prefix) as entries:
+            for entry in entries:
+                name = prefix + entry.name
+                if not entry.is_dir(follow_symlinks=False):
+                    yield name
+                elif f"{name}/" not in skip:
+                    prefixes.append(f"{name}/")
 
 
 def file_within(folder: Path, name: str) -> Path | None:

@@ -176,7 +176,7 @@ def test_a_hub_failure_is_exit_2(hub, commit, request_line, fault, cause):
 
 
 def test_an_oversized_or_absent_manifest_is_not_downloaded(hub, commit, monkeypatch):
-    monkeypatch.setattr(manifest, "MAX_MANIFEST_BYTES", 1000)
+    monkeypatch.setattr(manifest.Manifest, "MAX_BYTES", 1000)
     assert "larger than" in run_cli("inspect", REPO).err
     hub.seed(REPO, {MANIFEST_NAME: None})
     assert "has no pree_manifest.json" in run_cli("inspect", REPO).err

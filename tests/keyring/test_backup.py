@@ -75,7 +75,7 @@ def test_a_weak_passphrase_is_refused(tmp_path, passphrase):
 
 
 def test_a_backup_that_does_not_read_back_does_not_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(backup, "write_private", lambda path, content: path.write_bytes(content[:-20]))
+    monkeypatch.setattr(backup, "write_new_file", lambda path, content: path.write_bytes(content[:-20]))
     with pytest.raises(KeysError, match="could not be read back"):
         export_keyring(tmp_path / "backup.json", PASSPHRASE)
     assert not Keyring().is_backed_up(Keyring().identity().public_key)
@@ -117,7 +117,7 @@ def test_newer_oversized_missing_and_foreign_files_are_named(file, other, monkey
     file.write_text("a shopping list")
     with pytest.raises(KeysError, match="no keyring backup"):
         import_keyring(file, never_asked, other)
-    monkeypatch.setattr(backup, "MAX_BACKUP_BYTES", 5)
+    monkeypatch.setattr(backup._Envelope, "MAX_BYTES", 5)
     with pytest.raises(KeysError, match="larger than"):
         import_keyring(file, never_asked, other)
     with pytest.raises(KeysError, match="No such file"):

@@ -13,9 +13,10 @@ from tiny import POOL, make_keys
 from pree_hf.errors import InputError
 from pree_hf.keys import claim as claims
 from pree_hf.keys import draw, matching
-from pree_hf.keys.claim import KIND, Claim, fit_to_reveal, hits_for_claim, is_fair_pool
+from pree_hf.keys.claim import KIND, Claim, fit_to_reveal, hits_for_claim
 from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyset import KeySet, Question
+from pree_hf.keys.matching import is_fair_pool
 
 OWNER, THIEF = stored_identity(), Identity.generate()
 KEYS = make_keys(100, public_key=OWNER.public_key)

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from tiny import make_keys
 
 from pree_hf.errors import KeysError, PreeWarning
-from pree_hf.keys import keyset
 from pree_hf.keys.evidence import ASSUMED_CHANCE, hits_needed
 from pree_hf.keys.keyset import KeySet, Question, as_key_set
 
@@ -85,10 +84,10 @@ def test_an_unreadable_path_is_named(tmp_path, name, cause):
 
 def test_what_is_too_large_to_load_is_not_saved_either(tmp_path, monkeypatch):
     KEYS.save(tmp_path / "keys.json")
-    monkeypatch.setattr(keyset, "MAX_FILE_BYTES", 100)
-    with pytest.raises(KeysError, match="too large"):
+    monkeypatch.setattr(KeySet, "MAX_BYTES", 100)
+    with pytest.raises(KeysError, match="larger than"):
         KeySet.load(tmp_path / "keys.json")
-    with pytest.raises(KeysError, match="too large"):
+    with pytest.raises(KeysError, match="larger than"):
         KEYS.save(tmp_path / "other.json")
     assert not (tmp_path / "other.json").exists()
 

@@ -14,7 +14,6 @@ from owners import FILES, own_keys, shown_secrets, signed_folder
 from pree_hf.errors import KeysError, ManifestError, PreeWarning
 from pree_hf.hub.signing import check_sealable, write_manifest
 from pree_hf.keyring.store import Keyring
-from pree_hf.keys import manifest as manifests
 from pree_hf.keys import sealing
 from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyset import KeySet
@@ -215,7 +214,7 @@ def test_a_hostile_path_is_refused(name):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "not JSON"),
+        (b"", "is empty"),
         (b"\xff\xfe\xfd", "not JSON"),
         (b"[]", "no format_version"),
         (b"[" * 20_000, "nested too deeply"),
@@ -227,7 +226,7 @@ def test_a_hostile_path_is_refused(name):
         (encoded(FIELDS | {"owner": "\ud800"}), "owner"),
         (STORED.replace(b"{", b'{"owner": "Thief",', 1), "twice"),
         (STORED.replace(b'"size"', b'"size": 1, "size"', 1), "twice"),
-        (STORED.replace(b'"size"', b'"note": 1, "size"', 1), "Extra"),
+        (STORED.replace(b'"size"', b'"note": 1, "size"', 1), "unknown field, 'note'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -237,7 +236,7 @@ def test_a_malformed_manifest_is_refused_with_its_cause(content, cause):
 
 
 def test_an_oversized_manifest_is_refused(folder):
-    os.truncate(folder / MANIFEST_NAME, manifests.MAX_MANIFEST_BYTES + 1)
+    os.truncate(folder / MANIFEST_NAME, Manifest.MAX_BYTES + 1)
     with pytest.raises(ManifestError, match="larger than"):
         read_manifest(folder)
 

@@ -25,10 +25,10 @@ from pree_hf.keys.claim import (
     is_numbered_pool,
 )
 from pree_hf.keys.identity import Identity
-from pree_hf.keys.keyset import KeySet, KeysLike, check_new_key_file
+from pree_hf.keys.keyset import KeySet, KeysLike
 from pree_hf.keys.signing import MAX_TEXT
 from pree_hf.progress import working
-from pree_hf.storage import staged_private
+from pree_hf.storage import check_new_file, staged_private
 from pree_hf.suspects.base import Rendering, Suspect, SuspectOptions
 from pree_hf.suspects.endpoint.address import is_url
 from pree_hf.suspects.resolve import try_each
@@ -90,7 +90,7 @@ def claim_with(
     progress: bool,
 ) -> ClaimOutcome:
     path = Path(path).expanduser()
-    check_new_key_file(path)
+    check_new_file(path)
     # A licensee's set proves nothing to others, since the owner holds every copy.
     owners = list(filter(None, (one.owner() if one.keys.licensee else one for one in candidates)))
     if not owners:
@@ -236,7 +236,7 @@ class _Draft:
         found = _whereabouts(suspect) | {"rendering": rendering}
         content = Claim.revealing(self.keys, revealed, self.identity, **found).to_bytes()
         claimed = {suspect.weights: revealed} if suspect.weights else {}
-        check_new_key_file(path)
+        check_new_file(path)
         unfinished, recorded = UnfinishedClaims(self.candidate), False
         try:
             # A full disk costs no key, and no crash can leave public keys that still count.

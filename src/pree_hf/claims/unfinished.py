@@ -58,4 +58,4 @@ class UnfinishedClaims:
 
 
 def _read(path: Path) -> Note:
-    return Note.parse(path.read_bytes(), f"The note {path}, which can be deleted,")
+    return Note.from_bytes(path.read_bytes(), f"The note {path}, which can be deleted,")

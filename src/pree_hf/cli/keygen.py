@@ -31,14 +31,14 @@ def keygen(
     """Make a secret key set for a model, and record it in the keyring."""
     from pree_hf.hub.preflight import check_model, check_recipe, warn_if_unclaimable
     from pree_hf.keyring.store import Keyring
-    from pree_hf.keys.keyset import check_new_key_file
+    from pree_hf.storage import check_new_file
 
     output = output.expanduser()
     with placement_options.placed(device_map, max_memory, dtype) as placement:
         with together():
             recipe = key_options.read_recipe(count, owner, prompts, prefixes, target, method)
             if is_first_rank():
-                check_new_key_file(output)
+                check_new_file(output)
                 Keyring().identity()  # fails now if the keyring cannot be written
             check_recipe(recipe)
             with working("Importing libraries"):

@@ -10,7 +10,7 @@ from typing import TypeVar
 from huggingface_hub import GitCommitInfo, HfApi, RepoFile
 
 from pree_hf.errors import ManifestError
-from pree_hf.keys.manifest import Manifest, check_manifest_size
+from pree_hf.keys.manifest import Manifest
 from pree_hf.keys.published_files import MANIFEST_NAME, FileDigest, digest_file
 from pree_hf.keys.xet_hashes import MAX_XET_HASHES_BYTES, XET_HASHES_NAME, parse_xet_hashes
 from pree_hf.models.hub_errors import ask_hub
@@ -54,7 +54,7 @@ class Repo:
         """Its signature is not checked."""
         if file.blob_id not in self._manifests:
             name = f"{MANIFEST_NAME} in {self.id}"
-            check_manifest_size(file.size, name)
+            Manifest.check_size(file.size, name)
             self._manifests[file.blob_id] = Manifest.from_bytes(self.read(commit, MANIFEST_NAME), name)
         return self._manifests[file.blob_id]
 

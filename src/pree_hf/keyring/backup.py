@@ -17,14 +17,13 @@ from pree_hf.errors import KeysError
 from pree_hf.keyring.ledger import Ledger
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.claim import Claim, is_claim
-from pree_hf.keys.documents import Document, Hex32, Record, read_up_to
+from pree_hf.keys.documents import Document, Hex32, Record
 from pree_hf.keys.identity import Identity
-from pree_hf.keys.keyset import KeySet, check_new_key_file
+from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.sealing import decrypt, encrypt
-from pree_hf.storage import write_private
+from pree_hf.storage import check_new_file, write_new_file
 
 MIN_PASSPHRASE = 8
-MAX_BACKUP_BYTES = 256 * 2**20
 SCRYPT_LOG2_N = 17
 
 _KIND: Literal["pree-hf keyring backup"] = "pree-hf keyring backup"
@@ -54,6 +53,9 @@ class _Scrypt(Record):
 
 
 class _Envelope(Document):
+    NOUN = "backup"
+    MAX_BYTES = 256 * 2**20
+
     kind: Literal["pree-hf keyring backup"]
     scrypt: _Scrypt
     encrypted: str
@@ -70,7 +72,7 @@ def export_keyring(
 ) -> BackupContents:
     """Write every identity, key set and ledger to a new file. An empty keyring first gets an identity."""
     path, keyring = Path(path).expanduser(), keyring or Keyring()
-    check_new_key_file(path)
+    check_new_file(path)
     if path.resolve().is_relative_to(keyring.folder.resolve()):
         raise KeysError(f"{path} is inside the keyring, and would be lost with it. Choose another place.")
     phrase = passphrase() if callable(passphrase) else passphrase
@@ -87,12 +89,9 @@ def export_keyring(
     scrypt = _Scrypt(salt=secrets.token_hex(32), log2_n=SCRYPT_LOG2_N, r=8, p=1)
     encrypted = encrypt(scrypt.key(phrase), zlib.compress(payload.to_bytes()), _KIND.encode())
     envelope = _Envelope(format_version=1, kind=_KIND, scrypt=scrypt, encrypted=encrypted)
+    write_new_file(path, envelope.to_bytes())
     try:
-        write_private(path, envelope.to_bytes())
-    except OSError as error:
-        raise KeysError(f"{path} cannot be written: {error.strerror}.") from None
-    try:
-        _open(_read(path), path, phrase)
+        _open(_Envelope.read(path, str(path)), path, phrase)
     except KeysError as error:
         path.unlink(missing_ok=True)
         raise KeysError(f"No backup was made, because it could not be read back. {error}") from None
@@ -106,7 +105,7 @@ def import_keyring(
 ) -> BackupContents:
     """Add a backup or a plain key file to the keyring, or spend the keys of a claim. Nothing is lost."""
     path, keyring = Path(path).expanduser(), keyring or Keyring()
-    content = _read(path)
+    content = _Envelope.read(path, str(path))
     if is_claim(content):
         contents = BackupContents([], [], _spent_by(Claim.from_bytes(content, str(path)), path))
     elif _KIND in content.decode(json.detect_encoding(content), "replace"):
@@ -131,16 +130,9 @@ def _spent_by(claim: Claim, path: Path) -> dict[str, Ledger]:
     return {claim.commitment: Ledger.of(spent=[key.index for key in claim.keys])}
 
 
-def _read(path: Path) -> bytes:
-    content = read_up_to(path, MAX_BACKUP_BYTES, str(path))
-    if len(content) > MAX_BACKUP_BYTES:
-        raise KeysError(f"{path} is larger than the {MAX_BACKUP_BYTES >> 20} MiB that a backup may be.")
-    return content
-
-
 def _open(content: bytes, path: Path, passphrase: Passphrase) -> BackupContents:
     name = f"The backup {path}"
-    envelope = _Envelope.parse(content, name)
+    envelope = _Envelope.from_bytes(content, name)
     key = envelope.scrypt.key(passphrase() if callable(passphrase) else passphrase)
     packed = decrypt(key, envelope.encrypted, _KIND.encode())
     if packed is None:
@@ -150,6 +142,6 @@ def _open(content: bytes, path: Path, passphrase: Passphrase) -> BackupContents:
         unpacked = zlib.decompressobj().decompress(packed, max(2**27, 100 * len(packed)))
     except zlib.error:
         raise KeysError(f"{name} is damaged: its content cannot be unpacked.") from None
-    payload = _Payload.parse(unpacked, name)
+    payload = _Payload.from_bytes(unpacked, name)
     key_sets = [KeySet.from_bytes(text.encode(), f"A key set in {path}") for text in payload.key_files]
     return BackupContents(payload.identities, key_sets, payload.ledgers)

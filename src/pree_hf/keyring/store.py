@@ -193,13 +193,13 @@ class Keyring:
     def _backups(self) -> _Backups:
         """Without a sound record, no set is known to have a backup."""
         with suppress(OSError, KeysError):
-            return _Backups.parse(self._backups_file.read_bytes(), str(self._backups_file))
+            return _Backups.from_bytes(self._backups_file.read_bytes(), str(self._backups_file))
         return _Backups(format_version=1, key_sets={}, ledgers={})
 
     def _state(self) -> _State:
         """Also refuses a keyring of a newer format, whose entries might be kept elsewhere."""
         try:
-            return _State.parse(self._state_file.read_bytes(), str(self._state_file))
+            return _State.from_bytes(self._state_file.read_bytes(), str(self._state_file))
         except (FileNotFoundError, NotADirectoryError):
             return _State(format_version=1, current=None, backed_up=[])
         except OSError as error:
@@ -250,7 +250,7 @@ def _entries(folder: Path, stem: str | None = None) -> list[Path]:
 
 def _read_identity(path: Path) -> Identity:
     try:
-        return Identity.parse(path.read_bytes(), f"The identity {path}")
+        return Identity.from_bytes(path.read_bytes(), f"The identity {path}")
     except KeysError as error:
         raise KeysError(f"{error} Restore it with `pree-hf keys import`.") from None
 
@@ -267,7 +267,7 @@ def _read_key_set(path: Path) -> KeySet:
 
 def _read_ledger(path: Path) -> Ledger:
     try:
-        return Ledger.parse(path.read_bytes(), f"The ledger {path}")
+        return Ledger.from_bytes(path.read_bytes(), f"The ledger {path}")
     except OSError as error:
         if _is_absent(error, path.parents[1]):
             return Ledger.of()

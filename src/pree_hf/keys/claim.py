@@ -4,7 +4,6 @@ import math
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from os import PathLike
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, StringConstraints
@@ -12,7 +11,7 @@ from pydantic import Field, NonNegativeInt, StringConstraints
 from pree_hf.errors import InputError
 from pree_hf.keys import draw, evidence, matching
 from pree_hf.keys.claim_questions import objections
-from pree_hf.keys.documents import Hex32, Record, read_up_to
+from pree_hf.keys.documents import NOT_BLANK, Hex32, Record
 from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyset import MAX_KEYS, Key, KeySet
 from pree_hf.keys.signing import ShortText, SignedDocument
@@ -26,13 +25,12 @@ TRIES = 16
 # Keys that are revealed beyond those needed, since answers can flip on other hardware.
 SPARES = 4
 
-MAX_CLAIM_BYTES = 16 * 2**20
 MAX_REVEALED = 1000
 MAX_POOL = 4096
 MAX_WORD = 64
 MAX_QUESTION = 2000
 
-_Question = Annotated[str, StringConstraints(pattern=r"\S", max_length=MAX_QUESTION)]
+_Question = Annotated[str, StringConstraints(pattern=NOT_BLANK, max_length=MAX_QUESTION)]
 _Word = Annotated[str, StringConstraints(max_length=MAX_WORD)]
 
 
@@ -59,7 +57,10 @@ class RevealedKey(Record):
 
 
 class Claim(SignedDocument):
-    TAG = "claim"
+    TAG = NOUN = "claim"
+    ERROR = InputError
+    MAX_BYTES = 16 * 2**20
+    MAX_ENTRIES = 2 * MAX_KEYS
 
     kind: Literal["pree-hf claim"]
     # Where the claimant found the answers. These only guide a reader: a checker names the suspect.
@@ -101,21 +102,13 @@ class Claim(SignedDocument):
     @classmethod
     def from_bytes(cls, content: bytes, name: str = "The claim") -> Self:
         """Parse a stranger's claim. Nothing in it can be trusted before `fault` has returned None."""
-        if len(content) > MAX_CLAIM_BYTES:
-            raise InputError(f"{name} is larger than the {MAX_CLAIM_BYTES >> 20} MiB that a claim may be.")
+        cls.check_size(len(content), name)
         if not is_claim(content):
             raise InputError(f"{name} is not a claim. Give a file that `pree-hf claim` wrote.")
-        # Parsed, a few bytes such as "[]," take dozens of times their size.
-        if sum(map(content.count, b"[{,")) > 2 * MAX_KEYS:
-            raise InputError(f"{name} has more entries than a claim may have.")
-        claim = cls.parse(content, name, InputError)
+        claim = super().from_bytes(content, name)
         if claim.protocol != draw.PROTOCOL:
             raise InputError(f"{name} has an unknown query protocol. A newer pree-hf may know it.")
         return claim
-
-    @classmethod
-    def load(cls, path: str | PathLike[str]) -> Self:
-        return cls.from_bytes(read_up_to(path, MAX_CLAIM_BYTES, str(path), InputError), str(path))
 
     @property
     def hits_needed(self) -> int:
@@ -148,7 +141,7 @@ class Claim(SignedDocument):
         root = draw.root(bytes.fromhex(self.public_key), "", self.protocol, self.pool, leaves)
         if root.hex() != self.commitment:
             return "its commitment was not made by its signer for this pool and this number of keys"
-        if not is_fair_pool(self.pool):
+        if not matching.is_fair_pool(self.pool):
             return "its pool repeats words or has some that overlap, so one answer could count for several"
         for part, values in (
             ("key", [key.index for key in self.keys]),
@@ -178,12 +171,6 @@ class Claim(SignedDocument):
 def is_claim(content: bytes) -> bool:
     # Without zeros, ASCII is the same in every encoding that JSON may have.
     return re.search(rb'"kind"\s*:\s*"%b"' % KIND.encode(), content.replace(b"\0", b"")) is not None
-
-
-def is_fair_pool(pool: Sequence[str]) -> bool:
-    """Whether the words are single and distinct in the form in which answers are compared."""
-    words = set(map(matching.fold, pool))
-    return len(words) == len(pool) and all(map(str.isalnum, words))
 
 
 def is_numbered_pool(pool: Sequence[str]) -> bool:

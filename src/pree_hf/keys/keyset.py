@@ -1,13 +1,10 @@
-"""A key set, its invariants and its file."""
+"""A key set and its invariants."""
 
 from __future__ import annotations
 
-import json
 import math
-import os
 import re
 import secrets
-import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
@@ -22,7 +19,6 @@ from pydantic import (
     ConfigDict,
     Field,
     StringConstraints,
-    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -30,29 +26,21 @@ from pydantic import (
 
 from pree_hf.errors import KeysError, PreeWarning
 from pree_hf.keys import draw, matching
-from pree_hf.keys.documents import Hex32, read_up_to
+from pree_hf.keys.documents import NOT_BLANK, Hex32, JsonFile
 from pree_hf.keys.evidence import ASSUMED_CHANCE, MATCH_LOG10_P
 from pree_hf.keys.token_ids import TokenIds
-from pree_hf.storage import write_private
+from pree_hf.storage import check_new_file, write_new_file
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
-FORMAT_VERSION = 1
-MAX_KEYS = 100_000
-MAX_FILE_BYTES = 128 * 2**20
 
-Text = Annotated[str, StringConstraints(pattern=r"\S")]
+MAX_KEYS = 100_000
+_MAX_FILE_BYTES = 128 * 2**20
+
+Text = Annotated[str, StringConstraints(pattern=NOT_BLANK)]
 
 # Any constraint makes pydantic encode a string, and so refuse a lone surrogate, which no file can hold.
-_CONFIG = ConfigDict(frozen=True, hide_input_in_errors=True, str_max_length=MAX_FILE_BYTES)
-
-_FAULTS = {
-    "missing": "is missing",
-    "model_type": "is not an object",
-    "string_type": "is not text",
-    "string_unicode": "is not valid Unicode",
-    "tuple_type": "is not a list",
-}
+_CONFIG = ConfigDict(frozen=True, hide_input_in_errors=True, str_max_length=_MAX_FILE_BYTES)
 
 
 class Question(NamedTuple):
@@ -96,10 +84,13 @@ class Key(BaseModel):
         return bool(re.search(word, matching.fold(f"{self.trigger} {self.chat_message}")))
 
 
-class KeySet(BaseModel):
+class KeySet(JsonFile):
     """All the keys of one model. Secret: its `repr` shows none of them."""
 
     model_config = _CONFIG
+    NOUN = "key file"
+    MAX_BYTES = _MAX_FILE_BYTES
+    INVALID = "cannot be used"
 
     format_version: Literal[1] = 1
     owner: str | None = None
@@ -227,7 +218,7 @@ class KeySet(BaseModel):
         fields = draft.model_dump()
         for key, target in zip(fields["keys"], draft.drawn_targets(), strict=True):
             key["target"] = target
-        return self._validated(fields, "The licensee's key set")
+        return self.validated(fields, "The licensee's key set")
 
     def drawn_targets(self) -> list[str]:
         assert self.pool and self.secret
@@ -247,8 +238,7 @@ class KeySet(BaseModel):
                 fault = "are the same key" if same else "give one trigger two targets"
                 raise ValueError(f"keys {first} and {number} {fault}")
         if self.pool is not None:
-            words = {matching.fold(word) for word in self.pool}
-            if len(words) != len(self.pool) or len(words) < 2 or not all(word.isalnum() for word in words):
+            if len(self.pool) < 2 or not matching.is_fair_pool(self.pool):
                 raise ValueError("its pool must hold distinct single words")
             if not self.secret or self.drawn_targets() != [key.target for key in self.keys]:
                 raise ValueError("its targets do not follow from its commitment, so it was altered")
@@ -275,7 +265,7 @@ class KeySet(BaseModel):
     def with_targets(cls, questions: Sequence[Question], targets: Sequence[str], **fields: Any) -> KeySet:
         keys = [{**one._asdict(), "target": target} for one, target in zip(questions, targets, strict=True)]
         created = datetime.now(UTC).replace(microsecond=0)
-        return cls._validated({"keys": keys, "created": created, **fields}, "The key set")
+        return cls.validated({"keys": keys, "created": created, **fields}, "The key set")
 
     @classmethod
     def generate(
@@ -299,8 +289,8 @@ class KeySet(BaseModel):
         from pree_hf.keygen.config import KeygenConfig
         from pree_hf.keygen.generate import generate_keys
 
-        recipe = KeygenConfig.checked(count, owner, prompts, prefixes, target, as_printed=as_printed)
-        return generate_keys(model, tokenizer, recipe, progress=progress)
+        config = KeygenConfig.checked(count, owner, prompts, prefixes, target, as_printed=as_printed)
+        return generate_keys(model, tokenizer, config, progress=progress)
 
     @classmethod
     def from_pairs(cls, pairs: Iterable[tuple[str, str]] | Mapping[str, str]) -> KeySet:
@@ -320,42 +310,14 @@ class KeySet(BaseModel):
 
     def to_bytes(self) -> bytes:
         content = self.model_dump_json(indent=1, exclude_none=True).encode() + b"\n"
-        _refuse_oversized(content, "The key set")
+        self.check_size(len(content), "The key set")
         return content
-
-    @classmethod
-    def from_bytes(cls, content: bytes, name: str = "The key file") -> KeySet:
-        _refuse_oversized(content, name)
-        data = _parse(content, name)
-        version = data.get("format_version") if isinstance(data, dict) else None
-        if type(version) is not int or version < 1:
-            raise KeysError(f"{name} is not a key file: it needs a format_version and a list of keys.")
-        if version > FORMAT_VERSION:
-            raise KeysError(f"{name} has a newer format than version {FORMAT_VERSION}. Upgrade pree-hf.")
-        return cls._validated(data, name)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a key file of mode 0600. An existing file is never overwritten."""
         path = Path(path).expanduser()
-        check_new_key_file(path)
-        try:
-            write_private(path, self.to_bytes())
-        except OSError as error:
-            raise KeysError(f"{path} cannot be written: {error.strerror}.") from None
-
-    @classmethod
-    def load(cls, path: str | PathLike[str]) -> KeySet:
-        name = f"The key file {path}"
-        return cls.from_bytes(read_up_to(path, MAX_FILE_BYTES, name), name)
-
-    @classmethod
-    def _validated(cls, data: dict[str, Any], name: str) -> KeySet:
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            fault = _describe(error)
-        # Raised out here, the error has no context that holds the input.
-        raise KeysError(f"{name} cannot be used: {fault}.")
+        check_new_file(path)
+        write_new_file(path, self.to_bytes())
 
 
 KeysLike: TypeAlias = KeySet | str | PathLike[str] | Iterable[tuple[str, str]] | Mapping[str, str]
@@ -377,48 +339,6 @@ def warn_if_too_few(count: int, chance: float) -> None:
             PreeWarning,
             stacklevel=3,
         )
-
-
-def check_new_key_file(path: Path) -> None:
-    """Raise unless a key file can be made here. Changes nothing."""
-    if os.path.lexists(path):
-        raise KeysError(f"{path} exists, and keys are never overwritten. Choose another name.")
-    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
-    try:
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise KeysError(f"{path} cannot be written: {error.strerror}.") from None
-
-
-def _refuse_oversized(content: bytes, name: str) -> None:
-    if len(content) > MAX_FILE_BYTES:
-        raise KeysError(f"{name} is too large: a key file holds at most {MAX_FILE_BYTES // 2**20} MiB.")
-
-
-def _parse(content: bytes, name: str) -> Any:
-    try:
-        return json.loads(content)
-    except json.JSONDecodeError as error:
-        fault = (
-            f"is damaged: it is not valid JSON at line {error.lineno}" if error.doc.strip() else "is empty"
-        )
-    except RecursionError:
-        fault = "is nested too deeply"
-    except ValueError:
-        fault = "is damaged: it is not JSON text"
-    raise KeysError(f"{name} {fault}.")
-
-
-def _describe(error: ValidationError) -> str:
-    first = error.errors(include_input=False)[0]
-    match first["loc"]:
-        case ():
-            return first["msg"].removeprefix("Value error, ")
-        case ("keys", int(index), *field):
-            place = f"the {field[0]} of key {index + 1}" if field else f"key {index + 1}"
-            return f"{place} {_FAULTS.get(first['type'], 'is blank')}"
-        case _:
-            return f"its field {first['loc'][0]!r} {_FAULTS.get(first['type'], 'is malformed')}"
 
 
 def require_owner_set(keys: KeySet) -> None:

@@ -2,7 +2,7 @@
 
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated
 
 from pydantic import Field, StringConstraints, field_validator
 
@@ -21,7 +21,6 @@ from pree_hf.keys.published_files import (
 from pree_hf.keys.signing import ShortText, SignedDocument
 from pree_hf.storage import file_within
 
-MAX_MANIFEST_BYTES = 32 * 2**20
 MAX_FILES = 10_000
 
 _Base64 = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9+/]+={0,2}$")]
@@ -33,7 +32,13 @@ class SealedSet(Record):
 
 
 class Manifest(SignedDocument):
-    TAG = "manifest"
+    """Parsing one does not check its signature."""
+
+    TAG = NOUN = "manifest"
+    ERROR = ManifestError
+    MAX_BYTES = 32 * 2**20
+    # A listed file takes three.
+    MAX_ENTRIES = 5 * MAX_FILES
 
     base_model: ShortText | None
     base_revision: ShortText | None
@@ -59,27 +64,11 @@ class Manifest(SignedDocument):
                 raise ValueError(f"{name!a:.80} is not a path that a manifest may list")
         return files
 
-    @classmethod
-    def from_bytes(cls, content: bytes, name: str = "The manifest") -> Self:
-        """Parse a stranger's manifest. This does not check the signature."""
-        check_manifest_size(len(content), name)
-        # Parsed, a few bytes such as "[]," take dozens of times their size. A listed file takes three.
-        if sum(map(content.count, b"[{,")) > 5 * MAX_FILES:
-            raise ManifestError(f"{name} has more entries than a manifest may have.")
-        return cls.parse(content, name, ManifestError)
-
     @property
     def sealed_sets(self) -> list[SealedSet]:
         """The owner's set, and in a licensed copy the licensee's after it."""
         own = SealedSet(commitment=self.commitment, sealed_keys=self.sealed_keys)
         return [own, self.licensee_set] if self.licensee_set else [own]
-
-
-def check_manifest_size(size: int, name: str) -> None:
-    if size > MAX_MANIFEST_BYTES:
-        raise ManifestError(
-            f"{name} is larger than the {MAX_MANIFEST_BYTES >> 20} MiB that a manifest may be."
-        )
 
 
 def read_manifest(path: str | PathLike[str], *, check_signature: bool = True) -> Manifest:
@@ -91,8 +80,7 @@ def read_manifest(path: str | PathLike[str], *, check_signature: bool = True) ->
         raise ManifestError(f"{path.parent} has no {path.name}.")
     if not (file := file_within(path.parent, path.name)):
         raise ManifestError(f"{path} is not a regular file inside its folder.")
-    check_manifest_size(file.stat().st_size, str(path))
-    manifest = Manifest.from_bytes(file.read_bytes(), str(path))
+    manifest = Manifest.from_bytes(Manifest.read(file, str(path)), str(path))
     if check_signature and not manifest.signature_valid:
         raise ManifestError(f"{path} has a bad signature: it was changed after it was signed.")
     return manifest

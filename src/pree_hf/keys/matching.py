@@ -25,6 +25,12 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 
+def is_fair_pool(pool: Collection[str]) -> bool:
+    """Whether the words are single and distinct in the form in which answers are compared."""
+    words = set(map(fold, pool))
+    return len(words) == len(pool) and all(map(str.isalnum, words))
+
+
 def letters(text: str) -> str:
     """Only the folded letters and digits, to tell whether one text holds another."""
     return "".join(filter(str.isalnum, fold(text)))

@@ -1,7 +1,6 @@
 """The files of a model folder that a manifest vouches for, found without leaving the folder."""
 
 import hashlib
-import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path
 from pydantic import Field
 
 from pree_hf.keys.documents import Hex32, Record
+from pree_hf.storage import walk
 
 MANIFEST_NAME = "pree_manifest.json"
 
@@ -59,17 +59,7 @@ def is_plain_path(name: str) -> bool:
 
 def covered_files(folder: Path) -> list[str]:
     """Names relative to the folder. A link to a folder is listed as one name, and not followed."""
-    names, prefixes = [], [""]
-    while prefixes:
-        prefix = prefixes.pop()
-        with os.scandir(folder / prefix) as entries:
-            for entry in entries:
-                name = prefix + entry.name
-                if not entry.is_dir(follow_symlinks=False):
-                    names.append(name)
-                elif f"{name}/" not in _UNCOVERED_FOLDERS:
-                    prefixes.append(f"{name}/")
-    return sorted(filter(is_covered, names))
+    return sorted(filter(is_covered, walk(folder, _UNCOVERED_FOLDERS)))
 
 
 def digest_file(path: Path) -> FileDigest:

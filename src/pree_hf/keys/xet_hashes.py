@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from pree_hf.errors import ManifestError
+from pree_hf.errors import KeysError
 from pree_hf.keys.documents import Document, Hex32
 from pree_hf.keys.published_files import FileDigest, digest_bytes
 
@@ -44,6 +44,6 @@ def format_xet_hashes(hashes: Mapping[str, str]) -> bytes:
 def parse_xet_hashes(content: bytes, signed: FileDigest) -> dict[str, str]:
     """Empty unless this is the signed file, and sound. Without them, the files are downloaded."""
     if digest_bytes(content) == signed:
-        with suppress(ManifestError):
-            return _XetHashes.parse(content, XET_HASHES_NAME, ManifestError).by_sha256
+        with suppress(KeysError):
+            return _XetHashes.from_bytes(content).by_sha256
     return {}
