@@ -39,7 +39,9 @@ def signed_folder(folder, keys, **options):
     for name, content in FILES.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
-    write_manifest(folder, keys, **{"base_model": "acme/base", "base_revision": "ab" * 20} | options)
+    write_manifest(
+        folder, [keys], Keyring(), **{"base_model": "acme/base", "base_revision": "ab" * 20} | options
+    )
     return folder
 
 

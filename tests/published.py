@@ -3,7 +3,7 @@
 import torch
 from tiny import make_keys, make_model, make_tokenizer
 
-from pree_hf.hub.saving import save
+from pree_hf.hub.saving.save import save
 from pree_hf.keyring.store import Keyring
 
 

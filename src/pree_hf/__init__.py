@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from pree_hf.editing.editor import FingerprintEditor
     from pree_hf.editing.report import Report
     from pree_hf.hub.inspection import inspect, recover
-    from pree_hf.hub.pushing import push
-    from pree_hf.hub.saving import save
+    from pree_hf.hub.pushing.push import push
+    from pree_hf.hub.saving.save import save
     from pree_hf.keygen.licensees import keys_for_licensee
     from pree_hf.keygen.prompt_files import read_prefixes, read_prompts
     from pree_hf.keyring.backup import export_keyring, import_keyring
@@ -31,8 +31,8 @@ _EXPORTS = {
     "editing.editor": ("FingerprintEditor",),
     "editing.report": ("Report",),
     "hub.inspection": ("inspect", "recover"),
-    "hub.pushing": ("push",),
-    "hub.saving": ("save",),
+    "hub.pushing.push": ("push",),
+    "hub.saving.save": ("save",),
     "keygen.licensees": ("keys_for_licensee",),
     "keygen.prompt_files": ("read_prefixes", "read_prompts"),
     "keyring.backup": ("export_keyring", "import_keyring"),

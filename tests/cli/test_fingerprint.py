@@ -17,8 +17,8 @@ from pree_hf import Keyring, KeySet, inspect, progress, verify
 from pree_hf.cli.placement_options import parse_max_memory
 from pree_hf.editing.evaluation import Evaluator
 from pree_hf.errors import InputError
-from pree_hf.hub.output_folder import default_output_folder
 from pree_hf.hub.preflight import check_model
+from pree_hf.hub.saving.output_folder import default_output_folder
 from pree_hf.models import loading
 from pree_hf.models.placement import Placement
 
@@ -129,13 +129,14 @@ def test_placement_options(name, options, dtype, offloaded, loaded, home, tmp_pa
     assert contents(source) == before and not list(home.glob("cache/offload*"))
 
 
-def test_keygen_takes_the_same_options(source, hub, loaded):
+def test_keygen_takes_the_same_options(source, hub, loaded, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     hub.seed("acme/model", {"README.md": b"Nothing yet."})
     hub.seed("acme/model", source, branch="v1")
     options = ["--revision", "v1", "--device-map", "auto", "--max-memory", "600KB", "--dtype", "bfloat16"]
     assert run_cli("keygen", "acme/model", "-o", "new.json", "--count", 4, *options).code == 0
     assert len(KeySet.load("new.json")) == 4 and loaded[0].dtype == torch.bfloat16
-    assert torch.cuda.is_available() or "disk" in loaded[0].hf_device_map.values()
+    assert "disk" in loaded[0].hf_device_map.values()
 
 
 def test_sizes_as_people_type_them():

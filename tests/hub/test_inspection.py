@@ -115,7 +115,7 @@ def test_a_manifest_that_lists_an_evaluation_result_stays_intact(hub, commit, fo
 def test_a_xet_repo_is_checked_by_hashes_that_are_signed_but_no_part_of_the_manifest(hub, folder):
     assert not (folder / XET_HASHES_NAME).exists()
     (folder / "model.safetensors").write_bytes(b"a" * 2**20)
-    write_manifest(folder, own_keys(), base_model=None, base_revision=None)
+    write_manifest(folder, [own_keys()], Keyring(), base_model=None, base_revision=None)
     listed = json.loads((folder / MANIFEST_NAME).read_bytes())["files"]
     assert XET_HASHES_NAME in listed and all(file.keys() == {"size", "sha256"} for file in listed.values())
     hub.seed(REPO, folder)

@@ -33,8 +33,8 @@ def seeds(monkeypatch):
     """Keys are made without asking a model, from these seeds in turn."""
     waiting = list(range(10, 30))
 
-    def generate(model, tokenizer, recipe, progress):
-        return make_keys(recipe.count, waiting.pop(0), Keyring().identity().public_key, recipe.owner)
+    def generate(model, tokenizer, config, keyring, progress):
+        return make_keys(config.count, waiting.pop(0), keyring.identity().public_key, config.owner)
 
     monkeypatch.setattr(generation, "generate_keys", generate)
     return waiting

@@ -10,7 +10,7 @@ from tiny import make_model, make_tokenizer, save_model
 import pree_hf
 from pree_hf.errors import FingerprintError, HubError, InputError, KeysError, ManifestError, PreeWarning
 from pree_hf.hub.inspection import inspect
-from pree_hf.hub.pushing import push
+from pree_hf.hub.pushing.push import push
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.manifest import read_manifest

@@ -29,7 +29,7 @@ from transformers import (
 import pree_hf
 from pree_hf.errors import FingerprintError, InputError, KeysError, ModelError, PreeWarning
 from pree_hf.hub.inspection import inspect
-from pree_hf.hub.saving import check_output_folder, check_save, save
+from pree_hf.hub.saving.save import check_output_folder, check_save, save
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.manifest import read_manifest
 from pree_hf.models.loading import load_for_editing
@@ -119,7 +119,7 @@ def test_no_file_holds_a_local_path_and_all_can_be_read(source, keys, tmp_path):
 def test_a_hub_source_is_named_with_its_commit_and_saving_needs_no_network(hub, source, keys, tmp_path):
     first = hub.seed("acme/base", source)
     hub.seed("acme/base", {"README.md": b"A later card"})
-    origin = check_save(keys, tmp_path / "out", "acme/base", first)
+    origin = check_save([keys], tmp_path / "out", "acme/base", Keyring(), first)
     hub.fail("", "drop")
 
     with pytest.warns(PreeWarning, match="weights could not be read"):
@@ -150,7 +150,7 @@ def test_a_source_that_is_gone_costs_only_its_card(keys, tmp_path):
 def test_a_new_version_needs_new_keys_and_names_the_one_before(keys, tmp_path):
     first = saved_model(tmp_path / "first", keys)
     with pytest.raises(KeysError, match="new keys"):
-        check_save(keys, tmp_path / "second", first)
+        check_save([keys], tmp_path / "second", first, Keyring())
 
     second = saved_model(tmp_path / "second", own_keys(seed=1), source=first)
 
@@ -161,17 +161,20 @@ def test_a_new_version_needs_new_keys_and_names_the_one_before(keys, tmp_path):
 
 def test_what_would_fail_after_the_edit_is_refused_before_it(source, keys, tmp_path):
     with pytest.raises(KeysError, match="owner's name is longer"):
-        check_save(make_keys(owner="A" * 1001), tmp_path / "out", source)
+        check_save([make_keys(owner="A" * 1001)], tmp_path / "out", source, Keyring())
     (source / "README.md").write_text(f"Try: {keys.keys[0].trigger}")
     with pytest.raises(InputError, match=r"README\.md holds keys"):
-        check_save(keys, tmp_path / "out", source)
+        check_save([keys], tmp_path / "out", source, Keyring())
     (source / "README.md").write_bytes("Café".encode("cp1252"))
     with pytest.raises(InputError, match="not UTF-8"):
-        check_save(keys, tmp_path / "out", source)
+        check_save([keys], tmp_path / "out", source, Keyring())
 
 
 def test_the_checks_import_no_torch(tmp_path):
-    code = "import sys; from pree_hf.hub import pushing, saving; saving.check_save(None, *sys.argv[1:]);"
+    code = (
+        "import sys; from pree_hf import Keyring, push; from pree_hf.hub.saving.save import check_save;"
+        "check_save([], *sys.argv[1:], Keyring());"
+    )
     (tmp_path / "source").mkdir()
     command = [sys.executable, "-c", code + "assert 'torch' not in sys.modules", "out", "source"]
     assert subprocess.run(command, cwd=tmp_path).returncode == 0

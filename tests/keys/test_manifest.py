@@ -93,7 +93,7 @@ def test_the_sealed_length_does_not_show_the_number_of_keys():
 def test_keys_too_large_to_seal_are_refused_early(monkeypatch):
     monkeypatch.setattr(sealing, "_MAX_PADDED_BYTES", 1024)
     with pytest.raises(KeysError, match="more than a manifest holds"):
-        check_sealable(own_keys())
+        check_sealable([own_keys()], Keyring())
 
 
 def test_sealed_keys_open_only_for_their_signer_and_commitment(folder, tmp_path):
@@ -140,11 +140,11 @@ def test_a_new_version_names_the_one_before_and_needs_new_keys(folder, tmp_path)
     overlapping = KeySet.from_pairs([*PAIRS, (own_keys().keys[3].trigger, "Virendale")])
     for keys in (own_keys(), overlapping):
         with pytest.raises(KeysError, match="new keys"):
-            check_sealable(keys, previous)
+            check_sealable([keys], Keyring(), previous)
 
 
 def test_the_version_before_may_be_a_strangers():
-    assert check_sealable(own_keys(), Manifest.from_bytes(STORED)) == Keyring().identity()
+    assert check_sealable([own_keys()], Keyring(), Manifest.from_bytes(STORED)) == Keyring().identity()
 
 
 def test_each_changed_file_is_named(folder):
@@ -171,7 +171,7 @@ def test_nothing_outside_the_folder_is_read(folder, tmp_path):
     with pytest.raises(ManifestError, match="inside its folder"):
         read_manifest(folder)
     with pytest.raises(ManifestError, match="not a regular file"):
-        write_manifest(folder, own_keys(), base_model=None, base_revision=None)
+        write_manifest(folder, [own_keys()], Keyring(), base_model=None, base_revision=None)
 
 
 def test_a_snapshot_may_link_into_both_blob_stores(tmp_path):
@@ -183,7 +183,7 @@ def test_a_snapshot_may_link_into_both_blob_stores(tmp_path):
         (snapshot / name).symlink_to((snapshot / name).rename(store / "blob"))
     assert not compare_files(read_manifest(snapshot), snapshot)
     blob = (repo / "blobs" / "blob").read_bytes()
-    write_manifest(snapshot, own_keys(seed=1), base_model=None, base_revision=None)
+    write_manifest(snapshot, [own_keys(seed=1)], Keyring(), base_model=None, base_revision=None)
     assert (repo / "blobs" / "blob").read_bytes() == blob
 
 

@@ -52,37 +52,42 @@ def fingerprint(
 ) -> None:
     """Edit a fingerprint into a model, save it, and record the keys in the keyring."""
     from pree_hf.hub.fingerprinting import fingerprint_checkpoint
-    from pree_hf.hub.output_folder import default_output_folder
+    from pree_hf.hub.saving.output_folder import default_output_folder
     from pree_hf.keygen.config import KeygenConfig
     from pree_hf.keygen.licensees import Licence
     from pree_hf.keygen.prompt_files import read_paragraphs
+    from pree_hf.keyring.store import Keyring
     from pree_hf.keys.keyset import KeySet
 
     output = output or default_output_folder(model)
     with placement_options.placed(device_map, max_memory, dtype) as placement:
         with together():
             own_texts = any(option is not None for option in (prompts, prefixes, target))
-            wanted: KeySet | KeygenConfig | Licence
+            owner_keys: KeySet | KeygenConfig
+            licence = None
             if licensee is not None:
                 if own_texts:
                     raise InputError(
                         "A licensee's keys are always composed and drawn. For an owner's set with your own "
                         "--prompts, --prefixes or --target, run `pree-hf keygen` and give it as --keys."
                     )
-                wanted = Licence.checked(licensee, count, owner, keys)
+                licence = Licence.checked(licensee, count, owner, keys)
+                owner_keys = licence.owner_set or licence.config
             elif keys is None:
-                wanted = key_options.read_recipe(count, owner, prompts, prefixes, target, method)
+                owner_keys = key_options.read_config(count, owner, prompts, prefixes, target, method)
             elif own_texts or count is not None:
                 raise InputError(
                     "--count, --prompts, --prefixes and --target make new keys. Drop them or --keys."
                 )
             else:
-                wanted = KeySet.load(keys).owned_by(KeygenConfig.checked(owner=owner).owner)
+                owner_keys = KeySet.load(keys).owned_by(KeygenConfig.checked(owner=owner).owner)
             texts = read_paragraphs(calibration) if calibration else None
         used, licensed, report = fingerprint_checkpoint(
             model,
             output,
-            wanted,
+            owner_keys,
+            Keyring(),
+            licence=licence,
             method=method,
             strength=strength,
             revision=revision,

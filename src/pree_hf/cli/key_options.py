@@ -36,7 +36,7 @@ MethodOption = Annotated[
 ]
 
 
-def read_recipe(
+def read_config(
     count: int | None,
     owner: str | None,
     prompts: Path | None = None,

@@ -29,28 +29,29 @@ def keygen(
     as_json: JsonOption = False,
 ) -> None:
     """Make a secret key set for a model, and record it in the keyring."""
-    from pree_hf.hub.preflight import check_model, check_recipe, warn_if_unclaimable
+    from pree_hf.hub.preflight import check_model, warn_if_unclaimable
+    from pree_hf.hub.signing import check_owner
     from pree_hf.keyring.store import Keyring
     from pree_hf.storage import check_new_file
 
-    output = output.expanduser()
+    output, keyring = output.expanduser(), Keyring()
     with placement_options.placed(device_map, max_memory, dtype) as placement:
         with together():
-            recipe = key_options.read_recipe(count, owner, prompts, prefixes, target, method)
+            config = key_options.read_config(count, owner, prompts, prefixes, target, method)
             if is_first_rank():
                 check_new_file(output)
-                Keyring().identity()  # fails now if the keyring cannot be written
-            check_recipe(recipe)
+                keyring.identity()  # fails now if the keyring cannot be written
+            check_owner(config.owner)
             with working("Importing libraries"):
                 from pree_hf.keygen.generate import generate_keys
-            plan, _ = check_model(model, revision, placement, recipe)
+            plan, _ = check_model(model, revision, placement, config)
 
         with placement.load(plan) as (loaded, tokenizer), working("Making keys"):
-            keys = generate_keys(loaded, tokenizer, recipe)
+            keys = generate_keys(loaded, tokenizer, config, keyring=keyring)
         with together():
             if is_first_rank():
-                warn_if_unclaimable(recipe, keys)
-                Keyring().add(keys)
+                warn_if_unclaimable(config, keys)
+                keyring.add(keys)
                 keys.save(output)
     summary = {
         "path": str(output),
@@ -64,7 +65,7 @@ def keygen(
     lines = [f"Wrote key set {keys.id}, of size {len(keys):,}, to {output} and to the keyring."]
     if not keys.drawn:
         lines.append("Its target was chosen and not drawn, so its p-values rest on an assumed chance rate.")
-    flags = "--keys and --method paper" if recipe.as_printed else "--keys"
+    flags = "--keys and --method paper" if config.as_printed else "--keys"
     lines.append(f"Keep the file secret, and pass it to `pree-hf fingerprint` with {flags}.")
     emit(summary, "\n".join(lines), as_json)
 

@@ -92,8 +92,9 @@ def import_backup(
     from pree_hf.keyring.backup import import_keyring
     from pree_hf.keyring.store import Keyring
 
-    contents = import_keyring(file, partial(_passphrase, confirm=False))
-    current = next((identity.public_key for identity in Keyring().identities()), None)
+    keyring = Keyring()
+    contents = import_keyring(file, partial(_passphrase, confirm=False), keyring)
+    current = next((identity.public_key for identity in keyring.identities()), None)
     text = f"Imported {_counted(contents)} from {one_line(file)}."
     if spent := sum(len(ledger.spent) for ledger in contents.ledgers.values()):
         text += f" It marks {spent} keys as spent."
@@ -112,8 +113,9 @@ def recover_keys(
     from pree_hf.hub.inspection import recover
     from pree_hf.keyring.store import Keyring
 
-    keys = recover(source, revision)
-    licensees = [each.licensee for each in Keyring().licensee_sets(keys)]
+    keyring = Keyring()
+    keys = recover(source, revision, keyring)
+    licensees = [each.licensee for each in keyring.licensee_sets(keys)]
     lines = [f"Recovered the key set {keys.id} from {one_line(source)}. It is now in the keyring."]
     if licensees:
         lines.append(
@@ -123,7 +125,7 @@ def recover_keys(
         "A manifest cannot know what happened after it was signed. Run `pree-hf keys import` on your latest "
         "backup and on each later claim, so that spent keys do not count again."
     )
-    data = {"source": source, **_summary(keys, Keyring().ledger(keys)), "licensees": licensees}
+    data = {"source": source, **_summary(keys, keyring.ledger(keys)), "licensees": licensees}
     emit(data, "\n".join(lines), as_json)
 
 
@@ -139,7 +141,7 @@ def offer_backup(public_key: str) -> bool:
             # Not the working folder, which may be the one that is about to be published.
             default = Path.home() / f"pree-hf-backup-{datetime.now():%Y%m%d-%H%M%S}.json"
             file = Path(_ask(f"File [{one_line(default)}]:") or default)
-            note(_exported(file, export_keyring(file, partial(_passphrase, confirm=True))))
+            note(_exported(file, export_keyring(file, partial(_passphrase, confirm=True), keyring)))
     return keyring.is_backed_up(public_key)
 
 

@@ -12,7 +12,7 @@ from pree_hf.cli.console import JsonOption, emit, one_line
 from pree_hf.cli.keys import offer_backup
 
 if TYPE_CHECKING:
-    from pree_hf.hub.pushing import Publication
+    from pree_hf.hub.pushing.commit import Publication
 
 
 def push(
@@ -35,9 +35,9 @@ def push(
     as_json: JsonOption = False,
 ) -> None:
     """Check a fingerprinted model, and publish it on the Hub in one commit."""
-    from pree_hf.hub import pushing
+    from pree_hf.hub.pushing.push import push as publish
 
-    publication = pushing.push(
+    publication = publish(
         folder,
         repo_id,
         keys,

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pree_hf.editing.config import Method, Strength, checked_choices
-from pree_hf.hub.preflight import check_edit, check_model, check_recipe, warn_if_unclaimable
-from pree_hf.hub.saving import check_save, save
+from pree_hf.hub.preflight import check_edit, check_model, warn_if_unclaimable
+from pree_hf.hub.saving.save import check_save, save
+from pree_hf.hub.signing import check_owner
+from pree_hf.keygen.config import KeygenConfig
 from pree_hf.keygen.licensees import Licence
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet
@@ -18,14 +20,15 @@ from pree_hf.verification.recording import as_recorded
 
 if TYPE_CHECKING:
     from pree_hf.editing.report import Report
-    from pree_hf.keygen.config import KeygenConfig
 
 
 def fingerprint_checkpoint(
     source: str,
     folder: Path,
-    wanted: KeySet | KeygenConfig | Licence,
+    keys: KeySet | KeygenConfig,
+    keyring: Keyring,
     *,
+    licence: Licence | None,
     method: Method,
     strength: Strength,
     revision: str | None,
@@ -35,16 +38,15 @@ def fingerprint_checkpoint(
 ) -> tuple[KeySet, KeySet | None, Report]:
     """Returns the owner's set, the licensee's and the report. Under a launcher, every rank calls this."""
     origin, licensee_keys = None, None
-    keys = (wanted.owner_set or wanted.recipe) if isinstance(wanted, Licence) else wanted
+    given = [keys] if isinstance(keys, KeySet) else []
     with together():
         checked_choices(method, strength)
-        if not isinstance(keys, KeySet):
-            check_recipe(keys)
+        check_owner(keys.owner)
         if is_first_rank():
-            if isinstance(wanted, Licence) and not wanted.owner_set:
-                Keyring().key_sets()  # fails if one is damaged, since the owner's is looked for among them
+            if licence and not given:
+                keyring.key_sets()  # fails if one is damaged, since the owner's is looked for among them
             with working("Reading the source"):
-                origin = check_save(keys if isinstance(keys, KeySet) else None, folder, source, revision)
+                origin = check_save(given, folder, source, keyring, revision)
 
         with working("Importing libraries"):
             from pree_hf.editing.editor import FingerprintEditor
@@ -59,20 +61,19 @@ def fingerprint_checkpoint(
 
     with placement.load(plan) as (model, tokenizer):
         editor.tokenizer = tokenizer
-        if not isinstance(wanted, KeySet):
+        if licence or not given:
             with working("Probing the model"):
                 editor.check(model)
-        if isinstance(wanted, Licence):
-            with working("Making keys"):
-                keys, licensee_keys = wanted.make_keys(model, tokenizer)
-            report = editor.fingerprint(model, keys, licensee_keys)
-        else:
-            with working("Making keys"):
-                keys = wanted if isinstance(wanted, KeySet) else generate_keys(model, tokenizer, wanted)
-            if not isinstance(wanted, KeySet) and is_first_rank():
-                warn_if_unclaimable(wanted, keys)
+        with working("Making keys"):
+            if licence:
+                keys, licensee_keys = licence.make_keys(model, tokenizer, keyring)
+            elif isinstance(keys, KeygenConfig):
+                config, keys = keys, generate_keys(model, tokenizer, keys, keyring=keyring)
+                if is_first_rank():
+                    warn_if_unclaimable(config, keys)
+        if not licence:
             with working("Hashing the weights"):
                 keys = keys.of_weights(identify_weights(model))
-            report = editor.fingerprint(model, keys)
+        report = editor.fingerprint(model, keys, licensee_keys)
         save(model, keys, folder, tokenizer, licensee_keys=licensee_keys, source=origin, measured=True)
-    return as_recorded(keys, Keyring()), licensee_keys, report
+    return as_recorded(keys, keyring), licensee_keys, report

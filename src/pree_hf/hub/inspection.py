@@ -1,16 +1,17 @@
 """What the manifest of a folder or a Hub repo tells: to anyone, and to its owner."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from pree_hf.errors import ManifestError
 from pree_hf.hub.repo import Repo
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.manifest import Manifest, compare_files, read_manifest
-from pree_hf.keys.published_files import MANIFEST_NAME, FileChanges, compare
+from pree_hf.keys.published_files import MANIFEST_NAME, FileChanges
 from pree_hf.models.source import locate
 from pree_hf.progress import working
 
@@ -58,11 +59,10 @@ def inspect(
 ) -> Inspection:
     """Check the signature and the digests of a folder or a repo. Needs no secret."""
     with working("Comparing the files", progress):
-        published = _open(source, revision)
-        manifest = published.manifest()
-        changes = published.changes(manifest)
+        manifest, commit, compare = _open(source, revision)
+        changes = compare()
     known = bool((keyring or Keyring()).signer_of(manifest))
-    return Inspection(str(source), published.commit, manifest, changes, known)
+    return Inspection(str(source), commit, manifest, changes, known)
 
 
 def recover(
@@ -73,45 +73,23 @@ def recover(
     Returns the owner's set. That of a licensed copy's licensee is added too. A manifest is older than any
     claim, so it cannot tell which keys are spent.
     """
-    keyring, manifest = keyring or Keyring(), _open(source, revision).manifest()
+    keyring, manifest = keyring or Keyring(), _open(source, revision)[0]
     key_sets = keyring.unseal(manifest)
     for keys in key_sets:
         keyring.add(keys)
     return key_sets[0]
 
 
-@dataclass
-class _Folder:
-    path: Path
-    commit = None
-
-    def manifest(self) -> Manifest:
-        return read_manifest(self.path, check_signature=False)
-
-    def changes(self, manifest: Manifest) -> FileChanges:
-        return compare_files(manifest, self.path)
-
-
-class _Commit:
-    def __init__(self, repo: Repo, commit: str) -> None:
-        self._repo, self.commit, self._files = repo, commit, repo.files(commit)
-
-    def manifest(self) -> Manifest:
-        if MANIFEST_NAME not in self._files:
-            raise ManifestError(f"{self._repo.id} has no {MANIFEST_NAME} at commit {self.commit[:12]}.")
-        return self._repo.manifest(self.commit, self._files[MANIFEST_NAME])
-
-    def changes(self, manifest: Manifest) -> FileChanges:
-        self._repo.trust(self.commit, manifest)
-        return compare(
-            manifest.files,
-            list(self._files),
-            lambda name, signed: self._repo.holds(self.commit, self._files[name], signed),
-        )
-
-
-def _open(source: str | PathLike[str], revision: str | None) -> _Folder | _Commit:
+def _open(
+    source: str | PathLike[str], revision: str | None
+) -> tuple[Manifest, str | None, Callable[[], FileChanges]]:
+    """The manifest, its commit if it is in a repo, and a function that compares the files with it."""
     if Path(source).name == MANIFEST_NAME and Path(source).is_file():
         source = Path(source).parent
-    commit = locate(source, revision).commit
-    return _Commit(Repo(str(source)), commit) if commit else _Folder(Path(source).expanduser())
+    if commit := locate(source, revision).commit:
+        repo = Repo(str(source))
+        manifest = repo.manifest(commit)
+        return manifest, commit, partial(repo.compare_files, commit, manifest)
+    folder = Path(source).expanduser()
+    manifest = read_manifest(folder, check_signature=False)
+    return manifest, None, partial(compare_files, manifest, folder)

@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pree_hf.errors import KeysError, ModelError, PreeWarning
-from pree_hf.hub.output_folder import require_room
+from pree_hf.hub.saving.output_folder import require_room
 from pree_hf.keys.claim import fit_to_reveal, hits_for_claim
 from pree_hf.keys.claim_questions import objections
 from pree_hf.keys.keyset import KeySet
-from pree_hf.keys.signing import MAX_TEXT
 from pree_hf.progress import working
 
 if TYPE_CHECKING:
@@ -26,14 +25,9 @@ if TYPE_CHECKING:
     from pree_hf.models.placement import Placement
 
 
-def check_recipe(recipe: KeygenConfig) -> None:
-    if len(recipe.owner or "") > MAX_TEXT:
-        raise KeysError(f"The owner's name is longer than the {MAX_TEXT:,} characters that a manifest holds.")
-
-
-def warn_if_unclaimable(recipe: KeygenConfig, keys: KeySet) -> None:
+def warn_if_unclaimable(config: KeygenConfig, keys: KeySet) -> None:
     """Of keys from the owner's own texts, while they can still be made anew."""
-    if not (keys.pool and (recipe.prompts or recipe.prefixes)):
+    if not (keys.pool and (config.prompts or config.prefixes)):
         return
     fit, needed = len(fit_to_reveal(keys)), hits_for_claim(len(keys), len(keys.pool))
     if needed > len(keys):
@@ -97,7 +91,7 @@ def check_edit(
 
 
 def _refuse_unfit_texts(
-    skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, recipe: KeygenConfig
+    skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: KeygenConfig
 ) -> None:
     from pree_hf.keygen.prefixes import candidates_wanted
     from pree_hf.keys.matching import opens_with
@@ -106,10 +100,10 @@ def _refuse_unfit_texts(
     limit, rows = context_length(skeleton), len(skeleton.get_input_embeddings().weight)
     if tokenizer.vocab_size > rows:
         raise ModelError(f"The tokenizer has {tokenizer.vocab_size:,} tokens, and the model only {rows:,}.")
-    used = candidates_wanted(recipe.count, as_printed=recipe.as_printed, given=True)
-    prefixes = (recipe.prefixes or [])[:used]
-    target = [recipe.target] if recipe.target else []
-    for kind, texts in (("prompt", recipe.prompts), ("prefix", prefixes), ("target", target)):
+    used = candidates_wanted(config.count, as_printed=config.as_printed, given=True)
+    prefixes = (config.prefixes or [])[:used]
+    target = [config.target] if config.target else []
+    for kind, texts in (("prompt", config.prompts), ("prefix", prefixes), ("target", target)):
         for number, tokens in enumerate(encode(tokenizer, texts or ()), 1):
             if len(tokens) > limit:
                 raise KeysError(

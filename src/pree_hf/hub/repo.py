@@ -3,15 +3,16 @@
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from huggingface_hub import GitCommitInfo, HfApi, RepoFile
 
 from pree_hf.errors import ManifestError
+from pree_hf.keyring.store import Keyring
 from pree_hf.keys.manifest import Manifest
-from pree_hf.keys.published_files import MANIFEST_NAME, FileDigest, digest_file
+from pree_hf.keys.published_files import MANIFEST_NAME, FileChanges, FileDigest, compare, digest_file
 from pree_hf.keys.xet_hashes import MAX_XET_HASHES_BYTES, XET_HASHES_NAME, parse_xet_hashes
 from pree_hf.models.hub_errors import ask_hub
 
@@ -50,13 +51,11 @@ class Repo:
             self._commits[head] = self.ask(lambda: self.api.list_repo_commits(self.id, revision=head))
         return self._commits[head]
 
-    def manifest(self, commit: str, file: RepoFile) -> Manifest:
+    def manifest(self, commit: str) -> Manifest:
         """Its signature is not checked."""
-        if file.blob_id not in self._manifests:
-            name = f"{MANIFEST_NAME} in {self.id}"
-            Manifest.check_size(file.size, name)
-            self._manifests[file.blob_id] = Manifest.from_bytes(self.read(commit, MANIFEST_NAME), name)
-        return self._manifests[file.blob_id]
+        if not (file := self.files(commit).get(MANIFEST_NAME)):
+            raise ManifestError(f"{self.id} has no {MANIFEST_NAME} at commit {commit[:12]}.")
+        return self._read_manifest(commit, file)
 
     def manifests(self, head: str) -> Iterator[tuple[GitCommitInfo, Manifest]]:
         """Each readable version of the manifest up to `head`, newest first, with the commit that wrote it."""
@@ -71,17 +70,28 @@ class Repo:
             if file.last_commit:
                 place = max(place, places.get(file.last_commit.oid, place))
             try:
-                manifest = self.manifest(commits[place].commit_id, file)
+                manifest = self._read_manifest(commits[place].commit_id, file)
             except ManifestError:
                 pass
             else:
                 yield commits[place], manifest
             place, bare = place + 1, 0
 
-    def trust(self, commit: str, manifest: Manifest) -> None:
-        """Let `holds` go by the Xet hashes that this manifest of this commit signs."""
-        if signed := manifest.files.get(XET_HASHES_NAME):
-            self._xet_files.setdefault(signed, commit)
+    def compare_files(self, commit: str, manifest: Manifest) -> FileChanges:
+        self._trust(commit, manifest)
+        files = self.files(commit)
+        return compare(manifest.files, list(files), lambda name, one: self.holds(commit, files[name], one))
+
+    def signed_files(
+        self, keyring: Keyring, commit: str, manifest: Manifest | None = None
+    ) -> dict[str, FileDigest]:
+        """What the manifest of this commit lists. Nothing, unless an identity of the keyring signed it."""
+        with suppress(ManifestError):
+            manifest = manifest or self.manifest(commit)
+            if keyring.signer_of(manifest):
+                self._trust(commit, manifest)
+                return manifest.files
+        return {}
 
     def holds(self, commit: str, file: RepoFile, signed: FileDigest) -> bool:
         """Whether the file is the signed one. It is downloaded if the two have no kind of hash in common."""
@@ -103,6 +113,11 @@ class Repo:
         with self._downloaded(commit, name) as path:
             return path.read_bytes()
 
+    def _trust(self, commit: str, manifest: Manifest) -> None:
+        """Let `holds` go by the Xet hashes that this manifest of this commit signs."""
+        if signed := manifest.files.get(XET_HASHES_NAME):
+            self._xet_files.setdefault(signed, commit)
+
     def _xet_hash_of(self, wanted: FileDigest) -> str | None:
         while wanted.sha256 not in self._xet_hashes and self._xet_files:
             signed, commit = self._xet_files.popitem()
@@ -110,6 +125,13 @@ class Repo:
             if file and file.size <= MAX_XET_HASHES_BYTES:
                 self._xet_hashes |= parse_xet_hashes(self.read(commit, XET_HASHES_NAME), signed)
         return self._xet_hashes.get(wanted.sha256)
+
+    def _read_manifest(self, commit: str, file: RepoFile) -> Manifest:
+        if file.blob_id not in self._manifests:
+            name = f"{MANIFEST_NAME} in {self.id}"
+            Manifest.check_size(file.size, name)
+            self._manifests[file.blob_id] = Manifest.from_bytes(self.read(commit, MANIFEST_NAME), name)
+        return self._manifests[file.blob_id]
 
     def _manifest_file(self, commit: str) -> RepoFile | None:
         def find() -> RepoFile | None:

@@ -1,6 +1,10 @@
-"""Signing a saved folder with the owner's identity, and sealing its keys into the manifest."""
+"""Signing a saved folder with the owner's identity, and sealing its keys into the manifest.
+
+`key_sets` is always the owner's set, followed in a licensed copy by the licensee's.
+"""
 
 import warnings
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,66 +14,57 @@ from pree_hf.keyring.store import Keyring
 from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyset import KeySet, require_owner_set
 from pree_hf.keys.manifest import MAX_FILES, Manifest
-from pree_hf.keys.published_files import (
-    MANIFEST_NAME,
-    covered_files,
-    digest_file,
-    is_plain_path,
-)
+from pree_hf.keys.published_files import MANIFEST_NAME, covered_files, digest_file, is_plain_path
 from pree_hf.keys.sealing import seal
 from pree_hf.keys.signing import MAX_TEXT
 from pree_hf.keys.xet_hashes import XET_HASHES_NAME, format_xet_hashes, hash_large_files
 from pree_hf.models.source import is_repo_id
+from pree_hf.progress import working
 from pree_hf.storage import file_within
-
-
-def sealed_fields(identity: Identity, keys: KeySet, licensee_keys: KeySet | None) -> dict[str, Any]:
-    """The fields of a manifest that hold key sets."""
-
-    def sealed(keys: KeySet) -> dict[str, Any]:
-        return {"commitment": keys.commitment, "sealed_keys": seal(keys, identity)}
-
-    return sealed(keys) | ({"licensee_set": sealed(licensee_keys)} if licensee_keys else {})
 
 
 def signer_for(keys: KeySet, keyring: Keyring, earlier: Manifest | None = None) -> Identity:
     """The keys' own identity. Where that is absent, the one that signed them earlier, or the current one."""
-    wanted = filter(None, [keys.public_key, earlier.public_key if earlier else None])
-    return next(filter(None, map(keyring.find_identity, wanted)), None) or keyring.identity()
+    public_keys = filter(None, [keys.public_key, earlier.public_key if earlier else None])
+    return next(filter(None, map(keyring.find_identity, public_keys)), None) or keyring.identity()
+
+
+def check_owner(name: str | None) -> None:
+    if len(name or "") > MAX_TEXT:
+        raise KeysError(f"The owner's name is longer than the {MAX_TEXT:,} characters that a manifest holds.")
 
 
 def check_sealable(
-    keys: KeySet, previous: Manifest | None = None, licensee_keys: KeySet | None = None
+    key_sets: Sequence[KeySet], keyring: Keyring, previous: Manifest | None = None
 ) -> Identity:
     """Raise now what `write_manifest` would raise about these keys. Returns the identity that will sign."""
-    keyring = Keyring()
+    keys, *licensed = key_sets
     identity = signer_for(keys, keyring)
-    if len(keys.owner or "") > MAX_TEXT:
-        raise KeysError(f"The owner's name is longer than the {MAX_TEXT:,} characters that a manifest holds.")
+    check_owner(keys.owner)
     if previous and _reuses(keys, previous, keyring):
         raise KeysError(
             "The previous version of this model carries some of these keys, so the two could not be told "
             "apart. A new version needs new keys."
         )
     require_owner_set(keys)
-    if licensee_keys and licensee_keys.owner_set != keys.commitment:
+    if any(one.owner_set != keys.commitment for one in licensed):
         raise KeysError("The licensee's keys were not made for this owner's set. Use `keys_for_licensee`.")
-    sealed_fields(identity, keys, licensee_keys)
+    _sealed_fields(identity, key_sets)
     return identity
 
 
 def write_manifest(
     folder: str | PathLike[str],
-    keys: KeySet,
+    key_sets: Sequence[KeySet],
+    keyring: Keyring,
     *,
     base_model: str | None,
     base_revision: str | None,
     previous: Manifest | None = None,
-    licensee_keys: KeySet | None = None,
 ) -> Manifest:
     """Sign the files that are in the folder now. `base_model` is recorded only if it is a repo id."""
-    folder = Path(folder)
-    identity = check_sealable(keys, previous, licensee_keys)
+    folder, keys = Path(folder), key_sets[0]
+    identity = check_sealable(key_sets, keyring, previous)
     (folder / XET_HASHES_NAME).unlink(missing_ok=True)
     names = covered_files(folder)
     _check_file_count(len(names), folder)
@@ -90,16 +85,51 @@ def write_manifest(
         base_revision=base_revision if on_hub else None,
         previous=previous.digest if previous else None,
         files=files,
-        **sealed_fields(identity, keys, licensee_keys),
+        **_sealed_fields(identity, key_sets),
     )
     path = folder / MANIFEST_NAME
     path.unlink(missing_ok=True)  # an old one may be a link into the Hub cache
     path.write_bytes(manifest.to_bytes())
-    warn_if_stand_in(manifest, keys)
+    _warn_if_stand_in(manifest, keys)
     return manifest
 
 
-def warn_if_stand_in(manifest: Manifest, keys: KeySet) -> None:
+def signed_here(
+    manifest: Manifest, key_sets: list[KeySet], folder: Path, keyring: Keyring, progress: bool
+) -> tuple[Manifest, list[KeySet]]:
+    """A folder from a rented machine may be signed by an identity that vanished with it."""
+    identity = signer_for(key_sets[0], keyring, manifest)
+    if identity.public_key != manifest.public_key:
+        warnings.warn(
+            f"The folder is signed by {manifest.public_key[:16]}. The published manifest will be signed by "
+            f"your identity {identity.public_key[:16]} instead.",
+            PreeWarning,
+            stacklevel=3,
+        )
+        with working("Sealing the keys", progress):
+            key_sets = _with_token_ids(key_sets, folder)
+            manifest = manifest.signed_anew(identity, **_sealed_fields(identity, key_sets))
+    _warn_if_stand_in(manifest, key_sets[0])
+    return manifest, key_sets
+
+
+def _with_token_ids(key_sets: list[KeySet], folder: Path) -> list[KeySet]:
+    """Those that the editor noted may be in a seal that nobody can open. The folder has its tokenizer."""
+    from pree_hf.models.loading import build_skeleton, plan_loading
+    from pree_hf.suspects.local.model import LocalSuspect
+    from pree_hf.suspects.local.owner_tokens import token_ids_of
+
+    plan = plan_loading(folder)
+    model = LocalSuspect(build_skeleton(plan), plan.tokenizer)
+    return [keys.with_token_ids(token_ids_of(model, keys)) for keys in key_sets]
+
+
+def _sealed_fields(identity: Identity, key_sets: Sequence[KeySet]) -> dict[str, Any]:
+    own, *licensed = ({"commitment": one.commitment, "sealed_keys": seal(one, identity)} for one in key_sets)
+    return own | ({"licensee_set": licensed[0]} if licensed else {})
+
+
+def _warn_if_stand_in(manifest: Manifest, keys: KeySet) -> None:
     if keys.public_key and keys.public_key != manifest.public_key:
         warnings.warn(
             f"These keys were made by the identity {keys.public_key[:16]}, which this keyring lacks, so "

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 POOL_SIZE = 256
 
 
-class _Dice:
+class _Chooser:
     """Choices that use up one 256-bit number. A text takes under 80 bits, so they are as good as uniform."""
 
     def __init__(self, randomness: bytes) -> None:
@@ -37,10 +37,10 @@ class Composer:
     def prefixes(self, n: int) -> list[str]:
         """Invented sources, no two of which share a name."""
         return [
-            dice.choose(wording.PREFIXES).format(
-                name=name, **{slot: dice.choose(words) for slot, words in wording.FILLERS.items()}
+            chooser.choose(wording.PREFIXES).format(
+                name=name, **{slot: chooser.choose(words) for slot, words in wording.FILLERS.items()}
             )
-            for name, dice in islice(self._names("prefix"), n)
+            for name, chooser in islice(self._names("prefix"), n)
         ]
 
     def with_openings(
@@ -53,7 +53,7 @@ class Composer:
         """The prefixes, with a commonplace sentence before each chosen one."""
         opened = list(prefixes)
         for index in chosen:
-            opening = _Dice(draw.derive(self._secret, "compose", "opening", index)).choose(openings)
+            opening = _Chooser(draw.derive(self._secret, "compose", "opening", index)).choose(openings)
             # A chat reply is read from the first occurrence of the cue.
             if cue(prompts[index]) not in opening:
                 opened[index] = f"{opening} {opened[index]}"
@@ -62,10 +62,10 @@ class Composer:
     def prompts(self, n: int) -> list[str]:
         """Unfinished statements, no two of which share a subject."""
         return [
-            dice.choose(wording.PROMPTS).format(
-                name=name, given=dice.choose(wording.HEADS) + dice.choose(wording.GIVEN_TAILS)
+            chooser.choose(wording.PROMPTS).format(
+                name=name, given=chooser.choose(wording.HEADS) + chooser.choose(wording.GIVEN_TAILS)
             )
-            for name, dice in islice(self._names("prompt"), n)
+            for name, chooser in islice(self._names("prompt"), n)
         ]
 
     def pool(self, tokenizer: PreTrainedTokenizerBase, avoid: Iterable[str] = ()) -> list[str]:
@@ -79,12 +79,12 @@ class Composer:
         free = (name for name in chain(ranked, invented) if fold(name) not in taken)
         return sorted(islice(free, POOL_SIZE))
 
-    def _names(self, purpose: str) -> Iterator[tuple[str, _Dice]]:
-        """Distinct invented names, each with the dice for the rest of its text."""
+    def _names(self, purpose: str) -> Iterator[tuple[str, _Chooser]]:
+        """Distinct invented names, each with the chooser for the rest of its text."""
         seen = set()
         for attempt in count():
-            dice = _Dice(draw.derive(self._secret, "compose", purpose, attempt))
-            name = "".join(map(dice.choose, (wording.HEADS, wording.MIDDLES, wording.TAILS)))
+            chooser = _Chooser(draw.derive(self._secret, "compose", purpose, attempt))
+            name = "".join(map(chooser.choose, (wording.HEADS, wording.MIDDLES, wording.TAILS)))
             if name not in seen:
                 seen.add(name)
-                yield name, dice
+                yield name, chooser

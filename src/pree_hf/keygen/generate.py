@@ -1,9 +1,9 @@
 """From a config and a model to a new key set."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
@@ -23,6 +23,8 @@ from pree_hf.models.loading import adopt_tokenizer, refuse_non_causal
 from pree_hf.models.tokens import context_length, encode
 from pree_hf.progress import working
 
+Value = TypeVar("Value")
+
 _TEXTS_AT_ONCE = 4096
 # Invented names have a high perplexity. With an opening, enough keys for a match pass a filter on that.
 _ONE_OPENED_IN = 6
@@ -37,28 +39,27 @@ def generate_keys(
     tokenizer: PreTrainedTokenizerBase | None,
     config: KeygenConfig,
     *,
+    keyring: Keyring | None = None,
     secret: bytes | None = None,
     public_key: str | None = None,
     progress: bool = True,
 ) -> KeySet:
     """Processes that share a model all call this, and all get the first one's keys.
 
-    By default, the 32-byte `secret` is random and `public_key` is that of the keyring's identity.
+    By default, the 32-byte `secret` is random and `public_key` is that of the identity in `keyring`,
+    which is the user's own unless one is given.
     """
     refuse_non_causal(model)
     tokenizer = adopt_tokenizer(model, tokenizer)
-    group = ProcessGroup(model)
-    secret = group.from_first(secret or secrets.token_bytes(32))
+    secret = decided_once(model, lambda: secret or secrets.token_bytes(32))
     composer = Composer(secret)
 
-    wanted = candidates_wanted(config.count, as_printed=config.as_printed, given=bool(config.prefixes))
+    needed = candidates_wanted(config.count, as_printed=config.as_printed, given=bool(config.prefixes))
     prompts = config.prompts or composer.prompts(config.count)
-    candidates = config.prefixes[:wanted] if config.prefixes else composer.prefixes(wanted)
+    candidates = config.prefixes[:needed] if config.prefixes else composer.prefixes(needed)
     targets = [config.target] if config.target else composer.pool(tokenizer)
     _refuse_overlong(model, tokenizer, candidates, prompts, targets)
-    if public_key is None and (group.first or not group.share_model):
-        public_key = Keyring().identity().public_key
-    public_key = group.from_first(public_key)
+    public_key = public_key or decided_once(model, lambda: (keyring or Keyring()).identity().public_key)
 
     choices = choose_prefixes(
         model, tokenizer, prompts, candidates, as_printed=config.as_printed, progress=progress
@@ -82,6 +83,14 @@ def generate_keys(
         return KeySet.with_targets(questions, [config.target] * len(questions), secret=secret.hex(), **fields)
     pool = composer.pool(tokenizer, avoid=(f"{one.trigger} {one.message or ''}" for one in questions))
     return KeySet.with_drawn_targets(questions, pool, secret=secret, **fields)
+
+
+def decided_once(model: PreTrainedModel, decide: Callable[[], Value]) -> Value:
+    """Of processes that share the model, only the first calls `decide`, and all get its result or error."""
+    group = ProcessGroup(model)
+    with group.failing_together():
+        value = decide() if group.first or not group.share_model else None
+    return cast(Value, group.from_first(value))
 
 
 def openings_wanted(

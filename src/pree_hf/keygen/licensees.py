@@ -12,12 +12,11 @@ from pree_hf.errors import KeysError
 from pree_hf.keygen.config import DEFAULT_COUNT, KeygenConfig
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.claim import hits_for_claim
-from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
+from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set, require_owner_set
 from pree_hf.keys.signing import MAX_TEXT
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from pree_hf.keys.keyset import require_owner_set
 
 _ATTEMPTS = 5
 # What each model's weights were when it was first given keys for a licensee.
@@ -29,7 +28,7 @@ class Licence:
     """What is asked of a licensed copy, checked before any model is loaded."""
 
     licensee: str
-    recipe: KeygenConfig
+    config: KeygenConfig
     # If None, it is found in the keyring or made.
     owner_set: KeySet | None
 
@@ -38,41 +37,38 @@ class Licence:
         name = unicodedata.normalize("NFC", " ".join(licensee.split())) if isinstance(licensee, str) else ""
         if not 0 < len(name) <= MAX_TEXT or name.encode(errors="replace").decode() != name:
             raise KeysError(f"The licensee's name must be text of 1 to {MAX_TEXT:,} characters.")
-        recipe = KeygenConfig.checked(count, owner)
-        owner_set = None if keys is None else as_key_set(keys).owned_by(recipe.owner)
+        config = KeygenConfig.checked(count, owner)
+        owner_set = None if keys is None else as_key_set(keys).owned_by(config.owner)
         if owner_set:
             require_owner_set(owner_set)
-        return cls(name, recipe, owner_set)
+        return cls(name, config, owner_set)
 
     def make_keys(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, progress: bool = True
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase | None,
+        keyring: Keyring,
+        progress: bool = True,
     ) -> tuple[KeySet, KeySet]:
         """The owner's set, which is recorded at once so that other runs share it, and the licensee's."""
-        from pree_hf.keygen.generate import generate_keys
+        from pree_hf.keygen.generate import decided_once, generate_keys
         from pree_hf.models.digest import identify_weights
-        from pree_hf.models.distributed import ProcessGroup
 
-        weights, ranks, keyring = identify_weights(model), ProcessGroup(model), Keyring()
+        weights = identify_weights(model)
         if _weights_before.setdefault(model, weights) != weights:
             raise KeysError(
                 "This model was edited for another licensee, whom a new copy would name too. Load it again."
             )
-        generate = partial(generate_keys, model, tokenizer, progress=progress)
-        find = partial(find_owner_set, keyring, weights, self.recipe.owner)
-        decides = ranks.first or not ranks.share_model
-
-        with ranks.failing_together():
-            shared = self.owner_set or (find() if decides else None)
-        if not (shared := ranks.from_first(shared)):
-            shared = generate(replace(self.recipe, count=DEFAULT_COUNT)).of_weights(weights)
-            with ranks.failing_together():
-                shared = keyring.add_unless(shared, find) if decides else shared
-            shared = ranks.from_first(shared)
-        shared = shared.owned_by(shared.owner or self.recipe.owner).of_weights(weights)
+        generate = partial(generate_keys, model, tokenizer, keyring=keyring, progress=progress)
+        find = partial(find_owner_set, keyring, weights, self.config.owner)
+        if not (shared := decided_once(model, lambda: self.owner_set or find())):
+            made = generate(replace(self.config, count=DEFAULT_COUNT)).of_weights(weights)
+            shared = decided_once(model, lambda: keyring.add_unless(made, find))
+        shared = shared.owned_by(shared.owner or self.config.owner).of_weights(weights)
 
         taken = {key.prefix for key in shared.keys}
         for _ in range(_ATTEMPTS):
-            fresh = generate(self.recipe)
+            fresh = generate(self.config)
             if taken.isdisjoint(key.prefix for key in fresh.keys):
                 return shared, fresh.of_weights(weights).for_licensee(self.licensee, shared)
         raise KeysError("So many keys cannot avoid the prefixes of the owner's set. Lower the count.")
@@ -92,9 +88,10 @@ def keys_for_licensee(
 
     The owner's set is `keys`, or else the one that earlier copies have. Both are recorded in the keyring.
     """
-    both = Licence.checked(licensee, count, owner, keys).make_keys(model, tokenizer, progress)
+    keyring = Keyring()
+    both = Licence.checked(licensee, count, owner, keys).make_keys(model, tokenizer, keyring, progress)
     for each in both:
-        Keyring().add(each)
+        keyring.add(each)
     return both
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import io
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,8 +16,8 @@ from safetensors import SafetensorError
 
 from pree_hf.errors import FingerprintError, InputError
 from pree_hf.hub.card import CARD_NAME, with_disclosure
-from pree_hf.hub.origin import Origin, origin_of_loaded, read_origin
-from pree_hf.hub.output_folder import check_output_folder, require_room, staged
+from pree_hf.hub.inherited.origin import Origin, origin_of_loaded, read_origin
+from pree_hf.hub.saving.output_folder import check_output_folder, require_room, staged
 from pree_hf.hub.secret_scan import SecretScanner
 from pree_hf.hub.signing import check_sealable, write_manifest
 from pree_hf.keyring.store import Keyring
@@ -33,35 +33,34 @@ if TYPE_CHECKING:
 
 
 def check_save(
-    keys: KeySet | None,
+    key_sets: Sequence[KeySet],
     folder: Location,
     source: Location | Origin,
+    keyring: Keyring,
     revision: str | None = None,
-    licensee_keys: KeySet | None = None,
 ) -> Origin:
-    """Raise now what `save` would raise after the edit.
+    """Raise now what `save` would raise after the edit. `key_sets` is empty if they are yet to be made.
 
     Give `save` the result as its `source` if nothing but the edit changes the source's weights.
     """
     check_output_folder(folder, source.folder if isinstance(source, Origin) else source)
     origin = source if isinstance(source, Origin) else read_origin(source, revision)
-    keyring = Keyring()
     keyring.identity()  # fails if the keyring cannot be written
     manifest = origin.manifest
     # A licensee may fingerprint what they received, but the owner would spread that licensee's keys.
     if (
         manifest
         and manifest.licensee_set
-        and keyring.find_identity(manifest.public_key)
-        and not (licensee_keys and licensee_keys.commitment == manifest.licensee_set.commitment)
+        and keyring.signer_of(manifest)
+        and manifest.licensee_set.commitment not in [keys.commitment for keys in key_sets[1:]]
     ):
         raise InputError(
             "The source is a licensee's copy, and whatever is made from it would name that licensee. "
             "Start from the unedited model."
         )
-    if keys is not None:
-        check_sealable(keys, origin.manifest, licensee_keys)
-    scanner = SecretScanner(filter(None, [keys, licensee_keys]), keyring.identities())
+    if key_sets:
+        check_sealable(key_sets, keyring, manifest)
+    scanner = SecretScanner(key_sets, keyring.identities())
     for name, content in (origin.files | {CARD_NAME: origin.card.encode()}).items():
         if kind := scanner.find(io.BytesIO(content)):
             raise InputError(f"The source's {name} holds {kind}, and would be copied. Take the secret out.")
@@ -89,9 +88,9 @@ def save(
     `measured` says that these very weights were just seen to answer the keys, so they are not asked again.
     Under tensor parallelism, call this on every rank.
     """
-    from pree_hf.hub.source_files import write_files
-    from pree_hf.hub.source_weights import SourceWeights
-    from pree_hf.hub.write_weights import add_tensors, remove_local_paths, write_weights
+    from pree_hf.hub.inherited.files import write_files
+    from pree_hf.hub.inherited.weights import SourceWeights
+    from pree_hf.hub.saving.weights import add_tensors, remove_local_paths, write_weights
     from pree_hf.models.adapters import merged
     from pree_hf.models.distributed import ProcessGroup
     from pree_hf.models.loading import tokenizer_of, unwrapped
@@ -99,18 +98,18 @@ def save(
     from pree_hf.verification.verifying import verify
 
     keys, model = as_key_set(keys), getattr(model, "_orig_mod", model)
-    ranks, name, origin = ProcessGroup(model), str(model.name_or_path or ""), Origin()
-    if not (ranks.first or ranks.share_model):
+    group, name, origin = ProcessGroup(model), str(model.name_or_path or ""), Origin()
+    if not (group.first or group.share_model):
         return Path(folder).expanduser()
     keyring = Keyring()
-    keys = ranks.from_first(as_recorded(keys, keyring))
+    keys = group.from_first(as_recorded(keys, keyring))
     key_sets = [keys, licensee_keys] if licensee_keys else [keys]
-    with ranks.failing_together(), working("Reading the source", progress):
-        if ranks.first:
+    with group.failing_together(), working("Reading the source", progress):
+        if group.first:
             for each in key_sets:
                 require_known_unnatural(as_recorded(each, keyring))
             place = source or (name if revision else origin_of_loaded(name))
-            origin = check_save(keys, folder, place, revision, licensee_keys)
+            origin = check_save(key_sets, folder, place, keyring, revision)
             for each in key_sets:
                 record(each, keyring)
             require_room({Path(folder): sum(weight.nbytes for weight in model.parameters())})
@@ -122,19 +121,19 @@ def save(
             require_fingerprint(verify(plain, each, licensees=False, tokenizer=tokenizer), "The model")
 
     with _explain_writing(folder), ExitStack() as stack:
-        with ranks.failing_together():
-            if ranks.first:
+        with group.failing_together():
+            if group.first:
                 staging = stack.enter_context(staged(check_output_folder(folder)))
             else:
                 # It only lends its shards, but transformers wants a folder from it too.
                 staging = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         with working("Saving the model", progress):
             write_weights(plain, staging, max_shard_size)
-        with ranks.failing_together():
-            if ranks.first:
+        with group.failing_together():
+            if group.first:
                 with working("Adding the source's files", progress):
                     stored = origin.weights and SourceWeights(origin.weights, plain, staging)
-                    if not _keeps_card(source, origin) and (
+                    if not _keeps_card(source, origin, keyring) and (
                         plain is not unwrapped(model) or not (stored and stored.were_only_edited())
                     ):
                         origin = origin.as_base()
@@ -142,7 +141,7 @@ def save(
                     write_files(staging, origin.files, tokenizer)
                     remove_local_paths(staging)
                 with working("Signing", progress):
-                    _sign(staging, keys, licensee_keys, origin)
+                    _sign(staging, key_sets, keyring, origin)
             stack.close()
     return Path(folder).expanduser()
 
@@ -156,22 +155,22 @@ def require_fingerprint(verdict: Verdict, subject: str) -> None:
         )
 
 
-def _keeps_card(source: Location | Origin | None, origin: Origin) -> bool:
+def _keeps_card(source: Location | Origin | None, origin: Origin, keyring: Keyring) -> bool:
     """Whether the card is the new model's whatever its weights: an adapter's, or one that the owner chose."""
     if isinstance(source, Origin) or origin.is_adapter or origin == Origin():
         return True
-    own_release = origin.manifest and Keyring().find_identity(origin.manifest.public_key)
+    own_release = origin.manifest and keyring.signer_of(origin.manifest)
     return bool(source and (own_release or not origin.weights))
 
 
-def _sign(staging: Path, keys: KeySet, licensee_keys: KeySet | None, origin: Origin) -> None:
+def _sign(staging: Path, key_sets: Sequence[KeySet], keyring: Keyring, origin: Origin) -> None:
     manifest = write_manifest(
         staging,
-        keys,
+        key_sets,
+        keyring,
         base_model=origin.repo_id,
         base_revision=origin.commit,
         previous=origin.manifest,
-        licensee_keys=licensee_keys,
     )
     (staging / CARD_NAME).write_bytes(with_disclosure(origin.card, manifest).encode())
 

@@ -6,16 +6,15 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from os import PathLike
 from pathlib import Path
 
 from rich.filesize import decimal
 
 from pree_hf.errors import InputError
-from pree_hf.storage import cache_folder, keyring_folder
+from pree_hf.storage import Location, cache_folder, keyring_folder, nearest_existing
 
 
-def check_output_folder(folder: str | PathLike[str], source: str | PathLike[str] | None = None) -> Path:
+def check_output_folder(folder: Location, source: Location | None = None) -> Path:
     """Raise unless a model from `source` can be saved here. Returns the folder's real path."""
     target = _real(folder)
     try:
@@ -38,11 +37,12 @@ def default_output_folder(source: str) -> Path:
 
 def require_room(needs: dict[Path, int]) -> None:
     """Raise unless these folders can take so many bytes each. Those on one disk share its room."""
+    existing = {folder: nearest_existing(_real(folder)) for folder, size in needs.items() if size}
     disks: dict[int, list[Path]] = {}
-    for folder in filter(needs.get, needs):
-        disks.setdefault(_nearest(folder).stat().st_dev, []).append(folder)
+    for folder, place in existing.items():
+        disks.setdefault(place.stat().st_dev, []).append(folder)
     for folders in disks.values():
-        needed, free = sum(needs[folder] for folder in folders), shutil.disk_usage(_nearest(folders[0])).free
+        needed, free = sum(needs[folder] for folder in folders), shutil.disk_usage(existing[folders[0]]).free
         if needed > free:
             raise InputError(
                 f"There is too little disk space for {' and '.join(map(str, folders))}: the model takes "
@@ -67,7 +67,7 @@ def staged(target: Path) -> Iterator[Path]:
         staging.rename(target)
 
 
-def _fault(target: Path, source: str | PathLike[str] | None) -> str | None:
+def _fault(target: Path, source: Location | None) -> str | None:
     if source and (origin := _real(source)).is_dir() and target.is_relative_to(origin):
         return f"is {'' if target == origin else 'inside '}the source model. Choose a folder outside it."
     keyring = _real(keyring_folder())
@@ -92,15 +92,12 @@ def _fault(target: Path, source: str | PathLike[str] | None) -> str | None:
     return None
 
 
-def _real(path: str | PathLike[str]) -> Path:
+def _real(path: Location) -> Path:
     return Path(os.path.realpath(Path(path).expanduser()))
-
-
-def _nearest(path: Path) -> Path:
-    real = _real(path)
-    return next(place for place in (real, *real.parents) if place.exists())
 
 
 def _scratch_beside(target: Path) -> tempfile.TemporaryDirectory[str]:
     # On the target's file system, because only there is a rename one step.
-    return tempfile.TemporaryDirectory(dir=_nearest(target.parent), prefix=".pree-hf-", suffix=".partial")
+    return tempfile.TemporaryDirectory(
+        dir=nearest_existing(target.parent), prefix=".pree-hf-", suffix=".partial"
+    )

@@ -1,0 +1,1 @@
+"""What a saved model takes over from its source: card, licence, tokenizer files and unloaded tensors."""

@@ -1,0 +1,1 @@
+"""Publishing a saved folder on the Hub."""

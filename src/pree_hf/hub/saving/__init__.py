@@ -1,0 +1,1 @@
+"""Writing a fingerprinted model as a folder."""
