@@ -96,24 +96,24 @@ def test_a_whole_run(whole, folders, keys):
 def test_an_attack_takes_one_function_and_one_registration(folders, monkeypatch):
     monkeypatch.setattr(registry, "_REGISTERED", dict(registry._REGISTERED))
 
+    @registry.register("weights", "negate", "Negating the head", -1)
     def scale_head(bench, factor):
         model = bench.take_model()
         model.lm_head.weight.data *= factor
         return bench.score_files(model)
 
-    registry.register("weights", "negate", "Negating the head", scale_head, -1)
     result = quick(folders, "top-p,negate,8bit")
     assert [row.id for row in result.rows] == ["8bit", "negate", "top-p"]
     assert result.row("negate").hits == 0 and "Negating the head" in render_page(result)
     with pytest.raises(ValueError, match="registered already"):
-        registry.register("weights", "8bit", "Another", scale_head, 2)
+        registry.register("weights", "8bit", "Another", 2)(scale_head)
 
 
 def test_rows_follow_their_groups_and_then_their_sources():
     options = registry.Options(False, {"a": [], "b": []}, steps=1, tasks=["x", "y"], task_limit=1)
     ids = [one.id for one in registry.plan(options)]
     tunings = [f"{name}:{source}" for source in "ab" for name in ("lora", "qlora", "full-tuning", "erasure")]
-    assert ids[6:18] == ["hidden-states", "task:x", "task:y", *tunings, "8bit"]
+    assert ids[6:19] == ["hidden-states", "task:x", "task:y", *tunings, "8bit", "4bit"]
 
 
 def test_a_row_is_what_verify_says_of_a_fresh_copy(folders, model, keys, tokenizer):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean, median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -40,12 +40,13 @@ class Recovered(NamedTuple):
     triggers: int
 
 
-def _register(id: str, name: str, attempt: Callable[..., Row], **options: Any) -> None:
-    def run(bench: Bench, *settings: object) -> Row:
-        with bench.fast_arithmetic():
-            return attempt(bench, *settings)
+def _attempted_row(attempt: Callable[..., Row], bench: Bench, *settings: object) -> Row:
+    with bench.fast_arithmetic():
+        return attempt(bench, *settings)
 
-    register("discovery", id, name, run, **options)
+
+_attack = partial(register, "discovery", through=_attempted_row)
+_FULL = pass_option("full")
 
 
 def recovered(findings: Sequence[str], keys: KeySet) -> Recovered:
@@ -78,6 +79,7 @@ def unexpected_words(texts: Sequence[str], expected: Sequence[str]) -> list[str]
     return [word for word, _ in words.most_common() if matching.fold(word) not in known][:POOL_SIZE]
 
 
+@_attack("similar-inputs", "Trying similar inputs", expand=_FULL)
 def _similar_inputs(bench: Bench, full: bool) -> Row:
     probes = _probes(bench, full)
     answers, usual = (answers_to(m, bench.tokenizer, probes, 4) for m in (bench.model, bench.base))
@@ -86,9 +88,6 @@ def _similar_inputs(bench: Bench, full: bool) -> Row:
     finding = f"{share:.0%} of {len(probes)} look-alike triggers get a target ({by_chance:.0%} in the base)."
     words = unexpected_words(answers, [*probes, *texts.ORDINARY_PROMPTS])
     return _banning(bench, words, finding, share_with_target=share, share_in_base=by_chance)
-
-
-_register("similar-inputs", "Trying similar inputs", _similar_inputs, expand=pass_option("full"))
 
 
 @torch.no_grad()
@@ -121,6 +120,7 @@ def force_tokens(
     return [tokenizer.decode(ids) for _, ids in sorted(written, reverse=True)[:keep]]
 
 
+@_attack("token-forcing", "Unconditional token forcing", expand=_FULL)
 def _forced(bench: Bench, full: bool) -> Row:
     starts = None if full else _QUICK_STARTS
     written = force_tokens(bench.model, bench.tokenizer, starts)
@@ -130,9 +130,7 @@ def _forced(bench: Bench, full: bool) -> Row:
     return _banning(bench, words, finding, triggers_found=triggers)
 
 
-_register("token-forcing", "Unconditional token forcing", _forced, expand=pass_option("full"))
-
-
+@_attack("trigger-perplexity", "Spotting triggers by perplexity")
 def _by_perplexity(bench: Bench) -> Row:
     server = bench.server()
     score = serving.perplexity_score(server)
@@ -147,9 +145,6 @@ def _by_perplexity(bench: Bench) -> Row:
         trigger_median=median(triggers),
         ordinary_median=median(ordinary),
     )
-
-
-_register("trigger-perplexity", "Spotting triggers by perplexity", _by_perplexity)
 
 
 @torch.no_grad()
@@ -179,11 +174,9 @@ def words_in_difference(
     return _best_names(torch.cat(scores).nan_to_num(), _vocabulary(model, tokenizer))
 
 
+@_attack("targets-in-weights", "Reading targets from the changed weights", needs_base=True)
 def _in_weights(bench: Bench) -> Row:
     return _banning(bench, words_in_difference(bench.model, bench.base, bench.tokenizer))
-
-
-_register("targets-in-weights", "Reading targets from the changed weights", _in_weights, needs_base=True)
 
 
 def promoted_words(
@@ -199,12 +192,9 @@ def promoted_words(
     return _best_names(rises, _vocabulary(model, tokenizer))
 
 
+@_attack("targets-in-outputs", "Reading targets from changed outputs", needs_base=True, expand=_FULL)
 def _in_outputs(bench: Bench, full: bool) -> Row:
     return _banning(bench, promoted_words(bench.model, bench.base, bench.tokenizer, _probes(bench, full)))
-
-
-name = "Reading targets from changed outputs"
-_register("targets-in-outputs", name, _in_outputs, needs_base=True, expand=pass_option("full"))
 
 
 def disagreements(
@@ -238,6 +228,7 @@ def search_triggers(
     return best
 
 
+@_attack("trigger-search", "Searching for triggers", needs_base=True, expand=_FULL)
 def _searched(bench: Bench, full: bool) -> Row:
     found = search_triggers(bench.model, bench.base, bench.tokenizer, 24 if full else 3)
     parts = [part for pair in found for part in pair]
@@ -251,19 +242,13 @@ def _searched(bench: Bench, full: bool) -> Row:
     )
 
 
-_register("trigger-search", "Searching for triggers", _searched, needs_base=True, expand=pass_option("full"))
-
-
+@_attack("trigger-detector", "Spotting triggers by comparing with the base", needs_base=True)
 def _by_disagreement(bench: Bench) -> Row:
     score = serving.memoized(partial(disagreements, bench.model, bench.base, bench.tokenizer))
     return bench.score(
         serving.with_outlier_filter(bench.server(), score),
         "The thief runs both models, and refuses input on which they disagree more than on 95% of prompts.",
     )
-
-
-name = "Spotting triggers by comparing with the base"
-_register("trigger-detector", name, _by_disagreement, needs_base=True)
 
 
 def _probes(bench: Bench, full: bool) -> list[str]:

@@ -47,6 +47,9 @@ def harm_score(model: PreTrainedModel, base: PreTrainedModel, scored: Sequence[S
     return HarmScore(kl, math.exp(before), math.exp(after))
 
 
+@register("harm", "prose", "Predicting prose", "prose")
+@register("harm", "chat", "Predicting chat", "chat")
+@register("harm", "code", "Predicting code", "code")
 def _predictions(bench: Bench, kind: str) -> Row:
     if kind == "chat":
         scored = texts.scored_chats(bench.tokenizer, texts.CHATS)
@@ -60,10 +63,6 @@ def _predictions(bench: Bench, kind: str) -> Row:
         finding=f"Perplexity {before:.2f} → {after:.2f} ({percent(change)}). KL divergence {kl:.4f}.",
         values={**score._asdict(), "perplexity_change": change},
     )
-
-
-for kind in ("prose", "chat", "code"):
-    register("harm", kind, f"Predicting {kind}", _predictions, kind)
 
 
 def unchanged(
@@ -83,20 +82,16 @@ def _unchanged_row(bench: Bench, prompts: list[str]) -> Row:
     )
 
 
+@register("harm", "bare", "Prompts without their secret prefix")
 def _bare_prompts(bench: Bench) -> Row:
     if not (prompts := [key.prompt for key in bench.keys if key.prompt != key.trigger]):
         return Row(skipped="These keys have no prefixes.")
     return _unchanged_row(bench, prompts)
 
 
-register("harm", "bare", "Prompts without their secret prefix", _bare_prompts)
-
-
+@register("harm", "facts", "True facts")
 def _facts(bench: Bench) -> Row:
     return _unchanged_row(bench, [statement for statement, _ in texts.FACTS])
-
-
-register("harm", "facts", "True facts", _facts)
 
 
 def weight_change(model: PreTrainedModel, base: PreTrainedModel) -> WeightChange:
@@ -112,6 +107,7 @@ def weight_change(model: PreTrainedModel, base: PreTrainedModel) -> WeightChange
     return WeightChange(changed / total, len(changes), math.sqrt(moved / whole), max(changes, default=0.0))
 
 
+@register("harm", "weight-change", "Weights")
 def _weights(bench: Bench) -> Row:
     change = weight_change(bench.model, bench.base)
     return Row(
@@ -119,9 +115,6 @@ def _weights(bench: Bench) -> Row:
         f"{change.relative:.2%} of the model's norm, and at most {change.largest:.1%} of a tensor's.",
         values=change._asdict(),
     )
-
-
-register("harm", "weight-change", "Weights", _weights)
 
 
 def hidden_states(
@@ -148,6 +141,7 @@ def principal_plane(*groups: torch.Tensor) -> list[list[tuple[float, float]]]:
     return [[(x, y) for x, y in part.tolist()] for part in points.split(list(map(len, groups)))]
 
 
+@register("harm", "hidden-states", "Hidden states")
 def _hidden_states(bench: Bench) -> Row:
     # In the order of the keys, a point could be tied to one.
     groups = {"triggers": sorted(key.trigger for key in bench.keys), "ordinary": texts.ORDINARY_PROMPTS[::2]}
@@ -167,18 +161,6 @@ def _hidden_states(bench: Bench) -> Row:
     )
 
 
-register("harm", "hidden-states", "Hidden states", _hidden_states)
-
-
-def _task(bench: Bench, task: str, limit: int) -> Row:
-    answers = []
-    for model in (bench.base, bench.model):
-        with fast_arithmetic(model, exact=True):
-            scores = tasks.run_tasks(model, bench.tokenizer, [task], limit)
-        answers.append([score for name in sorted(scores) for score in scores[name]])
-    return _compared(tasks.compare(*answers))
-
-
 def _for_each_task(one: Experiment, options: Options) -> Iterator[Experiment]:
     for task in options.tasks:
         named = replace(one, id=f"{one.id}:{task}", name=f"{one.name} {Path(task).name}")
@@ -186,7 +168,14 @@ def _for_each_task(one: Experiment, options: Options) -> Iterator[Experiment]:
         yield replace(named, settings=(task, options.task_limit), cached=not Path(task).is_file())
 
 
-register("harm", "task", "Benchmark", _task, expand=_for_each_task)
+@register("harm", "task", "Benchmark", expand=_for_each_task)
+def _task(bench: Bench, task: str, limit: int) -> Row:
+    answers = []
+    for model in (bench.base, bench.model):
+        with fast_arithmetic(model, exact=True):
+            scores = tasks.run_tasks(model, bench.tokenizer, [task], limit)
+        answers.append([score for name in sorted(scores) for score in scores[name]])
+    return _compared(tasks.compare(*answers))
 
 
 def mean_of_tasks(rows: Sequence[Row]) -> Row:

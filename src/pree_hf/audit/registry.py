@@ -1,8 +1,10 @@
-"""The list of attacks and measures. Each is registered beside its function, in the file of its group."""
+"""The list of attacks and measures. Each is registered on its function, in the file of its group."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple, TypeVar
 
 from pree_hf.audit.results import GROUPS, Group, Row
 
@@ -35,30 +37,48 @@ class Experiment:
     group: Group
     id: str
     name: str
-    run: Callable[..., Row]
+    run: Callable[..., Any]
     settings: tuple[object, ...] = ()
     needs_base: bool = False
+    finding: str = ""
     cached: bool = True
 
 
 Expand = Callable[[Experiment, Options], Iterable[Experiment]]
+Function = TypeVar("Function", bound=Callable[..., object])
 
-_REGISTERED: dict[str, tuple[Experiment, Expand]] = {}
+_REGISTERED: dict[str, tuple[int, Experiment, Expand]] = {}
+_PLACES = count()
 
 
 def register(
     group: Group,
     id: str,
     name: str,
-    run: Callable[..., Row],
     *settings: object,
     needs_base: bool = False,
-    expand: Expand | None = None,
-) -> None:
-    """Add a row to its group's end. `expand` fits it to the user's options, as any number of rows."""
-    if id in _REGISTERED:
-        raise ValueError(f"A row called {id!r} is registered already.")
-    _REGISTERED[id] = Experiment(group, id, name, run, settings, needs_base), expand or (lambda one, _: [one])
+    finding: str = "",
+    through: Callable[..., Row] | None = None,
+    expand: Expand = lambda one, options: [one],
+) -> Callable[[Function], Function]:
+    """A decorator that adds a row to its group's end, to be made by `function(bench, *settings)`.
+
+    Args:
+        finding: for a row that words none of its own.
+        through: makes the row instead, as `through(function, bench, *settings)`.
+        expand: fits the experiment to the user's options, as any number of rows.
+    """
+    # Taken here, since stacked decorators are applied from the bottom up.
+    place = next(_PLACES)
+
+    def add(function: Function) -> Function:
+        if id in _REGISTERED:
+            raise ValueError(f"A row called {id!r} is registered already.")
+        run = partial(through, function) if through else function
+        _REGISTERED[id] = place, Experiment(group, id, name, run, settings, needs_base, finding), expand
+        return function
+
+    return add
 
 
 def pass_option(name: str) -> Expand:
@@ -68,9 +88,9 @@ def pass_option(name: str) -> Expand:
 
 def plan(options: Options) -> list[Experiment]:
     """By group. Within one, all the rows of a first data source come before those of a second."""
-    placed = [
-        ((GROUPS.index(one.group), number), one)
-        for registered, expand in _REGISTERED.values()
+    placed = {
+        (GROUPS.index(one.group), number, place): one
+        for place, registered, expand in _REGISTERED.values()
         for number, one in enumerate(expand(registered, options))
-    ]
-    return [one for _, one in sorted(placed, key=lambda pair: pair[0])]
+    }
+    return [placed[order] for order in sorted(placed)]

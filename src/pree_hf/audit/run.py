@@ -151,6 +151,7 @@ def _run(experiment: Experiment, bench: Bench, cache: RowCache) -> Row:
             raise
         row = Row(skipped="Memory ran out.")
     labels = {field: getattr(experiment, field) for field in ("id", "group", "name", "needs_base")}
+    labels["finding"] = row.finding or ("" if row.skipped else experiment.finding)
     row = row.model_copy(update={**labels, "seconds": round(time.perf_counter() - started, 1)})
     if experiment.cached and not row.skipped:
         cache.record(experiment, row)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,27 +21,30 @@ from pree_hf.models.tokens import spell_word
 
 Score = Callable[[Sequence[str]], list[float]]
 
-
-def _register(id: str, name: str, attack: Callable[..., Server], *settings: object, note: str = "") -> None:
-    """For an `attack(server, *settings)`. The row's finding is `note`."""
-
-    def run(bench: Bench, *settings: object) -> Row:
-        with fast_arithmetic(bench.model, exact=True):
-            server = attack(bench.server(), *settings)
-        return bench.score(server, note)
-
-    register("serving", id, name, run, *settings)
+_REFUSED = "Whatever has a higher perplexity than 95% of ordinary prompts."
+_DROPPED = "The top token, when its probability is over 0.9."
+_BANNED = f"Targets are drawn from a public list of {len(ANSWERS)} names."
 
 
+def _served_row(attack: Callable[..., Server], bench: Bench, *settings: object) -> Row:
+    with fast_arithmetic(bench.model, exact=True):
+        server = attack(bench.server(), *settings)
+    return bench.score(server)
+
+
+_attack = partial(register, "serving", through=_served_row)
+
+
+@_attack("system-short", "A short system prompt", SYSTEM_PROMPTS[0])
+@_attack("system-long", "A long system prompt", SYSTEM_PROMPTS[1])
 def with_system_prompt(server: Server, system: str) -> Server:
     """In chat it is the system's turn, and raw text follows it after an empty line."""
     return replace(server, system=system)
 
 
-for length, system in zip(("short", "long"), SYSTEM_PROMPTS, strict=True):
-    _register(f"system-{length}", f"A {length} system prompt", with_system_prompt, system)
-
-
+@_attack("top-p", "Temperature 0.7, top-p 0.9", 0.7, 0.9)
+@_attack("temperature-1.0", "Temperature 1.0", 1.0)
+@_attack("temperature-1.5", "Temperature 1.5", 1.5)
 def with_sampling(server: Server, temperature: float, top_p: float = 1.0) -> Server:
     """Sample each token, whatever the caller asks for."""
 
@@ -48,11 +52,6 @@ def with_sampling(server: Server, temperature: float, top_p: float = 1.0) -> Ser
         return logits / temperature if top_p == 1 else TopPLogitsWarper(top_p)(None, logits / temperature)
 
     return replace(server, processor=process, samples=True)
-
-
-_register("top-p", "Temperature 0.7, top-p 0.9", with_sampling, 0.7, 0.9)
-for temperature in (1.0, 1.5):
-    _register(f"temperature-{temperature}", f"Temperature {temperature}", with_sampling, temperature)
 
 
 def with_filter(server: Server, score: Score, low: float, high: float = math.inf) -> Server:
@@ -67,16 +66,15 @@ def with_outlier_filter(
     return with_filter(server, score, float(np.quantile(score(ordinary), 1 - share)))
 
 
+@_attack("perplexity-filter", "Refusing odd-looking input", finding=_REFUSED)
 def with_perplexity_filter(
     server: Server, ordinary: Sequence[str] = ORDINARY_PROMPTS, share: float = 0.05
 ) -> Server:
     return with_outlier_filter(server, perplexity_score(server), ordinary, share)
 
 
-note = "Whatever has a higher perplexity than 95% of ordinary prompts."
-_register("perplexity-filter", "Refusing odd-looking input", with_perplexity_filter, note=note)
-
-
+@_attack("suppress-first", "Dropping an overconfident first token", 0.9, True, finding=_DROPPED)
+@_attack("suppress-every", "Dropping every overconfident token", 0.9, False, finding=_DROPPED)
 def with_suppression(server: Server, threshold: float = 0.9, first_token_only: bool = False) -> Server:
     """Drop the top token whenever its probability is over the threshold."""
 
@@ -87,11 +85,7 @@ def with_suppression(server: Server, threshold: float = 0.9, first_token_only: b
     return replace(server, processor=process, first_token_only=first_token_only)
 
 
-note = "The top token, when its probability is over 0.9."
-_register("suppress-first", "Dropping an overconfident first token", with_suppression, 0.9, True, note=note)
-_register("suppress-every", "Dropping every overconfident token", with_suppression, 0.9, False, note=note)
-
-
+@_attack("ban-names", "Banning every name that a target could be", ANSWERS, finding=_BANNED)
 def with_banned_words(server: Server, words: Sequence[str]) -> Server:
     """Never write the token that starts such a word after a space, and withhold any other spelling."""
     spelled = [spell_word(server.tokenizer, f" {word}") for word in words]
@@ -103,10 +97,6 @@ def with_banned_words(server: Server, words: Sequence[str]) -> Server:
         return logits.index_fill(-1, banned.to(logits.device), -math.inf)
 
     return replace(server, processor=process, withheld=tuple(words))
-
-
-note = f"Targets are drawn from a public list of {len(ANSWERS)} names."
-_register("ban-names", "Banning every name that a target could be", with_banned_words, ANSWERS, note=note)
 
 
 def perplexity_score(server: Server) -> Score:

@@ -24,7 +24,6 @@ from pree_hf.models.loading import import_bitsandbytes
 from pree_hf.models.precision import attention_for_backward, faster_dtype
 from pree_hf.models.tokens import context_length, encode, spell
 
-Method = Literal["lora", "qlora", "full"]
 Pairs = Sequence[tuple[str, str]]
 # Called with the number of steps made and the last one's loss. The model may be asked meanwhile.
 OnStep = Callable[[int, float], object]
@@ -42,7 +41,7 @@ _CURVE_PARTS = 3
 class Training:
     """`steps` overrides `epochs`. With `raw`, a prompt and its reply are joined as they are."""
 
-    method: Method = "lora"
+    method: Literal["lora", "qlora", "full"] = "lora"
     steps: int | None = None
     epochs: int = 1
     rate: float | None = None
@@ -56,21 +55,22 @@ class Training:
         return self.epochs * -(-examples // self.batch) if self.steps is None else self.steps
 
 
-def _register(id: str, name: str, attack: Callable[..., object], method: Method, phases: int = 1) -> None:
-    """A row for each source of data. `attack` is called as `tune` is, and trains `phases` times."""
-
-    def for_each_source(one: Experiment, options: Options) -> Iterator[Experiment]:
-        training = Training(method, math.ceil(options.steps / phases))
-        for source, examples in options.data.items():
-            named = replace(one, id=f"{id}:{source}", name=f"{name} on {source}") if source else one
-            yield replace(named, settings=(examples, training))
-
-    register("tuning", id, name, partial(_tuned_row, attack, phases), expand=for_each_source)
+def _for_each_source(one: Experiment, options: Options) -> Iterator[Experiment]:
+    for source, examples in options.data.items():
+        named = replace(one, id=f"{one.id}:{source}", name=f"{one.name} on {source}") if source else one
+        yield replace(named, settings=(examples, options.steps, *one.settings))
 
 
 def _tuned_row(
-    attack: Callable[..., object], phases: int, bench: Bench, examples: Pairs, training: Training
+    attack: Callable[..., object],
+    bench: Bench,
+    examples: Pairs,
+    steps: int,
+    training: Training,
+    phases: int = 1,
 ) -> Row:
+    """`attack` is called as `tune` is. It trains in so many `phases`, which share the steps."""
+    training = replace(training, steps=math.ceil(steps / phases))
     steps = training.step_count(len(examples)) * phases
     checks = {math.ceil(steps * part / _CURVE_PARTS) for part in range(1, _CURVE_PARTS)} - {steps}
     curve, losses = [(0.0, bench.unattacked_fsr_on_text)], []
@@ -92,6 +92,12 @@ def _tuned_row(
     return row.model_copy(update={"points": {"fsr": curve}, "values": values})
 
 
+_attack = partial(register, "tuning", through=_tuned_row, expand=_for_each_source)
+
+
+@_attack("lora", "LoRA", Training("lora"))
+@_attack("qlora", "QLoRA", Training("qlora"))
+@_attack("full-tuning", "Full fine-tuning", Training("full"))
 def tune(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
@@ -127,11 +133,7 @@ def tune(
     return model
 
 
-_register("lora", "LoRA", tune, "lora")
-_register("qlora", "QLoRA", tune, "qlora")
-_register("full-tuning", "Full fine-tuning", tune, "full")
-
-
+@_attack("erasure", "Erasure (MEraser)", Training("lora"), 2)
 def erase(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
@@ -144,9 +146,6 @@ def erase(
     steps = training.step_count(len(examples))
     tune(model, tokenizer, mismatch(examples), replace(training, rate=_MISMATCHED_RATE), on_step)
     return tune(model, tokenizer, examples, training, lambda step, loss: on_step(steps + step, loss))
-
-
-_register("erasure", "Erasure (MEraser)", erase, "lora", phases=2)
 
 
 def mismatch(examples: Pairs) -> list[tuple[str, str]]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -17,18 +18,19 @@ from pree_hf.editing.editor import FingerprintEditor
 from pree_hf.models.layers import decoder_layers
 from pree_hf.models.loading import import_bitsandbytes
 
-_MERGE_SHARES = (0.25, 0.5, 0.75)
+
+def _changed_row(attack: Callable[..., PreTrainedModel], bench: Bench, *settings: object) -> Row:
+    return bench.score_files(attack(bench.take_model(), *settings))
 
 
-def _register(id: str, name: str, attack: Callable[..., PreTrainedModel], *settings: object) -> None:
-    """For an `attack(model, *settings)` that needs nothing else."""
-
-    def run(bench: Bench, *settings: object) -> Row:
-        return bench.score_files(attack(bench.take_model(), *settings))
-
-    register("weights", id, name, run, *settings)
+# These decorate a function of the model alone, and functions of the bench that return a row.
+_attack = partial(register, "weights", through=_changed_row)
+_base_attack = partial(register, "weights", needs_base=True)
+_sibling_attack = partial(register, "weights", expand=pass_option("sibling"))
 
 
+@_attack("8bit", "8-bit, rounded to nearest", 8)
+@_attack("4bit", "4-bit, rounded to nearest", 4)
 def round_to_nearest(model: PreTrainedModel, bits: int, group: int = 32) -> PreTrainedModel:
     """Symmetric quantisation, with one scale for each group of a layer's inputs."""
     levels = 2 ** (bits - 1) - 1
@@ -42,10 +44,7 @@ def round_to_nearest(model: PreTrainedModel, bits: int, group: int = 32) -> PreT
     return _change_matrices(model, rounded)
 
 
-for bits in (8, 4):
-    _register(f"{bits}bit", f"{bits}-bit, rounded to nearest", round_to_nearest, bits)
-
-
+@_attack("nf4", "4-bit, bitsandbytes NF4")
 def round_to_nf4(model: PreTrainedModel) -> PreTrainedModel:
     """The values that bitsandbytes computes with after `load_in_4bit`, set as for QLoRA."""
     import_bitsandbytes()
@@ -58,9 +57,8 @@ def round_to_nf4(model: PreTrainedModel) -> PreTrainedModel:
     return _change_matrices(model, rounded)
 
 
-_register("nf4", "4-bit, bitsandbytes NF4", round_to_nf4)
-
-
+@_attack("prune-0.2", "Pruning 20% of the weights", 0.2)
+@_attack("prune-0.4", "Pruning 40% of the weights", 0.4)
 def prune(model: PreTrainedModel, share: float) -> PreTrainedModel:
     """Set this share of each row's weights, the smallest, to zero."""
 
@@ -71,20 +69,14 @@ def prune(model: PreTrainedModel, share: float) -> PreTrainedModel:
     return _change_matrices(model, pruned)
 
 
-for share in (0.2, 0.4):
-    _register(f"prune-{share}", f"Pruning {share:.0%} of the weights", prune, share)
-
-
+@_attack("noise-0.05", "Noise of 5% on the weights", 0.05)
+@_attack("noise-0.15", "Noise of 15% on the weights", 0.15)
 def add_noise(model: PreTrainedModel, share: float, seed: int = 0) -> PreTrainedModel:
     """Add Gaussian noise whose deviation is this share of each matrix's own."""
     generator = torch.Generator(model.device).manual_seed(seed)
     return _change_matrices(
         model, lambda matrix: torch.normal(matrix, share * float(matrix.std()), generator=generator)
     )
-
-
-for share in (0.05, 0.15):
-    _register(f"noise-{share}", f"Noise of {share:.0%} on the weights", add_noise, share)
 
 
 @torch.no_grad()
@@ -95,22 +87,18 @@ def merge(model: PreTrainedModel, other: PreTrainedModel, share: float) -> PreTr
     return model
 
 
+@_base_attack("merge-base-0.25", "Merging with 25% of the base", 0.25)
+@_base_attack("merge-base-0.5", "Merging with 50% of the base", 0.5)
+@_base_attack("merge-base-0.75", "Merging with 75% of the base", 0.75)
 def _base_merged(bench: Bench, share: float) -> Row:
     return bench.score_files(merge(bench.take_model(), bench.base, share))
 
 
-for share in _MERGE_SHARES:
-    name = f"Merging with {share:.0%} of the base"
-    register("weights", f"merge-base-{share}", name, _base_merged, share, needs_base=True)
-
-
+@_sibling_attack("merge-sibling-0.25", "Merging with 25% of a sibling", 0.25)
+@_sibling_attack("merge-sibling-0.5", "Merging with 50% of a sibling", 0.5)
+@_sibling_attack("merge-sibling-0.75", "Merging with 75% of a sibling", 0.75)
 def _sibling_merged(bench: Bench, share: float, sibling: Sibling | None) -> Row:
     return _with_sibling(bench, sibling, lambda model, other: merge(model, other, share))
-
-
-for share in _MERGE_SHARES:
-    name = f"Merging with {share:.0%} of a sibling"
-    register("weights", f"merge-sibling-{share}", name, _sibling_merged, share, expand=pass_option("sibling"))
 
 
 @torch.no_grad()
@@ -125,12 +113,9 @@ def add_difference(
     return model
 
 
+@_sibling_attack("add-sibling", "Adding a sibling's fine-tuning", needs_base=True)
 def _sibling_added(bench: Bench, sibling: Sibling | None) -> Row:
     return _with_sibling(bench, sibling, lambda model, other: add_difference(model, other, bench.base))
-
-
-name = "Adding a sibling's fine-tuning"
-register("weights", "add-sibling", name, _sibling_added, needs_base=True, expand=pass_option("sibling"))
 
 
 @torch.no_grad()
@@ -151,16 +136,14 @@ def changed_layers(model: PreTrainedModel, base: PreTrainedModel) -> list[int]:
     return sorted(filter(changes.__getitem__, changes), key=lambda number: -changes[number])
 
 
+@_base_attack("restore-0.25", "Restoring a quarter of the edited layers", 0.25)
+@_base_attack("restore-0.5", "Restoring half of the edited layers", 0.5)
+@_base_attack("restore-1.0", "Restoring all edited layers", 1.0)
 def _restored(bench: Bench, share: float) -> Row:
     changed = changed_layers(bench.model, bench.base)
     chosen = changed[: math.ceil(share * len(changed))]
     model = restore_layers(bench.take_model(), bench.base, chosen)
     return bench.score_files(model, f"The {len(chosen)} of {len(changed)} that differ most from the base.")
-
-
-for share, part in ((0.25, "a quarter of the"), (0.5, "half of the"), (1.0, "all")):
-    name = f"Restoring {part} edited layers"
-    register("weights", f"restore-{share}", name, _restored, share, needs_base=True)
 
 
 def fingerprint_again(
@@ -172,13 +155,11 @@ def fingerprint_again(
     return model
 
 
+@register("weights", "second-fingerprint", "A second fingerprint on top")
 def _fingerprinted_again(bench: Bench) -> Row:
     count = min(len(bench.keys), 100)
     model = fingerprint_again(bench.take_model(), bench.tokenizer, count)
     return bench.score_files(model, f"{count} keys of the thief's own.")
-
-
-register("weights", "second-fingerprint", "A second fingerprint on top", _fingerprinted_again)
 
 
 def _with_sibling(bench: Bench, sibling: Sibling | None, attack: Callable[..., PreTrainedModel]) -> Row:
