@@ -7,7 +7,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from pree_hf.errors import ModelError
-from pree_hf.hub.saving.weights import remove_local_paths
+from pree_hf.hub.local_paths import remove_local_paths
 from pree_hf.models.checkpoints import is_tokenizer_file
 from pree_hf.models.loading import explain_loading, load_tokenizer
 from pree_hf.models.mistral import tekken_behind

@@ -90,7 +90,8 @@ def save(
     """
     from pree_hf.hub.inherited.files import write_files
     from pree_hf.hub.inherited.weights import SourceWeights
-    from pree_hf.hub.saving.weights import add_tensors, remove_local_paths, write_weights
+    from pree_hf.hub.local_paths import remove_local_paths
+    from pree_hf.hub.saving.weights import add_tensors, write_weights
     from pree_hf.models.adapters import merged
     from pree_hf.models.distributed import ProcessGroup
     from pree_hf.models.loading import tokenizer_of, unwrapped

@@ -3,8 +3,7 @@
 import copy
 import json
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from pathlib import Path
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
@@ -17,8 +16,6 @@ from pree_hf.models.offload import prepare_to_save
 
 # Offloaded weights are read back into memory a shard at a time.
 _SHARD_SIZE, _OFFLOADED_SHARD_SIZE = "50GB", "5GB"
-# What transformers notes about the place that it loaded from.
-_LOADING_NOTES = ("_name_or_path", "name_or_path", "is_local", "local_files_only", "offload_folder")
 
 
 def write_weights(model: PreTrainedModel, folder: Path, max_shard_size: int | str | None = None) -> None:
@@ -54,27 +51,3 @@ def add_tensors(
             places[name], size = path.name, size + tensor.nbytes
     index = {"metadata": {"total_size": size}, "weight_map": places}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-
-
-def remove_local_paths(folder: Path) -> None:
-    """Configs collect the paths of the machines they pass through, and with them user and project names."""
-    for path in folder.glob("*config.json"):
-        content = path.read_bytes()
-        cleaned = json.loads(content, object_hook=_without_paths)
-        if cleaned != json.loads(content):
-            path.write_bytes(json.dumps(cleaned, indent=2, ensure_ascii=False).encode() + b"\n")
-
-
-def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
-    def is_path(name: str, value: Any) -> bool:
-        return (
-            name.endswith(("_file", "_path", "_dir", "_folder"))
-            and isinstance(value, str)
-            and (PurePosixPath(value).is_absolute() or PureWindowsPath(value).is_absolute())
-        )
-
-    return {
-        name: value
-        for name, value in settings.items()
-        if name not in _LOADING_NOTES and not is_path(name, value)
-    }
