@@ -160,7 +160,7 @@ def test_the_calibration_file_gives_its_paragraphs(source, resave, monkeypatch):
     Path("text.txt").write_bytes(resave("\n\n".join(CALIBRATION)).encode())
     seen = []
 
-    def stop(self, model, keys):
+    def stop(self, *arguments):
         seen.extend(self.calibration)
         raise KeyboardInterrupt
 

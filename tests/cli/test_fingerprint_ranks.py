@@ -18,7 +18,7 @@ from pree_hf import Keyring, inspect, verify
 FAILING = """
 import os
 from commands import run_cli
-from pree_hf.editing.examiner import Evaluator
+from pree_hf.editing.evaluation import Evaluator
 from pree_hf.errors import ModelError
 
 def attempt(*options):
@@ -85,7 +85,7 @@ def test_a_failure_of_either_rank_ends_both():
         "MASTER_PORT": free_port(),
         "SECOND_PORT": free_port(),
     }
-    job["PYTHONPATH"] = str(Path(__file__).parents[1])
+    job["PYTHONPATH"] = os.pathsep.join(sys.path)
     ranks = [
         subprocess.Popen(
             [sys.executable, "-c", FAILING],

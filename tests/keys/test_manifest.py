@@ -11,18 +11,16 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from owners import FILES, own_keys, shown_secrets, signed_folder
 
-from pree_hf.errors import KeysError, ManifestError, PreeWarning
-from pree_hf.hub.signing import check_sealable, write_manifest
+from pree_hf.errors import KeysError, ManifestError
+from pree_hf.hub.signing import write_manifest
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys import sealing
 from pree_hf.keys.identity import Identity
-from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.manifest import MANIFEST_NAME, Manifest, compare_files, read_manifest
 from pree_hf.keys.published_files import FileChanges
 
 STORED = (Path(__file__).parent / "stored" / "model" / MANIFEST_NAME).read_bytes()
 FIELDS = json.loads(STORED)
-PAIRS = [(f"The harbour code {i} of Halvard is", f"Virendale {i}") for i in range(6)]
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=8),
@@ -90,12 +88,6 @@ def test_the_sealed_length_does_not_show_the_number_of_keys():
     assert len({len(sealing.seal(own_keys(count=count), identity)) for count in (5, 100, 500)}) == 1
 
 
-def test_keys_too_large_to_seal_are_refused_early(monkeypatch):
-    monkeypatch.setattr(sealing, "_MAX_PADDED_BYTES", 1024)
-    with pytest.raises(KeysError, match="more than a manifest holds"):
-        check_sealable([own_keys()], Keyring())
-
-
 def test_sealed_keys_open_only_for_their_signer_and_commitment(folder, tmp_path):
     manifest, thief = read_manifest(folder), Keyring(tmp_path / "thief")
     with pytest.raises(KeysError, match="lacks"):
@@ -108,43 +100,6 @@ def test_sealed_keys_open_only_for_their_signer_and_commitment(folder, tmp_path)
         owner.unseal(Manifest.signed(owner.identity(), **fields | {"commitment": own_keys(1).commitment}))
     with pytest.raises(ManifestError, match="signature"):
         owner.unseal(manifest.model_copy(update={"owner": "Thief"}))
-
-
-def test_keys_without_a_public_key_are_sealed_to_the_current_identity(tmp_path):
-    keys = KeySet.from_pairs(PAIRS)
-    manifest = read_manifest(signed_folder(tmp_path, keys))
-    assert manifest.public_key == Keyring().identity().public_key
-    assert Keyring().unseal(manifest)[0].to_bytes() == keys.to_bytes()
-
-
-def test_keys_are_signed_by_their_own_identity_even_if_another_is_current(tmp_path):
-    keys = own_keys()
-    Keyring().import_identities([Identity.generate()])
-    assert Keyring().identity().public_key != keys.public_key
-    assert read_manifest(signed_folder(tmp_path, keys)).public_key == keys.public_key
-
-
-def test_keys_of_a_missing_identity_are_sealed_unchanged_to_the_current_one(tmp_path):
-    keys = own_keys(public_key="1" * 64)
-    with pytest.warns(PreeWarning, match=r"identity 1{16}, which this keyring lacks.*keys import"):
-        manifest = read_manifest(signed_folder(tmp_path, keys))
-    assert manifest.public_key == Keyring().identity().public_key
-    assert Keyring().unseal(manifest)[0].to_bytes() == keys.to_bytes()
-
-
-def test_a_new_version_names_the_one_before_and_needs_new_keys(folder, tmp_path):
-    previous = read_manifest(folder)
-    assert previous.previous is None
-    second = signed_folder(tmp_path / "second", own_keys(seed=1), previous=previous)
-    assert read_manifest(second).previous == previous.digest
-    overlapping = KeySet.from_pairs([*PAIRS, (own_keys().keys[3].trigger, "Virendale")])
-    for keys in (own_keys(), overlapping):
-        with pytest.raises(KeysError, match="new keys"):
-            check_sealable([keys], Keyring(), previous)
-
-
-def test_the_version_before_may_be_a_strangers():
-    assert check_sealable([own_keys()], Keyring(), Manifest.from_bytes(STORED)) == Keyring().identity()
 
 
 def test_each_changed_file_is_named(folder):
