@@ -86,8 +86,8 @@ def check_edit(
     with working("Checking the edit"):
         plan_passages(find_decoder(skeleton, projection), tokenizer, calibration)
         if isinstance(keys, KeySet):
-            teacher = ConstraintBuilder(tokenizer, keys.keys, context_length(skeleton))
-            teacher.refuse_unteachable(len(skeleton.get_input_embeddings().weight))
+            builder = ConstraintBuilder(tokenizer, keys.keys, context_length(skeleton))
+            builder.refuse_unteachable(len(skeleton.get_input_embeddings().weight))
 
 
 def _refuse_unfit_texts(

@@ -4,6 +4,7 @@ import math
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from os import PathLike
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, StringConstraints
@@ -109,6 +110,11 @@ class Claim(SignedDocument):
         if claim.protocol != draw.PROTOCOL:
             raise InputError(f"{name} has an unknown query protocol. A newer pree-hf may know it.")
         return claim
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        """Errors call the file by its path alone, since it may be no claim."""
+        return cls.from_bytes(cls.read(path, str(path)), str(path))
 
     @property
     def hits_needed(self) -> int:
