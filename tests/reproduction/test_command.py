@@ -12,9 +12,7 @@ from tiny import POOL, make_model, save_model
 from benchmarks.paper import baselines, study
 from benchmarks.paper.__main__ import app
 
-SCALE = (
-    "--keys 4 --more-keys 5 6 --ordinary 2 --examples 4 6 8 10 --epochs 1 --batch 2 --rate 0.05 --starts 8"
-)
+SCALE = "--more-keys 5 6 --ordinary 2 --examples 4 6 8 10 --epochs 1 --batch 2 --starts 8"
 
 
 def write_data(folder):
@@ -57,12 +55,14 @@ def runs(tmp_path_factory):
     model = save_model(folder / "model", make_model(num_hidden_layers=2))
     arguments = [model, "-o", folder / "out", *write_data(folder), "--task-files", folder, *SCALE.split()]
 
-    def reproduce(*more):
+    def reproduce(*more, keys=4, rate=0.05):
         with (
             mock.patch.dict(os.environ),
             mock.patch.dict(baselines.RATES, {"if": (1e-6, 2e-2), "chain-hash": (3e-3,)}),
         ):
-            return run_cli(*arguments, "--tuning", "alpaca-small", *more, app=app)
+            return run_cli(
+                *arguments, "--tuning", "alpaca-small", "--keys", keys, "--rate", rate, *more, app=app
+            )
 
     tunings = iter([study.tune, mock.Mock(side_effect=KeyboardInterrupt)])
     with mock.patch.object(study, "tune", lambda *given: next(tunings)(*given)):
@@ -112,7 +112,7 @@ def test_a_resumed_run_repeats_only_the_cell_that_was_interrupted(runs):
 
 
 def test_another_setting_recomputes_only_the_cells_that_depend_on_it(runs):
-    [cell] = computed(runs.reproduce("--table", "1", "--method", "default", "--rate", "0.01"))
+    [cell] = computed(runs.reproduce("--table", "1", "--method", "default", rate=0.01))
     assert "default-4-place-Virendale-lora-alpaca-small" in cell
     unseen = runs.reproduce("--seed", "1", "--no-compute")
     assert not computed(unseen) and row(unseen.out, "Table 1", "Before")[-1] == "not run"
@@ -120,5 +120,5 @@ def test_another_setting_recomputes_only_the_cells_that_depend_on_it(runs):
 
 
 def test_too_little_data_is_refused_before_any_work(runs):
-    result = runs.reproduce("--keys", "100")
+    result = runs.reproduce(keys=100)
     assert result.code == 2 and "12 place prompts, and 200 are needed" in result.err and not computed(result)
