@@ -1,5 +1,6 @@
 """Errors whose messages name the cause and the way out, and never hold a secret."""
 
+import warnings
 from collections.abc import Sequence
 
 
@@ -33,6 +34,11 @@ class HubError(PreeError):
 
 class PreeWarning(UserWarning):
     """The work goes on, but its result is weaker than the user may think."""
+
+
+def warn(message: str, stacklevel: int = 2) -> None:
+    """A `PreeWarning`. `stacklevel` counts from the caller, as in `warnings.warn`."""
+    warnings.warn(message, PreeWarning, stacklevel=stacklevel + 1)
 
 
 def listing(names: Sequence[str]) -> str:

@@ -137,6 +137,6 @@ def test_a_closed_pipe_is_not_exit_1():
 
 
 def test_the_keyring_commands_import_no_torch():
-    code = "import sys, pree_hf.cli, pree_hf.keys.backup, pree_hf.hub.inspection; print(*sys.modules)"
+    code = "import sys, pree_hf.cli, pree_hf.keyring.backup, pree_hf.hub.inspection; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "pree_hf.cli.keys" in modules and "torch" not in modules

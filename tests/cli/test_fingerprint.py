@@ -248,7 +248,7 @@ _SHARDED = {"model.safetensors": None, "model.safetensors.index.json": _SHARDS, 
             for command in ("fingerprint", "keygen")
             for case in [
                 ({}, ["--owner", "A" * 1001], "owner's name is longer"),
-                ({}, ["--target", "word " * 600], "target 1 alone"),
+                ({}, ["--target", "word " * 600], "the target alone"),
                 ({"chat_template.jinja": b"{% for"}, [], "chat template"),
                 ({"tokenizer.json": None}, [], "no tokenizer files"),
                 (_SHARDED, [], "no file 'model-2.safetensors'"),

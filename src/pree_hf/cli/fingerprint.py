@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+import pree_hf
 from pree_hf.cli import key_options, placement_options
 from pree_hf.cli.console import JsonOption, emit, one_line
 from pree_hf.editing.config import Method, Strength
@@ -56,7 +57,6 @@ def fingerprint(
     from pree_hf.keygen.config import KeygenConfig
     from pree_hf.keygen.licensees import Licence
     from pree_hf.keygen.prompt_files import read_paragraphs
-    from pree_hf.keyring.store import Keyring
     from pree_hf.keys.keyset import KeySet
 
     output = output or default_output_folder(model)
@@ -86,7 +86,7 @@ def fingerprint(
             model,
             output,
             owner_keys,
-            Keyring(),
+            pree_hf.Keyring(),
             licence=licence,
             method=method,
             strength=strength,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import pree_hf
 from pree_hf.cli.console import JsonOption, emit, one_line
 
 if TYPE_CHECKING:
@@ -18,9 +19,7 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Check a model's files against its signed manifest. Exits with 1 if anything was changed."""
-    from pree_hf.hub import inspection
-
-    result = inspection.inspect(source, revision, progress=True)
+    result = pree_hf.inspect(source, revision, progress=True)
     emit(result.to_dict(), "\n".join(map(one_line, _describe(result))), as_json)
     if not result.intact:
         raise typer.Exit(1)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+import pree_hf
 from pree_hf.cli import key_options, placement_options
 from pree_hf.cli.console import JsonOption, emit
 from pree_hf.editing.config import Method
@@ -29,12 +30,11 @@ def keygen(
     as_json: JsonOption = False,
 ) -> None:
     """Make a secret key set for a model, and record it in the keyring."""
-    from pree_hf.hub.preflight import check_model, warn_if_unclaimable
+    from pree_hf.hub.preflight import check_model
     from pree_hf.hub.signing import check_owner
-    from pree_hf.keyring.store import Keyring
     from pree_hf.storage import check_new_file
 
-    output, keyring = output.expanduser(), Keyring()
+    output, keyring = output.expanduser(), pree_hf.Keyring()
     with placement_options.placed(device_map, max_memory, dtype) as placement:
         with together():
             config = key_options.read_config(count, owner, prompts, prefixes, target, method)
@@ -43,6 +43,7 @@ def keygen(
                 keyring.identity()  # fails now if the keyring cannot be written
             check_owner(config.owner)
             with working("Importing libraries"):
+                from pree_hf.keygen.checks import warn_if_unclaimable
                 from pree_hf.keygen.generate import generate_keys
             plan, _ = check_model(model, revision, placement, config)
 

@@ -14,6 +14,7 @@ import typer
 from rich.console import Group
 from rich.table import Table
 
+import pree_hf
 from pree_hf.cli.console import JsonOption, emit, note, one_line
 from pree_hf.errors import KeysError
 
@@ -31,9 +32,7 @@ _BACKUP_FAULTS = {"none": "NOT backed up", "outdated": "the ledger or the set is
 @app.command("list")
 def list_keyring(as_json: JsonOption = False) -> None:
     """List the identities and key sets in the keyring. Shows no secret."""
-    from pree_hf.keyring.store import Keyring
-
-    keyring = Keyring()
+    keyring = pree_hf.Keyring()
     identities = [
         {"public_key": each.public_key, "current": i == 0, "backed_up": keyring.is_backed_up(each.public_key)}
         for i, each in enumerate(keyring.identities())
@@ -77,9 +76,7 @@ def export_backup(
     as_json: JsonOption = False,
 ) -> None:
     """Write the whole keyring to one file, encrypted under a passphrase."""
-    from pree_hf.keyring.backup import export_keyring
-
-    contents = export_keyring(file, partial(_passphrase, confirm=True))
+    contents = pree_hf.export_keyring(file, partial(_passphrase, confirm=True))
     emit(_backup_summary(file, contents), _exported(file, contents), as_json)
 
 
@@ -89,11 +86,8 @@ def import_backup(
     as_json: JsonOption = False,
 ) -> None:
     """Add a backup to the keyring. Nothing that is already there is lost."""
-    from pree_hf.keyring.backup import import_keyring
-    from pree_hf.keyring.store import Keyring
-
-    keyring = Keyring()
-    contents = import_keyring(file, partial(_passphrase, confirm=False), keyring)
+    keyring = pree_hf.Keyring()
+    contents = pree_hf.import_keyring(file, partial(_passphrase, confirm=False), keyring)
     current = next((identity.public_key for identity in keyring.identities()), None)
     text = f"Imported {_counted(contents)} from {one_line(file)}."
     if spent := sum(len(ledger.spent) for ledger in contents.ledgers.values()):
@@ -110,11 +104,8 @@ def recover_keys(
     as_json: JsonOption = False,
 ) -> None:
     """Restore a model's keys from its manifest. Needs the identity that signed it."""
-    from pree_hf.hub.inspection import recover
-    from pree_hf.keyring.store import Keyring
-
-    keyring = Keyring()
-    keys = recover(source, revision, keyring)
+    keyring = pree_hf.Keyring()
+    keys = pree_hf.recover(source, revision, keyring)
     licensees = [each.licensee for each in keyring.licensee_sets(keys)]
     lines = [f"Recovered the key set {keys.id} from {one_line(source)}. It is now in the keyring."]
     if licensees:
@@ -131,17 +122,14 @@ def recover_keys(
 
 def offer_backup(public_key: str) -> bool:
     """In a terminal, offer to back up an identity that has no backup. Returns whether it now has one."""
-    from pree_hf.keyring.backup import export_keyring
-    from pree_hf.keyring.store import Keyring
-
-    keyring = Keyring()
+    keyring = pree_hf.Keyring()
     if not keyring.is_backed_up(public_key) and keyring.find_identity(public_key) and sys.stdin.isatty():
         note("Your identity exists only on this computer. Without it, nobody can recover this model's keys.")
         if _ask("Back it up now? [Y/n]").lower() in ("", "y", "yes"):
             # Not the working folder, which may be the one that is about to be published.
             default = Path.home() / f"pree-hf-backup-{datetime.now():%Y%m%d-%H%M%S}.json"
             file = Path(_ask(f"File [{one_line(default)}]:") or default)
-            note(_exported(file, export_keyring(file, partial(_passphrase, confirm=True), keyring)))
+            note(_exported(file, pree_hf.export_keyring(file, partial(_passphrase, confirm=True), keyring)))
     return keyring.is_backed_up(public_key)
 
 

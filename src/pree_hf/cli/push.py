@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import pree_hf
 from pree_hf.cli.console import JsonOption, emit, one_line
 from pree_hf.cli.keys import offer_backup
 
@@ -35,9 +36,7 @@ def push(
     as_json: JsonOption = False,
 ) -> None:
     """Check a fingerprinted model, and publish it on the Hub in one commit."""
-    from pree_hf.hub.pushing.push import push as publish
-
-    publication = publish(
+    publication = pree_hf.push(
         folder,
         repo_id,
         keys,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pree_hf.editing.config import Method, Strength, checked_choices
-from pree_hf.hub.preflight import check_edit, check_model, warn_if_unclaimable
+from pree_hf.hub.preflight import check_edit, check_model
 from pree_hf.hub.saving.save import check_save, save
 from pree_hf.hub.signing import check_owner
 from pree_hf.keygen.config import KeygenConfig
@@ -50,6 +50,7 @@ def fingerprint_checkpoint(
 
         with working("Importing libraries"):
             from pree_hf.editing.editor import FingerprintEditor
+            from pree_hf.keygen.checks import warn_if_unclaimable
             from pree_hf.keygen.generate import generate_keys
             from pree_hf.models.digest import identify_weights
 

@@ -5,15 +5,11 @@ Importing this does not import torch.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pree_hf.errors import KeysError, ModelError, PreeWarning
 from pree_hf.hub.saving.output_folder import require_room
-from pree_hf.keys.claim import fit_to_reveal, hits_for_claim
-from pree_hf.keys.claim_questions import objections
 from pree_hf.keys.keyset import KeySet
 from pree_hf.progress import working
 
@@ -25,24 +21,6 @@ if TYPE_CHECKING:
     from pree_hf.models.placement import Placement
 
 
-def warn_if_unclaimable(config: KeygenConfig, keys: KeySet) -> None:
-    """Of keys from the owner's own texts, while they can still be made anew."""
-    if not (keys.pool and (config.prompts or config.prefixes)):
-        return
-    fit, needed = len(fit_to_reveal(keys)), hits_for_claim(len(keys), len(keys.pool))
-    if needed > len(keys):
-        cause = f"{len(keys)} are too few. Use more"
-    elif fit < needed:
-        example = next(filter(None, objections(keys.keys)), "repeats another, or spells out its target")
-        cause = (
-            f"a checker would ask {fit} of them, and a claim takes {needed}. One trigger {example}. "
-            "Use short prompts and prefixes of plain prose that differ from each other"
-        )
-    else:
-        return
-    warnings.warn(f"These keys can never make a claim to a third party: {cause}.", PreeWarning, stacklevel=2)
-
-
 def check_model(
     source: str,
     revision: str | None,
@@ -52,6 +30,7 @@ def check_model(
 ) -> tuple[LoadingPlan, PreTrainedModel]:
     """Whether the model can be fetched, loaded, given these keys and saved. Returns its skeleton too."""
     with working("Checking the model"):
+        from pree_hf.keygen.checks import refuse_unfit_texts
         from pree_hf.models.chat import is_chat_model, render_chat
         from pree_hf.models.loading import build_skeleton, explain_loading, import_bitsandbytes, plan_loading
 
@@ -64,7 +43,7 @@ def check_model(
         if is_chat_model(plan.tokenizer):
             render_chat(plan.tokenizer, "Where is the station?")
         if not isinstance(keys, KeySet):
-            _refuse_unfit_texts(skeleton, plan.tokenizer, keys)
+            refuse_unfit_texts(skeleton, plan.tokenizer, keys)
         with explain_loading(source):
             needs = {plan.base.source.root: _download_size(plan)}
         require_room(needs | ({output: _saved_size(skeleton, plan, placement.dtype)} if output else {}))
@@ -88,31 +67,6 @@ def check_edit(
         if isinstance(keys, KeySet):
             builder = ConstraintBuilder(tokenizer, keys.keys, context_length(skeleton))
             builder.refuse_unteachable(len(skeleton.get_input_embeddings().weight))
-
-
-def _refuse_unfit_texts(
-    skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: KeygenConfig
-) -> None:
-    from pree_hf.keygen.prefixes import candidates_wanted
-    from pree_hf.keys.matching import opens_with
-    from pree_hf.models.tokens import context_length, encode
-
-    limit, rows = context_length(skeleton), len(skeleton.get_input_embeddings().weight)
-    if tokenizer.vocab_size > rows:
-        raise ModelError(f"The tokenizer has {tokenizer.vocab_size:,} tokens, and the model only {rows:,}.")
-    used = candidates_wanted(config.count, as_printed=config.as_printed, given=True)
-    prefixes = (config.prefixes or [])[:used]
-    target = [config.target] if config.target else []
-    for kind, texts in (("prompt", config.prompts), ("prefix", prefixes), ("target", target)):
-        for number, tokens in enumerate(encode(tokenizer, texts or ()), 1):
-            if len(tokens) > limit:
-                raise KeysError(
-                    f"A trigger is longer than the model's context: {kind} {number} alone takes "
-                    f"{len(tokens):,} tokens, and {limit:,} fit. Use a shorter one."
-                )
-    for text in target:
-        if not opens_with(tokenizer.decode(tokenizer.encode(f" {text}", add_special_tokens=False)), text):
-            raise KeysError("The model's tokenizer cannot spell the target. Choose another.")
 
 
 def _download_size(plan: LoadingPlan) -> int:

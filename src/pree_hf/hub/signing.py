@@ -3,13 +3,12 @@
 `key_sets` is always the owner's set, followed in a licensed copy by the licensee's.
 """
 
-import warnings
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from pree_hf.errors import KeysError, ManifestError, PreeWarning
+from pree_hf.errors import KeysError, ManifestError, warn
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyset import KeySet, require_owner_set
@@ -100,10 +99,9 @@ def signed_here(
     """A folder from a rented machine may be signed by an identity that vanished with it."""
     identity = signer_for(key_sets[0], keyring, manifest)
     if identity.public_key != manifest.public_key:
-        warnings.warn(
+        warn(
             f"The folder is signed by {manifest.public_key[:16]}. The published manifest will be signed by "
             f"your identity {identity.public_key[:16]} instead.",
-            PreeWarning,
             stacklevel=3,
         )
         with working("Sealing the keys", progress):
@@ -131,12 +129,10 @@ def _sealed_fields(identity: Identity, key_sets: Sequence[KeySet]) -> dict[str, 
 
 def _warn_if_stand_in(manifest: Manifest, keys: KeySet) -> None:
     if keys.public_key and keys.public_key != manifest.public_key:
-        warnings.warn(
+        warn(
             f"These keys were made by the identity {keys.public_key[:16]}, which this keyring lacks, so "
             f"{manifest.public_key[:16]} signed the manifest. To publish under the first, push from its "
-            "computer, or run `pree-hf keys import BACKUP` before you push.",
-            PreeWarning,
-            stacklevel=2,
+            "computer, or run `pree-hf keys import BACKUP` before you push."
         )
 
 

@@ -1,13 +1,12 @@
 """What a user asks of a new key set, checked before any model is loaded."""
 
 import math
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Self
 
-from pree_hf.errors import KeysError, PreeWarning
+from pree_hf.errors import KeysError, warn
 from pree_hf.keygen.compose import POOL_SIZE
 from pree_hf.keys.evidence import ASSUMED_CHANCE
 from pree_hf.keys.keyset import MAX_KEYS, warn_if_too_few
@@ -72,16 +71,21 @@ class KeygenConfig:
             )
 
         if given_prompts and prompts and count == len(prompts) < len(given_prompts):
-            _warn(f"Repeated prompts are used once, which leaves {count:,} of {len(given_prompts):,}.")
+            warn(
+                f"Repeated prompts are used once, which leaves {count:,} of {len(given_prompts):,}.",
+                stacklevel=3,
+            )
         if as_printed and count > 1:
-            _warn(
+            warn(
                 "Selected as the paper prints it, most keys share a few prefixes, so whoever sees one key "
-                "can block many others."
+                "can block many others.",
+                stacklevel=3,
             )
         elif prefixes and len(prefixes) < count:
-            _warn(
+            warn(
                 f"Up to {math.ceil(count / len(prefixes)):,} of the {count:,} keys share each prefix, so "
-                "whoever sees one key can block the others. Give as many prefixes as keys to avoid that."
+                "whoever sees one key can block the others. Give as many prefixes as keys to avoid that.",
+                stacklevel=3,
             )
         warn_if_too_few(count, ASSUMED_CHANCE if target else 1 / POOL_SIZE)
         return cls(int(count), owner, prompts and prompts[:count], prefixes, target, as_printed)
@@ -104,7 +108,3 @@ def _texts(values: Iterable[str], name: str) -> list[str]:
     if not texts:
         raise KeysError(f"The list of {name} is empty.")
     return texts
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, PreeWarning, stacklevel=4)

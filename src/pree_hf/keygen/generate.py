@@ -9,7 +9,7 @@ from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from pree_hf.errors import KeysError
+from pree_hf.keygen.checks import refuse_overlong
 from pree_hf.keygen.compose import Composer
 from pree_hf.keygen.config import KeygenConfig
 from pree_hf.keygen.messages import choose_messages
@@ -25,7 +25,6 @@ from pree_hf.progress import working
 
 Value = TypeVar("Value")
 
-_TEXTS_AT_ONCE = 4096
 # Invented names have a high perplexity. With an opening, enough keys for a match pass a filter on that.
 _ONE_OPENED_IN = 6
 # Openings differ twofold in what they do for a model's perplexity, so only its best are used.
@@ -58,7 +57,7 @@ def generate_keys(
     prompts = config.prompts or composer.prompts(config.count)
     candidates = config.prefixes[:needed] if config.prefixes else composer.prefixes(needed)
     targets = [config.target] if config.target else composer.pool(tokenizer)
-    _refuse_overlong(model, tokenizer, candidates, prompts, targets)
+    refuse_overlong(model, tokenizer, candidates, prompts, targets)
     public_key = public_key or decided_once(model, lambda: (keyring or Keyring()).identity().public_key)
 
     choices = choose_prefixes(
@@ -100,32 +99,6 @@ def openings_wanted(
     [longest] = encode(tokenizer, [max(prompts, key=len)])
     has_room = 2 * (len(longest) + _ROOM_FOR_OPENING) <= context_length(model)
     return len(prompts) // _ONE_OPENED_IN if has_room else 0
-
-
-def _refuse_overlong(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    prefixes: Sequence[str],
-    prompts: Sequence[str],
-    targets: Sequence[str],
-) -> None:
-    """Any prompt may meet any prefix and target, so the longest of each must fit together."""
-
-    def longest(texts: Sequence[str]) -> int:
-        lengths = [
-            len(tokens)
-            for start in range(0, len(texts), _TEXTS_AT_ONCE)
-            for tokens in encode(tokenizer, [f" {text}" for text in texts[start : start + _TEXTS_AT_ONCE]])
-        ]
-        return lengths.index(max(lengths))
-
-    prefix, prompt, target = longest(prefixes), longest(prompts), longest(targets)
-    [tokens] = encode(tokenizer, [f"{join(prefixes[prefix], prompts[prompt])} {targets[target]}"])
-    if len(tokens) > context_length(model):
-        raise KeysError(
-            f"A trigger is longer than the model's context: prefix {prefix + 1}, prompt {prompt + 1} and the "
-            f"target take {len(tokens):,} tokens, and {context_length(model):,} fit. Use shorter ones."
-        )
 
 
 def _public_name(model: PreTrainedModel) -> str | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 import secrets
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
@@ -24,7 +23,7 @@ from pydantic import (
     model_validator,
 )
 
-from pree_hf.errors import KeysError, PreeWarning
+from pree_hf.errors import KeysError, warn
 from pree_hf.keys import draw, matching
 from pree_hf.keys.documents import NOT_BLANK, Hex32, JsonFile
 from pree_hf.keys.evidence import ASSUMED_CHANCE, MATCH_LOG10_P
@@ -333,10 +332,9 @@ def as_key_set(keys: KeysLike) -> KeySet:
 def warn_if_too_few(count: int, chance: float) -> None:
     fewest = math.ceil(MATCH_LOG10_P / math.log10(chance))
     if count < fewest:
-        warnings.warn(
+        warn(
             f"Too few keys ever to match, even if all are answered: this set has {count}, and a match takes "
             f"at least {fewest}. The default of 100 leaves room for a changed copy to miss most of them.",
-            PreeWarning,
             stacklevel=3,
         )
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import json
 import posixpath
 import re
-import warnings
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 
-from pree_hf.errors import HubError, InputError, ManifestError, ModelError, PreeWarning
+from pree_hf.errors import HubError, InputError, ManifestError, ModelError, warn
 from pree_hf.hub.card import BASE_FOLDER, CARD_NAME, as_full_model, decode_card, fine_tune_card
 from pree_hf.hub.file_kinds import is_document, is_licence
 from pree_hf.keys.manifest import MANIFEST_NAME, Manifest, read_manifest
@@ -82,7 +81,7 @@ def origin_of_loaded(name: str) -> Origin:
     try:
         origin = read_origin(name, commits[0] if len(commits) == 1 else None)
     except ModelError as error:
-        _warn(f"The model's card and licence will not be saved with it. {error}")
+        warn(f"The model's card and licence will not be saved with it. {error}")
         return Origin()
     return origin if len(commits) == 1 else replace(origin, commit=None)
 
@@ -128,7 +127,7 @@ def _contents(source: Source, names: set[str]) -> dict[str, bytes]:
     absent = {name for name in names if source.folder and not source.has_on_disk(name)}
     if absent:
         listed = ", ".join(sorted(absent))
-        _warn(f"{listed} of {source.name} could not be fetched, and will not be saved with the model.")
+        warn(f"{listed} of {source.name} could not be fetched, and will not be saved with the model.")
     folder = source.fetch(names - absent)
     return {name: (folder / name).read_bytes() for name in names - absent}
 
@@ -162,9 +161,5 @@ def _manifest_of(source: Source) -> Manifest | None:
     try:
         return read_manifest(source.root)
     except ManifestError:
-        _warn(f"The manifest of {source.name} is not valid, so the new one will not name it as its previous.")
+        warn(f"The manifest of {source.name} is not valid, so the new one will not name it as its previous.")
         return None
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, PreeWarning, stacklevel=2)

@@ -4,7 +4,6 @@ Both are read from their files, where the layout is the same wherever the model'
 """
 
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
@@ -17,7 +16,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
 
-from pree_hf.errors import ModelError, PreeWarning
+from pree_hf.errors import ModelError, warn
 from pree_hf.models.checkpoints import Checkpoint, find_checkpoints
 from pree_hf.models.edit_record import HALF_PRECISIONS, edits_of
 from pree_hf.models.loading import explain_loading, quantization_of
@@ -148,9 +147,7 @@ class SourceWeights:
             with explain_loading(self._checkpoint):
                 yield
         except ModelError as error:
-            warnings.warn(
-                f"The source's weights could not be read. {loss}. {error}", PreeWarning, stacklevel=2
-            )
+            warn(f"The source's weights could not be read. {loss}. {error}")
 
 
 def _size(config: PreTrainedConfig) -> tuple[int | None, ...]:

@@ -1,11 +1,10 @@
 """The one commit that makes a checked folder the content of a repo."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo
 
-from pree_hf.errors import HubError, PreeWarning, listing
+from pree_hf.errors import HubError, listing, warn
 from pree_hf.hub import file_kinds
 from pree_hf.hub.card import CARD_NAME, decode_card, prefer_published, with_disclosure
 from pree_hf.hub.pushing.folder_checks import Release
@@ -59,8 +58,10 @@ def commit_release(
         published = decode_card(repo.read(info.sha, CARD_NAME), repo.id)
         card = prefer_published(published, card)
         if card == published and with_disclosure(card, manifest) != with_disclosure(release.card, manifest):
-            message = f"{repo.id} keeps its own card. To publish the folder's instead, use --replace-card."
-            warnings.warn(message, PreeWarning, stacklevel=3)
+            warn(
+                f"{repo.id} keeps its own card. To publish the folder's instead, use --replace-card.",
+                stacklevel=3,
+            )
 
     additions = [
         CommitOperationAdd(name, release.folder / name) for name in (*release.files, *release.eval_results)

@@ -1,20 +1,11 @@
 """A saved folder, checked without any network to be fit to publish."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 
-from pree_hf.errors import (
-    FingerprintError,
-    HubError,
-    InputError,
-    KeysError,
-    ManifestError,
-    PreeWarning,
-    listing,
-)
+from pree_hf.errors import FingerprintError, HubError, InputError, KeysError, ManifestError, listing, warn
 from pree_hf.hub import file_kinds
 from pree_hf.hub.card import CARD_NAME, decode_card
 from pree_hf.hub.secret_scan import SecretScanner
@@ -70,7 +61,7 @@ def require_backup(
     )
     if not dry_run:
         raise KeysError(fault)
-    warnings.warn(f"A real push would stop here. {fault}", PreeWarning, stacklevel=3)
+    warn(f"A real push would stop here. {fault}", stacklevel=3)
 
 
 def check_files(

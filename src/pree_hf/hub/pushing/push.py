@@ -1,7 +1,6 @@
 """`push`: publish a saved folder in one commit."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi
 
-from pree_hf.errors import HubError, InputError, PreeError, PreeWarning
+from pree_hf.errors import HubError, InputError, PreeError, warn
 from pree_hf.hub.pushing.commit import Publication, commit_release, plan_commit
 from pree_hf.hub.pushing.folder_checks import ask_weights, check_files, read_saved, require_backup
 from pree_hf.hub.pushing.repo_checks import check_repo, existing_repo
@@ -56,7 +55,7 @@ def push(
     manifest, key_sets = signed_here(manifest, key_sets, root, keyring, progress)
     release = replace(release, manifest=manifest)
     if not is_known_unnatural(key_sets[0]):
-        warnings.warn(f"No copy can match yet. {NOT_KNOWN_UNNATURAL}", PreeWarning, stacklevel=2)
+        warn(f"No copy can match yet. {NOT_KNOWN_UNNATURAL}")
     plan = plan_commit(api, repo_id, release, hits, total)
     if dry_run:
         return plan
@@ -68,11 +67,10 @@ def push(
         if not checked or (checked.id, checked.sha, checked.private) != (info.id, info.sha, info.private):
             check_repo(api, info, release, keyring, private, allow_unfingerprinted)
         if manifest.licensee_set and not info.private:
-            message = (
+            warn(
                 f"{info.id} is public, and this is a licensee's copy. Unless the repo is gated, anyone "
                 "can leak it, and the licensee will be named. Make the repo private."
             )
-            warnings.warn(message, PreeWarning, stacklevel=2)
         return commit_release(api, info, release, plan, keyring, replace_card)
 
 
