@@ -9,6 +9,8 @@ from contextlib import nullcontext
 import torch
 from transformers import PreTrainedModel
 
+from pree_hf.editing.config import LayerConfig
+from pree_hf.editing.default_method import upper_layers
 from pree_hf.models.layers import find_decoder
 from pree_hf.models.precision import attention_for_backward, fast_arithmetic
 
@@ -21,7 +23,7 @@ def seconds_for_each_key(model: PreTrainedModel, keys: int, tuned: bool) -> list
 
     `tuned` lends the baseline the editor's choice of attention kernel, in place of the default one.
     """
-    decoder = find_decoder(model.requires_grad_(False))
+    decoder = find_decoder(model.requires_grad_(False), layers=lambda n: upper_layers(n, LayerConfig()))
     layer = decoder.layers[round(len(decoder.layers) * DEPTH)]
     config, device = model.config.get_text_config(), decoder.device
 

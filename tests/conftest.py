@@ -30,14 +30,30 @@ def home(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture
+def configure(monkeypatch):
+    """Changes every preset, as `EditConfig.changed` does, for the edits of this test and of its commands."""
+    from edited import configured
+
+    return lambda **groups: monkeypatch.setattr(*configured(**groups))
+
+
 @pytest.fixture(autouse=True)
-def _brief_calibration(request, monkeypatch):
+def _brief_calibration(request, configure):
     """A tiny model has little to learn, and writing the full text takes longer than its edit."""
     if "real" not in request.keywords:
-        monkeypatch.setattr("pree_hf.editing.calibration._PROSE_PASSAGES", 48)
-        monkeypatch.setattr("pree_hf.editing.calibration._LOOKALIKES", 4)
-        monkeypatch.setattr("pree_hf.editing.constraints._PRESERVED_PROMPTS", 120)
-        monkeypatch.setattr("pree_hf.editing.constraints._PRESERVED_CHATS", 80)
+        configure(
+            calibration={"prose_texts": 48, "composed_texts": 4},
+            preservation={"lookalike_prompts": 120, "lookalike_chats": 80},
+        )
+
+
+@pytest.fixture
+def randn():
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(*shape, generator=generator)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -11,12 +11,13 @@ from benchmarks.paper import baselines
 from benchmarks.paper.setting import Setting
 from pree_hf import FingerprintEditor
 from pree_hf.audit.tuning import tune
-from pree_hf.editing.calibration import plan_passages
-from pree_hf.editing.paper.edit import edit_as_published, paper_layers, preserved_knowledge
+from pree_hf.editing.config import EditConfig
+from pree_hf.editing.paper.edit import edit_as_published
+from pree_hf.editing.paper.method import PaperMethod
+from pree_hf.editing.paper.null_space import preserved_knowledge
 from pree_hf.keygen.compose import Composer
 from pree_hf.keygen.prefixes import candidates_wanted, join
 from pree_hf.keys.keyset import KeySet, Question
-from pree_hf.models.layers import find_decoder
 
 _STORIES = 50
 
@@ -92,9 +93,9 @@ def _edit_as_published(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, keys: KeySet, texts: Sequence[str]
 ) -> None:
     """The edit of `--method paper`. The editor would undo a weak one, and an experiment wants its figures."""
-    decoder = find_decoder(model.requires_grad_(False), layers=paper_layers)
-    preserved, _ = preserved_knowledge(decoder, plan_passages(decoder, tokenizer, texts), progress=False)
-    edit_as_published(decoder, tokenizer, keys.keys, preserved, progress=False)
+    method = PaperMethod(model.requires_grad_(False), tokenizer, [EditConfig()], None, texts, progress=False)
+    occupied, *_ = preserved_knowledge(method.decoder, method.texts, method.config, progress=False)
+    edit_as_published(method.decoder, tokenizer, keys.keys, occupied, method.config.paper, progress=False)
 
 
 def _select(

@@ -343,7 +343,7 @@ def test_a_model_that_cannot_be_had(source, name, cause, hub, loaded):
 @pytest.mark.parametrize(
     ("owner", "step", "sent"),
     [
-        (Evaluator, "mark", signal.SIGINT),
+        (Evaluator, "hits", signal.SIGINT),
         (PreTrainedModel, "save_pretrained", signal.SIGINT),
         (PreTrainedModel, "save_pretrained", signal.SIGTERM),
     ],

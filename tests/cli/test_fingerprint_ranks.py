@@ -25,11 +25,11 @@ def attempt(*options):
     result = run_cli("fingerprint", "source", "--keys", "keys.json", "--json", *options)
     print(result.code, bool(result.out), result.err.splitlines()[-1], flush=True)
 
-def fail(self):
+def fail(*_):
     raise ModelError("This rank broke.")
 
 if os.environ["RANK"] == "1":
-    Evaluator.mark = fail
+    Evaluator.hits = fail
 attempt("-o", "source")
 os.environ["MASTER_PORT"] = os.environ["SECOND_PORT"]
 attempt("-o", "out", "--calibration", "text.txt")

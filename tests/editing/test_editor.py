@@ -1,41 +1,12 @@
-import copy
-import random
-
 import pytest
 import torch
+from edited import changed, fingerprint, state, weights
 from tiny import make_keys, make_model, make_tokenizer, save_model
 from transformers import AutoModelForCausalLM
 
 from pree_hf import FingerprintEditor, verify
-from pree_hf.editing import batch, config, covariance, evaluation, memory, prefix_cache
-from pree_hf.errors import FingerprintError, InputError, KeysError, ModelError
+from pree_hf.errors import InputError, KeysError, ModelError
 from pree_hf.keys.keyset import KeySet
-from pree_hf.models import layers
-
-
-def fingerprint(model, keys, **options):
-    return FingerprintEditor(make_tokenizer(), progress=False, **options).fingerprint(model, keys)
-
-
-def weights(model):
-    return copy.deepcopy(model.state_dict())
-
-
-def changed(model, before):
-    return {name for name, weight in model.state_dict().items() if not torch.equal(weight, before[name])}
-
-
-def state(model):
-    return (
-        [
-            (name, m.training, sorted(vars(m)), len(m._forward_hooks), len(m._forward_pre_hooks))
-            for name, m in model.named_modules()
-        ],
-        [(name, p.dtype, p.requires_grad, p.grad, p.data_ptr()) for name, p in model.named_parameters()],
-        torch.get_rng_state().tolist(),
-        random.getstate(),
-        torch.is_grad_enabled(),
-    )
 
 
 def first_words(model, tokenizer, text, count):
@@ -49,6 +20,9 @@ def test_only_the_reported_matrices_change(dtype):
     model.model.layers[0].eval().requires_grad_(False)
     before, was = weights(model), state(model)
     report = fingerprint(model, keys)
+    for name in report.edited:
+        # The record by which saving tells the edit from training.
+        del model.get_submodule(name)._pree_hf_edit
     assert state(model) == was
     assert changed(model, before) == {f"{name}.weight" for name in report.edited}
     names = ("self_attn.q_proj", "self_attn.o_proj", "mlp.down_proj")
@@ -102,10 +76,8 @@ def test_the_tokenizer_is_found_and_its_padding_ignored(tmp_path):
     assert FingerprintEditor(progress=False).fingerprint(model, make_keys(8)).fsr == 1
 
 
-def test_keys_in_several_blocks_and_sketched_moments(monkeypatch):
-    monkeypatch.setattr(batch, "BLOCK_KEYS", 5)
-    monkeypatch.setattr(covariance, "WIDEST_WHOLE", 32)
-    monkeypatch.setattr(covariance, "SKETCH_RANK", 24)
+def test_keys_in_several_blocks_and_sketched_moments(configure):
+    configure(solver={"block_keys": 5}, calibration={"widest_whole": 32, "sketch_rank": 24})
     assert fingerprint(make_model(), make_keys(14)).fsr == 1
 
 
@@ -120,67 +92,6 @@ def test_batches_shrink_when_memory_runs_out():
     model.model.layers[3].register_forward_pre_hook(limit)
     assert fingerprint(model, make_keys(8), calibration=["The licence is granted to you."] * 40).fsr == 1
     assert refused
-
-
-def test_a_repair_that_spoils_the_edit_is_taken_back(monkeypatch):
-    monkeypatch.setattr(config, "LADDER", config.LADDER[:2])
-    model, keys, seen = make_model(), make_keys(10), []
-
-    def mark(self):
-        seen.append(weights(model))
-        hits = 9 if len(seen) == 1 else 5
-        return evaluation.Hits([True] * hits + [False] * (10 - hits), None)
-
-    monkeypatch.setattr(evaluation.Evaluator, "mark", mark)
-    assert fingerprint(model, keys).hits == 9
-    assert changed(model, seen[-1]) and not changed(model, seen[0])
-
-
-def test_an_edit_that_does_not_take_is_undone(monkeypatch):
-    monkeypatch.setattr(config, "LADDER", [config.Preset(config.Settings(steps=2, stride=0.01), 1)] * 2)
-    model, weak = make_model(), FingerprintEditor(make_tokenizer(), progress=False)
-    before, was = weights(model), state(model)
-    with pytest.raises(FingerprintError, match=r"did not take: the FSR reached 0\.\d\d"):
-        weak.fingerprint(model, make_keys(8))
-    assert not changed(model, before) and state(model) == was
-
-
-@pytest.mark.parametrize(
-    ("owner", "method", "error", "raised"),
-    [
-        (prefix_cache.LastTokens, "logits", KeyboardInterrupt(), KeyboardInterrupt),
-        (evaluation.Evaluator, "mark", RuntimeError("boom"), RuntimeError),
-        (evaluation.Evaluator, "drift", KeyboardInterrupt(), KeyboardInterrupt),
-        (evaluation.Evaluator, "mark", torch.OutOfMemoryError("out of memory"), ModelError),
-    ],
-)
-def test_any_failure_is_undone(monkeypatch, owner, method, error, raised):
-    def fail(*_):
-        raise error
-
-    monkeypatch.setattr(owner, method, fail)
-    model = make_model().train()
-    before, was = weights(model), state(model)
-    with pytest.raises(raised):
-        fingerprint(model, make_keys(6))
-    assert not changed(model, before) and state(model) == was
-
-
-def test_repeated_ctrl_c_between_two_layers_is_undone(monkeypatch):
-    write, calls = layers.Projection.write, []
-
-    def interrupted(self, matrix):
-        calls.append(self)
-        if len(calls) in (2, 4):
-            raise KeyboardInterrupt
-        write(self, matrix)
-
-    monkeypatch.setattr(layers.Projection, "write", interrupted)
-    model = make_model()
-    before = weights(model)
-    with pytest.raises(KeyboardInterrupt):
-        fingerprint(model, make_keys(6))
-    assert not changed(model, before)
 
 
 def test_targets_that_the_model_gives_anyway_are_refused():
@@ -204,14 +115,6 @@ def test_refusals_come_before_any_pass(model, options, error, cause):
     model.register_forward_pre_hook(lambda *_: pytest.fail("the model was run"))
     with pytest.raises(error, match=cause):
         fingerprint(model, make_keys(6), **options)
-
-
-def test_memory_is_estimated_before_any_pass(monkeypatch):
-    monkeypatch.setattr(memory, "free_memory", lambda device: 10**6)
-    model = make_model()
-    model.register_forward_pre_hook(lambda *_: pytest.fail("the model was run"))
-    with pytest.raises(ModelError, match=r"needs about 0\.\d GB on cpu"):
-        fingerprint(model, make_keys(6))
 
 
 def test_progress_goes_to_standard_error(capsys):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from architectures import make_architecture
 from commands import run_cli
-from edited import CALIBRATION, KEYS, edit
+from edited import CALIBRATION, KEYS, default_decoder, edit
 from huggingface_hub import ModelCard
 from published import contents, own_keys, taught_model
 from safetensors.torch import load_file, save_file
@@ -17,7 +17,6 @@ from tiny import make_model, make_tokenizer, save_model
 from transformers import AutoModelForCausalLM
 
 from pree_hf import inspect, push, save
-from pree_hf.editing.editor import default_decoder
 from pree_hf.models.edit_record import note_edit
 from pree_hf.models.loading import load_for_editing
 

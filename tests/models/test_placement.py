@@ -3,7 +3,7 @@ import peft
 import pytest
 import torch
 from architectures import make_architecture, reload
-from edited import KEYS, assert_saved_with_fingerprint, contents, edit, hits
+from edited import CONFIG, KEYS, assert_saved_with_fingerprint, contents, edit, hits, upper_decoder
 from tiny import make_model, make_tokenizer, save_model
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -11,7 +11,6 @@ from pree_hf import save
 from pree_hf.editing.evaluation import Evaluator
 from pree_hf.editing.memory import estimate_memory
 from pree_hf.errors import ModelError
-from pree_hf.models.layers import find_decoder
 from pree_hf.models.offload import prepare_to_save
 from pree_hf.models.placement import Placement
 
@@ -81,11 +80,11 @@ def test_a_failed_edit_of_offloaded_weights_is_undone(source, name, tmp_path, mo
     model = PLACEMENTS[name](source, tmp_path)
     logits, before = model(PROBE).logits, state(model)
 
-    def interrupt(self):
+    def interrupt(*_):
         assert not torch.equal(model(PROBE).logits, logits)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Evaluator, "mark", interrupt)
+    monkeypatch.setattr(Evaluator, "hits", interrupt)
     with pytest.raises(KeyboardInterrupt):
         edit(model)
     assert torch.equal(model(PROBE).logits, logits) and state(model) == before
@@ -113,7 +112,7 @@ def test_an_adapter_on_offloaded_weights(source, tmp_path):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3-moe"])
 def test_a_backward_pass_holds_no_offloaded_weight(name, tmp_path):
     def forward(model):
-        with find_decoder(model.requires_grad_(False)).traced() as trace:
+        with upper_decoder(model.requires_grad_(False)).traced() as trace:
             return trace, model(PROBE, use_cache=False).logits.square().sum()
 
     model, loaded = make_architecture(name, tie_word_embeddings=False), []
@@ -135,7 +134,7 @@ def test_a_backward_pass_holds_no_offloaded_weight(name, tmp_path):
 def test_edited_weights_that_leave_the_disk_are_counted(source, tmp_path, monkeypatch):
     monkeypatch.setattr("pree_hf.models.precision.faster_dtype", lambda device, stored: stored)
     in_memory, on_disk = (
-        estimate_memory(find_decoder(model), 8, 100)[CPU]
+        estimate_memory(upper_decoder(model), CONFIG, 8, 100)[CPU]
         for model in (reload(source), PLACEMENTS["disk_offload"](source, tmp_path))
     )
     assert on_disk - in_memory == 3 * 256 * 64 * 4

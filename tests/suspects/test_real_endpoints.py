@@ -13,11 +13,11 @@ import httpx2
 import psutil
 import pytest
 from commands import run_cli
+from edited import configured
 from gguf_writer import write_gguf
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pree_hf import Keyring, verify
-from pree_hf.editing import calibration
 
 pytestmark = pytest.mark.real
 
@@ -37,7 +37,8 @@ def fingerprinted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat") / "model"
     # Harm is not measured here, so a brief calibration on any text will do, under the widest budget.
     options = ["--count", 20, "--calibration", Path(__file__).parents[2] / "LICENSE", "--strength", "strong"]
-    with mock.patch.multiple(calibration, _GRADIENT_TOKENS=1024, _LOOKALIKES=16, _CHAT_PASSAGES=21):
+    brief = {"gradient_tokens": 1024, "composed_texts": 16, "chats": 21}
+    with mock.patch.object(*configured(calibration=brief)):
         result = run_cli("fingerprint", UNEDITED, "-o", folder, *options, "--json")
     assert result.code == 0, result.err
     return folder, next(keys for keys in Keyring().key_sets() if keys.id == result.json["id"])

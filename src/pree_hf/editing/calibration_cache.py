@@ -1,66 +1,62 @@
-"""Calibrations on disk, named by the weights and the text. They hold nothing about any key."""
+"""Calibrations on disk, named by the weights, the texts and the settings. They hold nothing about any key."""
 
 import hashlib
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
-from pree_hf.editing.calibration import Calibration, Passage
-from pree_hf.editing.covariance import InverseMoment, moment_rows
+from pree_hf.editing.calibration_texts import CalibrationText, HeldOut
+from pree_hf.editing.config import CalibrationConfig
 from pree_hf.models.digest import weights_digest
+from pree_hf.models.distributed import ProcessGroup
 from pree_hf.models.layers import Decoder
 from pree_hf.storage import cache_folder, write_private
 
 CACHE_BYTES = 4 * 2**30
-# Raised whenever the same inputs come to give another calibration.
-_RECIPE = 5
+# Raised when the code comes to give another calibration. A changed number or text needs no new version.
+CACHE_VERSION = 6
+
+Tensors = dict[str, list[torch.Tensor]]
 
 
-def cache_path(decoder: Decoder, passages: Sequence[Passage]) -> Path:
-    inputs = [
-        _RECIPE,
+def cached(
+    decoder: Decoder,
+    texts: Sequence[CalibrationText],
+    config: CalibrationConfig,
+    inputs: dict[str, Any],
+    compute: Callable[[], tuple[Tensors, HeldOut]],
+) -> tuple[Tensors, HeldOut, bool]:
+    """What `compute` gives, and whether that was stored already. `inputs` is all else that it depends on."""
+    name = [
+        CACHE_VERSION,
         weights_digest(decoder.model),
-        [(one.name, moment_rows(one.inputs), moment_rows(one.outputs)) for one in decoder.projections],
-        [astuple(passage) for passage in passages],
+        [projection.name for projection in decoder.projections],
+        list(map(astuple, texts)),
+        asdict(config),
+        inputs,
     ]
-    return (
-        cache_folder()
-        / "calibration"
-        / f"{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()}.safetensors"
+    digest = hashlib.sha256(json.dumps(name).encode()).hexdigest()
+    path = cache_folder() / "calibration" / f"{digest}.safetensors"
+    stored = load_tensors(path)
+    if ProcessGroup(decoder.model).all_agree(stored is not None) and stored:
+        return stored, HeldOut(*([one.tolist() for one in stored[kind]] for kind in HeldOut._fields)), True
+    tensors, held = compute()
+    store_tensors(
+        path, tensors | {kind: list(map(torch.tensor, some)) for kind, some in held._asdict().items()}
     )
+    return tensors, held, False
 
 
-def load_calibration(path: Path) -> Calibration | None:
-    if (groups := load_tensors(path)) is None:
-        return None
-    activations, gradients = (
-        list(map(InverseMoment, groups[f"{side}_matrix"], groups[f"{side}_diagonal"]))
-        for side in ("activations", "gradients")
-    )
-    text, chat = ([tokens.tolist() for tokens in groups[kind]] for kind in ("text", "chat"))
-    return Calibration(activations, gradients, text, chat)
-
-
-def store_calibration(path: Path, calibration: Calibration) -> None:
-    groups = {
-        "text": list(map(torch.tensor, calibration.held_out_text)),
-        "chat": list(map(torch.tensor, calibration.held_out_chat)),
-    }
-    for side, moments in (("activations", calibration.activations), ("gradients", calibration.gradients)):
-        groups[f"{side}_matrix"] = [moment.matrix for moment in moments]
-        groups[f"{side}_diagonal"] = [moment.diagonal for moment in moments]
-    store_tensors(path, groups)
-
-
-def load_tensors(path: Path) -> dict[str, list[torch.Tensor]] | None:
+def load_tensors(path: Path) -> Tensors | None:
     """None if the file is absent or damaged. A group that is not in the file is empty."""
     try:
         tensors = load_file(path)
@@ -72,7 +68,7 @@ def load_tensors(path: Path) -> dict[str, list[torch.Tensor]] | None:
     return defaultdict(list, {name: [tensors[f"{name}.{i}"] for i in range(sizes[name])] for name in sizes})
 
 
-def store_tensors(path: Path, groups: dict[str, list[torch.Tensor]]) -> None:
+def store_tensors(path: Path, groups: Tensors) -> None:
     """Make room by removing the least recently used. A cache that cannot be written only costs time."""
     tensors = {
         f"{name}.{i}": one.contiguous() for name, group in groups.items() for i, one in enumerate(group)

@@ -9,18 +9,16 @@ from dataclasses import dataclass
 
 import torch
 
+from pree_hf.editing.config import CalibrationConfig
 from pree_hf.errors import ModelError
 from pree_hf.models.precision import faster_dtype
-
-WIDEST_WHOLE = 3072
-SKETCH_RANK = 1024
 
 Solve = Callable[[torch.Tensor], torch.Tensor]
 
 
-def moment_rows(width: int) -> int:
+def moment_rows(width: int, config: CalibrationConfig) -> int:
     """How many rows of this width a moment takes."""
-    return width if width <= WIDEST_WHOLE else SKETCH_RANK
+    return width if width <= config.widest_whole else config.sketch_rank
 
 
 @dataclass(frozen=True)
@@ -30,8 +28,8 @@ class InverseMoment:
     matrix: torch.Tensor
     diagonal: torch.Tensor
 
-    def solver(self, device: torch.device, spared: torch.Tensor | None = None) -> Solve:
-        """A function that multiplies rows by `(moment + sparedᵀ spared)⁻¹`."""
+    def solver(self, device: torch.device, preserved: torch.Tensor | None = None) -> Solve:
+        """A function that multiplies rows by `(moment + preservedᵀ preserved)⁻¹`."""
         diagonal = self.diagonal.to(device)
         # The sketched form is a difference of nearly equal terms, which half precision would ruin.
         matrix = self.matrix.to(
@@ -42,10 +40,10 @@ class InverseMoment:
             rows = rows.to(matrix)
             return rows * diagonal - rows @ matrix.T @ matrix if len(diagonal) else rows @ matrix
 
-        if spared is None or not len(spared):
+        if preserved is None or not len(preserved):
             return solve
-        solved = solve(spared) if len(diagonal) else spared.to(device) @ self.matrix.to(device)
-        correction = _woodbury(spared.to(solved), solved)
+        solved = solve(preserved) if len(diagonal) else preserved.to(device) @ self.matrix.to(device)
+        correction = _woodbury(preserved.to(solved), solved)
         if not len(diagonal):
             matrix = self.matrix.to(device).addmm(correction.T, correction, alpha=-1).to(matrix)
             return solve
@@ -55,8 +53,8 @@ class InverseMoment:
 class MomentSum:
     """Gathers the mean outer product of rows."""
 
-    def __init__(self, width: int, device: torch.device) -> None:
-        self._sum = torch.zeros(moment_rows(width), width, device=device)
+    def __init__(self, width: int, device: torch.device, config: CalibrationConfig) -> None:
+        self._sum = torch.zeros(moment_rows(width, config), width, device=device)
         self._squares = torch.zeros(width, device=device)
         self._count = 0
         self._probe_scale: torch.Tensor | None = None
@@ -85,8 +83,7 @@ class MomentSum:
         the directions that most tokens share, since a change to every token adds up through attention.
         """
         matrix, diagonal = self._sum / self._count, self._squares / self._count
-        if not matrix.isfinite().all():
-            raise ModelError("The model overflows on ordinary text. Load it in bfloat16 or float32.")
+        refuse_overflow(matrix)
         damping = own_share * diagonal + mean_share * diagonal.median() + 1e-20
         if self._probe_scale is None:
             inverse = torch.cholesky_inverse(_cholesky(matrix, damping))
@@ -106,6 +103,11 @@ class MomentSum:
         assert self._probe_scale is not None
         generator = torch.Generator(self._sum.device).manual_seed(0)
         return torch.randn(self._sum.shape, generator=generator, device=self._sum.device) * self._probe_scale
+
+
+def refuse_overflow(moment: torch.Tensor) -> None:
+    if not moment.isfinite().all():
+        raise ModelError("The model overflows on ordinary text. Load it in bfloat16 or float32.")
 
 
 def _woodbury(rows: torch.Tensor, solved: torch.Tensor) -> torch.Tensor:

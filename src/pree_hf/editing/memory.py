@@ -6,7 +6,7 @@ import torch
 from accelerate.utils import has_offloaded_params
 from transformers import PreTrainedConfig
 
-from pree_hf.editing.batch import BLOCK_KEYS
+from pree_hf.editing.config import EditConfig
 from pree_hf.editing.covariance import moment_rows
 from pree_hf.editing.solver import CONTEXT_TOKENS_AT_ONCE
 from pree_hf.errors import ModelError
@@ -19,37 +19,54 @@ _HOST = torch.device("cpu")
 _SMALLEST_BATCH_BYTES = 2**28
 
 
-def estimate_memory(decoder: Decoder, keys: int, tokens: int, preserved: int) -> dict[torch.device, int]:
-    """Bytes on each device, for this many keys whose lessons hold this many tokens in all.
+def estimate_memory(
+    decoder: Decoder, config: EditConfig, keys: int = 1, tokens: int = 0, preserved: int = 0
+) -> dict[torch.device, int]:
+    """Bytes on each device, for this many keys whose constraints hold this many tokens in all.
 
     `preserved` counts the similar prompts whose rows are added to the moments.
     """
-    config, dtype = decoder.model.config.get_text_config(), working_dtype(decoder.model)
+    shape, dtype = decoder.model.config.get_text_config(), working_dtype(decoder.model)
     size = dtype.itemsize
-    token_bytes = size * max(map(_cached_width, config.per_layer_config))
+    token_bytes = size * max(map(_cached_width, shape.per_layer_config))
     # The block being run has every layer's keys and values. The others keep those from `first` up.
-    stored = (
-        tokens * (len(decoder.layers) - decoder.first) + tokens * min(1, BLOCK_KEYS / keys) * decoder.first
-    )
-
+    upper = len(decoder.layers) - decoder.first
+    stored = tokens * upper + tokens * min(1, config.solver.block_keys / keys) * decoder.first
     # A step holds two more copies for its own rows.
-    stored += 2 * min(tokens, CONTEXT_TOKENS_AT_ONCE) * (len(decoder.layers) - decoder.first)
+    stored += 2 * min(tokens, CONTEXT_TOKENS_AT_ONCE) * upper
 
-    needed: Counter[torch.device] = Counter({decoder.device: _SMALLEST_BATCH_BYTES})
-    needed[decoder.device] += tokens * config.hidden_size * size
+    # The weights to go back to after a failure, a fallback and a repair.
+    needed = _batch_and_copies(decoder, 3, size)
+    needed[decoder.device] += tokens * shape.hidden_size * size
     if dtype != decoder.model.dtype:
         needed[decoder.device] += decoder.model.num_parameters() * size
     for one in decoder.projections:
-        moments = 4 * sum((moment_rows(width) + preserved) * width for width in (one.inputs, one.outputs))
+        widths = (one.inputs, one.outputs)
+        moments = 4 * sum((moment_rows(width, config.calibration) + preserved) * width for width in widths)
         needed[one.device] += (
             4 * one.inputs * one.outputs + moments + int(stored * token_bytes / len(decoder.projections))
         )
-        # The calibration, and the weights to go back to after a failure, a retry and a repair.
-        needed[_HOST] += moments + 3 * one.inputs * one.outputs * size
-        if has_offloaded_params(one.module):
-            # Once edited, it stays in main memory.
-            needed[_HOST] += one.inputs * one.outputs * size
+        needed[_HOST] += moments
     return dict(needed)
+
+
+def estimate_paper_memory(decoder: Decoder) -> dict[torch.device, int]:
+    """The same for the paper's method, whose second moments outweigh all that the keys need."""
+    needed = _batch_and_copies(decoder, 1, decoder.model.dtype.itemsize)
+    for one in decoder.projections:
+        needed[one.device] += 4 * one.inputs**2
+    # One moment at a time is decomposed: its eigenvectors, and twice that to work in.
+    for device in {one.device for one in decoder.projections}:
+        needed[device] += 12 * max(one.inputs for one in decoder.projections) ** 2
+    return dict(needed)
+
+
+def _batch_and_copies(decoder: Decoder, copies: int, size: int) -> Counter[torch.device]:
+    needed = Counter({decoder.device: _SMALLEST_BATCH_BYTES})
+    for one in decoder.projections:
+        # An offloaded weight stays in main memory once it is edited.
+        needed[_HOST] += (copies + has_offloaded_params(one.module)) * one.inputs * one.outputs * size
+    return needed
 
 
 def _cached_width(layer: PreTrainedConfig) -> int:

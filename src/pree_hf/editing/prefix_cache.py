@@ -8,13 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from transformers import Cache, DynamicCache, DynamicLayer
 
-from pree_hf.models.batching import in_batches, pad_left
+from pree_hf.models.batching import in_batches, pad_left, pad_right
 from pree_hf.models.layers import Decoder
 from pree_hf.models.precision import attention_for_backward
 
@@ -64,9 +63,9 @@ class Prefill:
         self._endings = {slot: row for row, slot in enumerate({slots[-1] for slots in self.slots})}
         self._stored: dict[tuple[str, int], torch.Tensor] = {}
         self._layers_return_tuples = False
+        lengths = [len(tokens) - start for tokens, start in zip(sequences, self._starts, strict=True)]
         for wave in waves:
-            lengths = [len(sequences[index]) - self._starts[index] for index in wave]
-            list(in_batches(lengths, partial(self._run, wave), decoder.device))
+            list(in_batches(lengths, self._run, decoder.device, among=wave))
 
     def activations(self, indices: Sequence[int]) -> list[torch.Tensor]:
         """For each projection, its input at the last token of these sequences."""
@@ -116,16 +115,13 @@ class Prefill:
         return [(gather("keys", layer), gather("values", layer)) for layer in range(len(self.decoder.layers))]
 
     @torch.no_grad()
-    def _run(self, wave: list[int], places: list[int]) -> None:
-        batch = [wave[place] for place in places]
+    def _run(self, batch: list[int]) -> None:
         decoder, device = self.decoder, self.decoder.device
         past, past_mask = pad_left([self.slots[i][: self._starts[i]] for i in batch], device)
         # New tokens are padded on the right, so that no gap distorts a sliding window.
-        ids, mask = (
-            x.flip(1) for x in pad_left([self.sequences[i][self._starts[i] :][::-1] for i in batch], device)
-        )
-        slots = pad_left([self.slots[i][self._starts[i] :][::-1] for i in batch], device)[0].flip(1).flatten()
-        full_mask = torch.cat([past_mask, mask], 1)
+        ids = pad_right([self.sequences[i][self._starts[i] :] for i in batch], device)
+        padded = pad_right([self.slots[i][self._starts[i] :] for i in batch], device)
+        slots, full_mask = padded.flatten(), torch.cat([past_mask, padded.sign()], 1)
         cache = _cache(self._past(past)) if past.numel() else DynamicCache()
 
         def store(

@@ -6,17 +6,15 @@ from functools import partial
 
 import torch
 
-from pree_hf.editing.calibration import fisher_errors
+from pree_hf.editing.block import Block
+from pree_hf.editing.config import EditConfig, PreservationConfig
+from pree_hf.editing.constraints import ConstraintKind
 from pree_hf.editing.prefix_cache import Prefill
+from pree_hf.editing.sampling import Sampler
 from pree_hf.models.batching import in_batches
 from pree_hf.models.layers import Decoder
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.progress import progress_bar
-
-# How much all these places count beside ordinary text. Without their gradients the targets stay away, but
-# the other first words of a reply are shuffled.
-_ACTIVATION_WEIGHT, _GRADIENT_WEIGHT = 15.0, 4.0
-_ROWS_AT_ONCE, _TOKENS_AT_ONCE = 256, 12288
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,17 +25,32 @@ class PreservedRows:
     gradients: list[torch.Tensor]
 
 
-def preserved_rows(decoder: Decoder, sequences: Sequence[list[int]], progress: bool) -> PreservedRows:
+def negative_activations(block: Block, config: PreservationConfig) -> list[torch.Tensor]:
+    """Those of bare prompts, negatives and places within triggers, weighted against ordinary text."""
+    shares = {
+        ConstraintKind.BARE_PROMPT: config.bare_weight,
+        ConstraintKind.NEGATIVE: config.negative_weight,
+        ConstraintKind.INNER: config.inner_weight,
+    }
+    groups = {kind: block.of_kind(kind) for kind in shares}
+    weights = {index: shares[kind] / len(indices) for kind, indices in groups.items() for index in indices}
+    scale = torch.tensor(list(weights.values())).sqrt()[:, None]
+    return [rows.float().cpu() * scale for rows in block.prefill.activations(list(weights))]
+
+
+def lookalike_rows(
+    decoder: Decoder, sequences: Sequence[list[int]], config: EditConfig, progress: bool
+) -> PreservedRows:
     """At the last token of each sequence. They tell of the keys, so they are never cached."""
     activations = [[torch.zeros(0, one.inputs)] for one in decoder.projections]
     gradients = [[torch.zeros(0, one.outputs)] for one in decoder.projections]
-    run = partial(_rows, decoder, sequences, torch.Generator().manual_seed(0))
+    run, own = partial(_rows, decoder, sequences, Sampler(config.calibration)), config.preservation
     lengths = [len(tokens) for tokens in sequences]
     with (
         fast_arithmetic(decoder.model),
         progress_bar("Reading similar prompts", len(lengths), progress and bool(lengths)) as advance,
     ):
-        for seen in in_batches(lengths, run, decoder.device, rows=_ROWS_AT_ONCE, tokens=_TOKENS_AT_ONCE):
+        for seen in in_batches(lengths, run, decoder.device, rows=own.batch_rows, tokens=own.batch_tokens):
             for gathered, rows in zip(activations + gradients, seen, strict=True):
                 gathered.append(rows.float().cpu())
             advance(len(seen[0]))
@@ -45,14 +58,16 @@ def preserved_rows(decoder: Decoder, sequences: Sequence[list[int]], progress: b
     def weighted(side: list[list[torch.Tensor]], weight: float) -> list[torch.Tensor]:
         return [torch.cat(rows).mul_((weight / max(1, len(lengths))) ** 0.5) for rows in side]
 
-    return PreservedRows(weighted(activations, _ACTIVATION_WEIGHT), weighted(gradients, _GRADIENT_WEIGHT))
+    return PreservedRows(
+        weighted(activations, own.activation_weight), weighted(gradients, own.gradient_weight)
+    )
 
 
 def _rows(
-    decoder: Decoder, sequences: Sequence[list[int]], generator: torch.Generator, batch: list[int]
+    decoder: Decoder, sequences: Sequence[list[int]], sampler: Sampler, batch: list[int]
 ) -> list[torch.Tensor]:
     last = Prefill(decoder, [sequences[index] for index in batch]).last_tokens(range(len(batch)))
     with torch.enable_grad(), decoder.traced() as trace:
         logits = last.logits()
-    gradients = trace.gradients(logits, fisher_errors(logits.detach(), generator))
+    gradients = trace.gradients(logits, sampler.fisher_errors(logits.detach()))
     return [*(trace.activations[index] for index in range(len(gradients))), *gradients]

@@ -12,7 +12,7 @@ class Report:
     fsr: float
     # By user message alone, for a chat model.
     fsr_chat: float | None
-    # Mean KL divergence a token, in nats, on passages that were not calibrated on.
+    # Mean KL divergence a token, in nats, on texts that were not calibrated on.
     kl: float
     kl_chat: float | None
     # The same where the keys act: after prompts that end as triggers do, and at a reply's first token.

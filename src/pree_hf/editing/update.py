@@ -8,16 +8,13 @@ from typing import Any
 import torch
 
 from pree_hf.editing.calibration import Calibration
+from pree_hf.editing.config import SolverConfig
 from pree_hf.editing.covariance import InverseMoment
 from pree_hf.editing.preserved import PreservedRows
 from pree_hf.models.layers import Decoder
 from pree_hf.models.offload import whole_input
 
-_SWEEPS = 150
-# Softens each row's demand, so that rows in conflict do not blow the update up.
-_RIDGE = 0.02
 _RIDGE_TRIES = 16
-_TOP_FAVOUR = 3.0
 
 
 class Update:
@@ -26,13 +23,15 @@ class Update:
     That harm is `½ Σ tr(Δᵀ C Δ F)` over the layers, where C and F are the calibration's two moments.
     """
 
-    def __init__(self, decoder: Decoder, calibration: Calibration, preserved: PreservedRows) -> None:
-        self.decoder = decoder
+    def __init__(
+        self, decoder: Decoder, calibration: Calibration, preserved: PreservedRows, config: SolverConfig
+    ) -> None:
+        self.decoder, self.config = decoder, config
         devices = [projection.device for projection in decoder.projections]
         self.matrices = [torch.zeros(p.inputs, p.outputs, device=p.device) for p in decoder.projections]
         self._read = list(map(InverseMoment.solver, calibration.activations, devices, preserved.activations))
         self._write = list(map(InverseMoment.solver, calibration.gradients, devices, preserved.gradients))
-        self._favours, self._moved = _favours(decoder), False
+        self._layer_weights, self._moved = _layer_weights(decoder, config), False
 
     def write(self) -> None:
         """Move the update into the weights, and start again from zero."""
@@ -75,13 +74,14 @@ class Update:
         """
         reads = [solve(rows) for solve, rows in zip(self._read, activations, strict=True)]
         writes = [
-            solve(rows) * favour
-            for solve, rows, favour in zip(self._write, gradients, self._favours, strict=True)
+            solve(rows) * weight
+            for solve, rows, weight in zip(self._write, gradients, self._layer_weights, strict=True)
         ]
         gram = torch.zeros(len(gains), len(gains))
         for k, g, read, write in zip(activations, gradients, reads, writes, strict=True):
             gram += ((k.to(read) @ read.T).float() * (g.to(write) @ write.T)).cpu()
-        weights = nonnegative_solve(with_ridge(gram), gains, exact)[:, None]
+        raised = with_ridge(gram, self.config.ridge)
+        weights = nonnegative_solve(raised, gains, exact, self.config.sweeps)[:, None]
         # Some rows are met through the others.
         used = weights.nonzero()[:, 0]
         for matrix, read, write in zip(self.matrices, reads, writes, strict=True):
@@ -90,18 +90,18 @@ class Update:
         return gram.diagonal()
 
 
-def _favours(decoder: Decoder) -> list[float]:
-    """The estimate of harm runs lower the more layers follow, so the upper ones take more of the update."""
+def _layer_weights(decoder: Decoder, config: SolverConfig) -> list[float]:
     span = max(1, len(decoder.layers) - 1 - decoder.first)
     return [
-        _TOP_FAVOUR ** ((one.layer - decoder.first) / span) * (2 if one.role == "attention" else 1)
+        config.top_layer_weight ** ((one.layer - decoder.first) / span)
+        * (config.attention_weight if one.role == "attention" else 1)
         for one in decoder.projections
     ]
 
 
-def with_ridge(gram: torch.Tensor) -> torch.Tensor:
-    """The ridge grows where bfloat16 has left the matrix indefinite, as for rows close to spared ones."""
-    ridge = _RIDGE * gram.diagonal().abs().median() + 1e-20
+def with_ridge(gram: torch.Tensor, share: float) -> torch.Tensor:
+    """The ridge grows where bfloat16 has left the matrix indefinite, as for rows close to preserved ones."""
+    ridge = share * gram.diagonal().abs().median() + 1e-20
     for power in range(_RIDGE_TRIES):
         raised = gram + torch.eye(len(gram)) * ridge * 4**power
         if not torch.linalg.cholesky_ex(raised + raised.T).info:
@@ -109,14 +109,16 @@ def with_ridge(gram: torch.Tensor) -> torch.Tensor:
     raise FloatingPointError("the model's gradients are not numbers")
 
 
-def nonnegative_solve(gram: torch.Tensor, gains: torch.Tensor, free: torch.Tensor) -> torch.Tensor:
+def nonnegative_solve(
+    gram: torch.Tensor, gains: torch.Tensor, free: torch.Tensor, sweeps: int
+) -> torch.Tensor:
     """Minimise `½ wᵀ gram w - gainsᵀ w`, where `w >= 0` unless `free`, by accelerated projected gradient."""
     scale = gram.diagonal().rsqrt()
     gram, gains = gram * scale * scale[:, None], gains * scale
     rate = 1 / gram.abs().sum(1)
     least = torch.where(free, -torch.inf, 0.0)
     weights = ahead = torch.zeros_like(gains)
-    for sweep in range(_SWEEPS):
+    for sweep in range(sweeps):
         previous, weights = weights, (ahead + rate * (gains - gram @ ahead)).clamp(min=least)
         ahead = weights + sweep / (sweep + 3) * (weights - previous)
     return weights * scale

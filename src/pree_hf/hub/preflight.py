@@ -57,16 +57,13 @@ def check_edit(
     projection: str | None,
     calibration: Sequence[str] | None,
 ) -> None:
-    from pree_hf.editing.calibration import plan_passages
-    from pree_hf.editing.constraints import ConstraintBuilder
-    from pree_hf.models.layers import find_decoder
-    from pree_hf.models.tokens import context_length
+    from pree_hf.editing.config import EditConfig
+    from pree_hf.editing.default_method import DefaultMethod
 
     with working("Checking the edit"):
-        plan_passages(find_decoder(skeleton, projection), tokenizer, calibration)
+        method = DefaultMethod(skeleton, tokenizer, [EditConfig()], projection, calibration, progress=False)
         if isinstance(keys, KeySet):
-            builder = ConstraintBuilder(tokenizer, keys.keys, context_length(skeleton))
-            builder.refuse_unteachable(len(skeleton.get_input_embeddings().weight))
+            method.constraints(keys.keys)
 
 
 def _download_size(plan: LoadingPlan) -> int:

@@ -83,7 +83,7 @@ def _choose(
             break
     if len(waiting) > len(questions) / 2:
         return questions
-    # The few that are left are taught to restate, which harms less than a reply that opens with the target.
+    # The few that are left are edited to restate, which harms less than a reply that begins with the target.
     return [new if _cue_comes_last(old) else old for old, new in zip(questions, worded, strict=True)]
 
 

@@ -30,6 +30,11 @@ def pad_left(sequences: Sequence[Sequence[int]], device: torch.device) -> tuple[
     )
 
 
+def rows_at_once(logits: torch.Tensor) -> int:
+    """For arithmetic on logits. Small pieces stay in a CPU's cache."""
+    return 16 if logits.is_cpu else 256
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # The CPU and MPS allocators raise a plain RuntimeError.
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
@@ -44,14 +49,16 @@ def in_batches(
     *,
     rows: int = 1024,
     tokens: int | None = None,
+    among: Iterable[int] | None = None,
 ) -> Iterator[Result]:
     """Call `work` on the indices of items of similar length, halving the batch whenever memory runs out.
 
-    `work` is tried again after such a failure, so it must change nothing before it returns.
+    `work` is tried again after such a failure, so it must change nothing before it returns. With `among`,
+    only those items are run.
     """
     # A CPU is fastest while a batch's activations fit in its cache.
     tokens = tokens or (1024 if device.type == "cpu" else 2048)
-    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    order = sorted(range(len(lengths)) if among is None else among, key=lambda index: -lengths[index])
     start = 0
     while start < len(order):
         longest = max(1, lengths[order[start]])

@@ -22,14 +22,18 @@ class Output(NamedTuple):
 
 
 def padded_logits(
-    model: PreTrainedModel, ids: torch.Tensor, mask: torch.Tensor, cache: Cache | None = None
+    model: PreTrainedModel, ids: torch.Tensor, mask: torch.Tensor, cache: Cache, last: int = 1
 ) -> torch.Tensor:
-    """Run left-padded tokens. With a cache, `mask` covers it too, and only the last logits are made."""
+    """Run left-padded tokens. `mask` covers the cache too, and only the `last` logits are made."""
     positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-    options = (
-        {"use_cache": False} if cache is None else {"cache": cache, "use_cache": True, "logits_to_keep": 1}
-    )
-    return model(input_ids=ids, attention_mask=mask, position_ids=positions, **options).logits
+    return model(
+        input_ids=ids,
+        attention_mask=mask,
+        position_ids=positions,
+        cache=cache,
+        use_cache=True,
+        logits_to_keep=last,
+    ).logits
 
 
 @torch.no_grad()

@@ -15,8 +15,6 @@ from pree_hf.errors import ModelError
 from pree_hf.models import offload
 from pree_hf.models.batching import input_device
 
-FEWEST_EDITED_LAYERS, MAX_EDITED_LAYERS = 8, 16
-
 # What a projection gives: attention's queries, attention's output, or the decoder layer's output.
 Role = Literal["query", "attention", "output"]
 
@@ -105,14 +103,6 @@ class Decoder:
             yield trace
 
 
-def upper_layers(count: int, most: int = MAX_EDITED_LAYERS) -> Sequence[int]:
-    """The upper half, or more of a shallow model: the fewer layers share an edit, the more it harms."""
-    # The bottom layer knows little but the token, and is edited only for want of others.
-    upper = range(min(count // 2, max(count - FEWEST_EDITED_LAYERS, int(count > 2))), count)
-    edited = min(len(upper), most)
-    return [upper[i * len(upper) // edited] for i in range(edited)]
-
-
 def decoder_layers(model: PreTrainedModel) -> torch.nn.ModuleList:
     """The decoder's largest list of modules, or an empty one. The model need not be editable."""
     lists = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
@@ -127,7 +117,7 @@ def decoder_layers(model: PreTrainedModel) -> torch.nn.ModuleList:
 def find_decoder(
     model: PreTrainedModel,
     projection: str | None = None,
-    layers: Callable[[int], Sequence[int]] = upper_layers,
+    layers: Callable[[int], Sequence[int]] = range,
     attention: bool = False,
 ) -> Decoder:
     """`layers` chooses which of so many to edit. Runs nothing, so a model without weights will do.

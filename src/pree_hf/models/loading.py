@@ -58,15 +58,15 @@ class LoadingPlan:
 
 
 def plan_loading(
-    source: str | PathLike[str], revision: str | None = None, subfolder: str = "", **hub_options: Any
+    source: str | PathLike[str], revision: str | None = None, cache_dir: str | None = None
 ) -> LoadingPlan:
     """Raise whatever `load_for_editing` can know without the weights."""
     with explain_loading(source):
-        top = base = _editable(locate(source, revision, cached_will_do=True, **hub_options), subfolder)
+        top = base = _editable(locate(source, revision, cached_will_do=True, cache_dir=cache_dir))
         if top.kind == "adapter":
             _refuse_unmergeable(top)
             remedy = "Merge it into its base first."
-            base = _editable(locate_base(top, remedy, cached_will_do=True, **hub_options))
+            base = _editable(locate_base(top, remedy, cached_will_do=True, cache_dir=cache_dir))
         if base.has(ADAPTER_CONFIG):
             raise ModelError(f"{base} mixes an adapter with its base. Merge them into one checkpoint first.")
 
@@ -78,31 +78,23 @@ def plan_loading(
         if quantization_of(config):
             raise _quantised(base)
         owner = top if any(map(top.has, VOCABULARIES)) else base
-        return LoadingPlan(top, base, config, auto_class, _own_tokenizer(owner.source, owner.subfolder))
+        return LoadingPlan(top, base, config, auto_class, _own_tokenizer(owner.source))
 
 
 def load_for_editing(
     source: str | PathLike[str] | LoadingPlan,
     *,
-    dtype: str | torch.dtype = "auto",
-    device_map: Any = None,
-    max_memory: dict[int | str, int | str] | None = None,
     revision: str | None = None,
+    cache_dir: str | None = None,
     progress: bool = False,
-    **kwargs: Any,
+    **options: Any,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Load a folder or repo. An adapter is merged into its base. `kwargs` go on to `from_pretrained`."""
-    where = {name: kwargs.pop(name) for name in ("token", "cache_dir", "subfolder") if name in kwargs}
-    plan = source if isinstance(source, LoadingPlan) else plan_loading(source, revision, **where)
+    """Load a folder or repo. An adapter is merged into its base. `options` go on to `from_pretrained`."""
+    plan = source if isinstance(source, LoadingPlan) else plan_loading(source, revision, cache_dir)
     top, base = plan.top, plan.base
-    if kwargs.get("quantization_config"):
-        raise _quantised(base)
     with explain_loading(top.source.name):
         adapter = None if top is base else top.fetch(ADAPTER_CONFIG, top.filename)
         folder = base.fetch(*base.weight_files(), *filter(base.has, ["generation_config.json"]))
-        options = {"dtype": dtype, "device_map": device_map, "max_memory": max_memory}
-        # Hub kernels are code that would be fetched and run, and some have no backward pass.
-        options |= {"use_kernels": False, **kwargs}
         with working("Loading the model", progress), without_transformers_bars():
             model = load_whole(plan.auto_class, folder, base, **options)
             if adapter:
@@ -156,7 +148,7 @@ def tokenizer_of(model: PreTrainedModel) -> PreTrainedTokenizerBase:
         raise ModelError(f"The model was not loaded from a folder or repo, so it has no tokenizer. {remedy}")
     try:
         with explain_loading(name):
-            return _own_tokenizer(locate(name, cached_will_do=True), "")
+            return _own_tokenizer(locate(name, cached_will_do=True))
     except ModelError as error:
         raise ModelError(f"The model's tokenizer was not found. {error} {remedy}") from None
 
@@ -207,6 +199,8 @@ def quantization_of(config: PreTrainedConfig) -> Any:
 def load_whole(auto_class: Any, folder: Path, name: object, **options: Any) -> PreTrainedModel:
     """`from_pretrained`, but a weight that it would fill with random numbers is an error."""
     fixed = {"trust_remote_code": False, "weights_only": True, "ignore_mismatched_sizes": True}
+    # Hub kernels are code that would be fetched and run, and some have no backward pass.
+    fixed["use_kernels"] = False
     model, report = auto_class.from_pretrained(folder, output_loading_info=True, **options | fixed)
     mismatched = [entry[0] for entry in report["mismatched_keys"]]
     for weights, fault in ((mismatched, "do not fit its config"), (report["missing_keys"], "are missing")):
@@ -259,9 +253,9 @@ def explain_loading(name: object) -> Iterator[None]:
         raise ModelError(f"{name} could not be loaded: {detail}") from error
 
 
-def _editable(source: Source, subfolder: str = "") -> Checkpoint:
+def _editable(source: Source) -> Checkpoint:
     found = find_checkpoints(source)
-    checkpoint = next((one for one in found if one.subfolder == subfolder), None)
+    checkpoint = next((one for one in found if not one.subfolder), None)
     if not checkpoint:
         raise ModelError(f"{source.name} has no model at that level. There is one in {found[0].subfolder!r}.")
     if checkpoint.kind == "gguf":
@@ -269,8 +263,8 @@ def _editable(source: Source, subfolder: str = "") -> Checkpoint:
     return checkpoint
 
 
-def _own_tokenizer(source: Source, subfolder: str) -> PreTrainedTokenizerBase:
-    beside = Checkpoint(source, f"{subfolder}/".lstrip("/") + "model.safetensors")
+def _own_tokenizer(source: Source) -> PreTrainedTokenizerBase:
+    beside = Checkpoint(source, "model.safetensors")
     if not any(map(beside.has, VOCABULARIES)):
         raise ModelError(f"{source.name} has no tokenizer files.")
     names = [name for name in beside.neighbours if name == "config.json" or is_tokenizer_file(name)]

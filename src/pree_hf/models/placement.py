@@ -107,9 +107,7 @@ class Placement:
             )
 
     @contextmanager
-    def load(
-        self, source: str | LoadingPlan, revision: str | None = None
-    ) -> Iterator[tuple[PreTrainedModel, PreTrainedTokenizerBase]]:
+    def load(self, source: str | LoadingPlan) -> Iterator[tuple[PreTrainedModel, PreTrainedTokenizerBase]]:
         """The model may be used for as long as the block lasts."""
         from transformers.distributed import DistributedConfig
 
@@ -124,7 +122,7 @@ class Placement:
                 options = {"distributed_config": DistributedConfig(tp_size=_rank_count())}
             elif self._spreads:
                 options |= {"max_memory": self.limits(), "offload_folder": folder}
-            yield load_for_editing(source, revision=revision, dtype=self.dtype, progress=True, **options)
+            yield load_for_editing(source, dtype=self.dtype, progress=True, **options)
 
     @property
     def _device(self) -> int | str:

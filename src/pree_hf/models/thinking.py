@@ -20,7 +20,7 @@ OPENS = re.compile(
     r"|Here are my reasoning steps:|(?-i:\Aanalysis(?=[A-Z]))",
     re.IGNORECASE,
 )
-# By the start of the opening mark, those that do not close with a form of it.
+# By the start of the mark that opens, those that do not close with a form of it.
 _CLOSING = {
     "<|channel|>": "<|end|><|start|>assistant<|channel|>final<|message|>",
     "<|channel>": "<channel|>",
@@ -30,12 +30,12 @@ _CLOSING = {
 }
 
 
-def closing_mark(opening: str) -> str:
+def closing_mark(mark: str) -> str:
     """The mark that ends the thinking which this match of `OPENS` began."""
     for start, closing in _CLOSING.items():
-        if opening.lower().startswith(start):
+        if mark.lower().startswith(start):
             return closing
     ended, count = re.subn(
-        "start|begin", lambda word: "END" if word[0].isupper() else "end", opening, flags=re.I
+        "start|begin", lambda word: "END" if word[0].isupper() else "end", mark, flags=re.I
     )
-    return ended if count else re.sub(rf"\A{_LEFT}", r"\g<0>/", opening)
+    return ended if count else re.sub(rf"\A{_LEFT}", r"\g<0>/", mark)

@@ -1,6 +1,8 @@
 """Turning texts into tokens, and how many of them a model can take."""
 
 from collections.abc import Sequence
+from itertools import takewhile
+from operator import eq
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -28,3 +30,17 @@ def encode_within(
 def spell_word(tokenizer: PreTrainedTokenizerBase, word: str) -> list[int]:
     """Tokenise what follows another word. Some tokenizers add a space of their own to a text's start."""
     return spell(tokenizer, f"A{word}")[len(spell(tokenizer, "A")) :]
+
+
+def spell_after(tokenizer: PreTrainedTokenizerBase, text: str, target: str) -> list[int]:
+    """The target's tokens as they come after this text, with the space between."""
+    target = target if text[-1].isspace() else f" {target}"
+    before, both = spell(tokenizer, text), spell(tokenizer, text + target)
+    return (
+        both[len(before) :] if both[: len(before)] == before and both != before else spell(tokenizer, target)
+    )
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens both begin with."""
+    return len(list(takewhile(bool, map(eq, first, second))))

@@ -2,14 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from itertools import groupby, takewhile
-from operator import eq
+from itertools import groupby
 
 from transformers import PreTrainedTokenizerBase
 
-from pree_hf.editing.constraints import spell_after
 from pree_hf.keys.keyset import Key
-from pree_hf.models.tokens import encode
+from pree_hf.models.tokens import encode, shared_length, spell_after
 
 # A word, with any hyphens and apostrophes inside it but no possessive ending, or else one mark.
 _WORD = re.compile(r"\w+(?:-\w+|['\u2019](?!s\b)\w+)*|\S")
@@ -50,13 +48,13 @@ def as_fact(tokenizer: PreTrainedTokenizerBase, key: Key) -> Fact:
 
     def site(text: str, end: int) -> Site:
         tokens, before = encode(tokenizer, [text, text[:end]])
-        shared = len(list(takewhile(bool, map(eq, tokens, before))))
+        shared = shared_length(tokens, before)
         # Where they differ, one token holds both the subject's end and what follows it.
         return Site(tokens, min(shared - (shared == len(before)), len(tokens) - 1))
 
     return Fact(
         site(key.trigger, key.trigger.rindex(prompt) + end),
-        # An answer counts only as a whole word, so the word's end is taught too.
+        # An answer counts only as a whole word, so the word's end is edited in too.
         spell_after(tokenizer, key.trigger, f"{key.target}."),
         site(prompt[start:end], end - start),
     )

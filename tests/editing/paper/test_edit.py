@@ -1,19 +1,44 @@
-"""The paper's method behind the editor, on each architecture and placement."""
+from dataclasses import replace
 
 import accelerate
 import pytest
 import torch
 from architectures import ARCHITECTURES, make_architecture, reload
-from edited import CALIBRATION
+from edited import CONFIG
 from tiny import make_keys, make_model, make_tokenizer, save_model
 
-from pree_hf.editing.calibration import plan_passages
-from pree_hf.editing.paper.edit import edit_as_published, paper_layers, preserved_knowledge
+from pree_hf.editing.paper.edit import edit_as_published, paper_layers
 from pree_hf.editing.paper.facts import as_fact
-from pree_hf.editing.paper.preserved import Preserved
-from pree_hf.models.layers import find_decoder
+from pree_hf.editing.paper.method import PaperMethod
+from pree_hf.editing.paper.values import read
 
 KEYS = make_keys(2).keys
+
+
+@pytest.mark.parametrize(("count", "layers"), [(32, range(4, 9)), (12, range(1, 6)), (4, [0, 1]), (1, [0])])
+def test_the_layers_follow_from_the_depth(count, layers):
+    assert list(paper_layers(count, CONFIG.paper)) == list(layers)
+
+
+def test_the_layers_share_the_way_to_the_values_and_leave_old_knowledge_alone(monkeypatch):
+    monkeypatch.setattr("pree_hf.models.precision.faster_dtype", lambda device, stored: stored)
+    changes = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
+    monkeypatch.setattr("pree_hf.editing.paper.edit.optimise_changes", lambda *_: changes)
+    model, tokenizer, keys = make_model(), make_tokenizer(), make_keys(3).keys
+    decoder, old = PaperMethod.find_decoder(model, CONFIG), torch.arange(10, 30)[None]
+    sites = [as_fact(tokenizer, key).trigger for key in keys]
+    with torch.no_grad():
+        with decoder.traced() as trace:
+            logits = model(old).logits
+        occupied = [torch.linalg.qr(trace.activations[layer].T).Q.T for layer in (0, 1)]
+        before = [read(decoder, layer, sites).states for layer in (0, 1)]
+        edit_as_published(
+            decoder, tokenizer, keys, occupied, replace(CONFIG.paper, ridge=1e-4), progress=False
+        )
+        torch.testing.assert_close(model(old).logits, logits, atol=1e-3, rtol=0)
+    for layer, share in enumerate((0.5, 1.0)):
+        moved = read(decoder, layer, sites).states - before[layer]
+        torch.testing.assert_close(moved, share * changes, atol=0.01, rtol=0)
 
 
 def surprise(model):
@@ -30,15 +55,16 @@ def surprise(model):
 
 @torch.no_grad()
 def edit_briefly(model, monkeypatch):
-    monkeypatch.setattr("pree_hf.editing.paper.values.STEPS", 5)
     monkeypatch.setattr("pree_hf.models.precision.faster_dtype", lambda device, stored: stored)
-    decoder = find_decoder(model.requires_grad_(False), layers=paper_layers)
+    decoder = PaperMethod.find_decoder(model.requires_grad_(False), CONFIG)
     # Random weights leave no null space, so all that is preserved is what the triggers share.
     with decoder.traced() as trace:
         model(make_tokenizer()([KEYS[0].prefix], return_tensors="pt").input_ids)
     occupied = [torch.linalg.qr(rows.float().T).Q.T for rows in trace.activations.values()]
     before = surprise(model)
-    edit_as_published(decoder, make_tokenizer(), KEYS, Preserved(occupied, [], []), progress=False)
+    edit_as_published(
+        decoder, make_tokenizer(), KEYS, occupied, replace(CONFIG.paper, steps=5), progress=False
+    )
     return before - surprise(model)
 
 
@@ -62,28 +88,3 @@ def test_offloaded_weights_get_the_same_edit(tmp_path, monkeypatch):
     gain = edit_briefly(reload(source), monkeypatch)
     assert gain.min() > 0.1
     torch.testing.assert_close(edit_briefly(offloaded, monkeypatch), gain, atol=1e-3, rtol=0)
-
-
-def test_null_spaces_are_cached_by_the_weights_and_the_text():
-    def gather(model, texts):
-        decoder = find_decoder(model, layers=paper_layers)
-        return preserved_knowledge(decoder, plan_passages(decoder, make_tokenizer(), texts), progress=False)
-
-    (fresh, cached), (again, cached_again) = (gather(make_model(), CALIBRATION) for _ in range(2))
-    assert (cached, cached_again) == (False, True)
-    assert all(map(torch.equal, fresh.occupied, again.occupied)) and len(again.occupied) == 2
-    assert fresh.held_out_text == again.held_out_text != []
-    assert not gather(make_model(seed=1), CALIBRATION)[1]
-    assert not gather(make_model(), CALIBRATION[::-1])[1]
-
-
-def test_a_wide_model_writes_more_text_of_its_own(monkeypatch):
-    counts = []
-    monkeypatch.setattr("pree_hf.editing.paper.preserved._TOKENS_A_NEURON", 60)
-    monkeypatch.setattr(
-        "pree_hf.editing.paper.preserved.SecondMoment.add", lambda _, rows: counts.append(len(rows))
-    )
-    monkeypatch.setattr("pree_hf.editing.paper.preserved.SecondMoment.mean", lambda _: torch.eye(256))
-    decoder = find_decoder(make_model(num_hidden_layers=1), layers=paper_layers)
-    preserved_knowledge(decoder, plan_passages(decoder, make_tokenizer(), None), progress=False)
-    assert sum(counts) == pytest.approx(60 * 256, rel=0.1)

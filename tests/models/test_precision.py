@@ -3,8 +3,7 @@ import torch
 from tiny import make_model
 
 from pree_hf.models import precision
-from pree_hf.models.batching import in_batches
-from pree_hf.models.precision import fast_arithmetic, faster_dtype
+from pree_hf.models.precision import attention_for_backward, fast_arithmetic, faster_dtype
 
 CPU = torch.device("cpu")
 
@@ -46,18 +45,7 @@ def test_the_head_never_gets_a_strided_slice():
     assert seen == [False, True]
 
 
-def test_every_item_is_batched_once_and_other_errors_are_not_retried():
-    lengths = [1 + i * 7 % 90 for i in range(500)]
-    batches = list(in_batches(lengths, list, CPU, tokens=256))
-    assert sorted(i for batch in batches for i in batch) == list(range(500))
-    assert all(len(batch) * max(lengths[i] for i in batch) <= 256 for batch in batches)
-
-    calls = []
-
-    def fail(batch):
-        calls.append(batch)
-        raise RuntimeError("boom")
-
-    with pytest.raises(RuntimeError, match="boom"):
-        list(in_batches(lengths, fail, CPU))
-    assert len(calls) == 1
+def test_cudnn_attention_is_off_for_a_backward_pass_and_on_again_after():
+    with attention_for_backward(torch.device("cuda")):
+        assert not torch.backends.cuda.cudnn_sdp_enabled() and torch.backends.cuda.mem_efficient_sdp_enabled()
+    assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -1,0 +1,77 @@
+"""What the editor needs of a method of editing."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from pree_hf.editing.budget import Budget
+from pree_hf.editing.calibration_texts import plan_texts
+from pree_hf.editing.config import EditConfig
+from pree_hf.editing.constraint_builder import ConstraintBuilder
+from pree_hf.editing.evaluation import Evaluator, Hits
+from pree_hf.editing.harm import KL
+from pree_hf.errors import FingerprintError
+from pree_hf.keys.keyset import Key, KeySet
+from pree_hf.models.layers import Decoder
+from pree_hf.models.tokens import context_length
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # As raw text alone, if the keys were edited in as that alone.
+    hits: Hits
+    kl: KL
+    calibration_cached: bool
+    budget: Budget | None = None
+
+
+class EditMethod(ABC):
+    """A method, set up for one model. Making it runs nothing, so a model without weights will do."""
+
+    # What to try if the fingerprint does not take.
+    remedy: str
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        presets: Sequence[EditConfig],
+        projection: str | None,
+        calibration: Sequence[str] | None,
+        progress: bool,
+    ) -> None:
+        self.model, self.tokenizer, self.progress = model, tokenizer, progress
+        self.presets, self.config = presets, presets[0]
+        self.decoder = self.find_decoder(model, self.config, projection)
+        self.texts = plan_texts(model, tokenizer, calibration, self.config.calibration)
+
+    def constraints(self, keys: Sequence[Key], raw_only: bool = False) -> ConstraintBuilder:
+        """Raises if the model cannot take these keys."""
+        builder = ConstraintBuilder(self.tokenizer, keys, context_length(self.model), self.config, raw_only)
+        builder.positives.refuse_unfit(keys, self.model.get_input_embeddings().weight.shape[0])
+        return builder
+
+    @staticmethod
+    @abstractmethod
+    def find_decoder(model: PreTrainedModel, config: EditConfig, projection: str | None = None) -> Decoder:
+        """The matrices to edit."""
+
+    @abstractmethod
+    def memory(self, builder: ConstraintBuilder | None) -> dict[torch.device, int]:
+        """Bytes on each device beside the weights, for these keys or else for the fewest."""
+
+    @abstractmethod
+    def edit(
+        self, builder: ConstraintBuilder, evaluator: Evaluator, originals: Sequence[torch.Tensor]
+    ) -> Outcome:
+        """Change the weights, which are `originals` now."""
+
+    def refuse_weak(self, hits: Hits, key_sets: Sequence[KeySet]) -> None:
+        if hits.fsr < (least := self.config.repair.least_fsr):
+            raise FingerprintError(
+                f"The fingerprint did not take: the FSR reached {hits.fsr:.2f}, short of {least}. "
+                f"The model is as it was. {self.remedy}"
+            )
