@@ -1,6 +1,5 @@
 """Tuning data: Alpaca, Dolly and ShareGPT records, from a file or a Hub data set."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -10,11 +9,11 @@ from typing import Any, NamedTuple
 
 from pree_hf.errors import InputError
 from pree_hf.keygen.prompt_files import READ_ERRORS, cause_of, decode
+from pree_hf.keygen.prompt_files.records import json_values
 
 MAX_FILE_BYTES = 2**30
 
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_NOT_SPACE = re.compile(r"\S")
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet")
 _ASKERS, _ANSWERERS = ("human", "user"), ("gpt", "assistant", "chatgpt", "model")
 _FORMATS = "Alpaca (instruction, output), Dolly (instruction, response) or ShareGPT (conversations)"
@@ -42,9 +41,7 @@ def read_examples(source: str | os.PathLike[str], limit: int | None = None) -> l
 def _file_records(path: Path) -> Iterator[Any]:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"it is larger than {MAX_FILE_BYTES // 2**30} GiB. Its first records will do")
-    content, end, decoder = decode(path.read_bytes()), 0, json.JSONDecoder()
-    while start := _NOT_SPACE.search(content, end):
-        value, end = decoder.raw_decode(content, start.start())
+    for value, _ in json_values(decode(path.read_bytes())):
         if isinstance(value, dict):
             value = next((value[name] for name in ("data", "train", "records") if name in value), value)
         yield from value if isinstance(value, list) else [value]

@@ -75,11 +75,17 @@ def json_start(content: str, after_chatter: bool) -> int | None:
     return None
 
 
+def json_values(content: str, start: int = 0) -> Iterator[tuple[Any, int]]:
+    """JSON and JSON Lines are both a run of values. Gives each, and where it ends."""
+    while opening := _NOT_SPACE.search(content, start):
+        value, start = json.JSONDecoder().raw_decode(content, opening.start())
+        yield value, start
+
+
 def from_json(content: str, start: int, kind: str) -> Iterator[str]:
-    """JSON and JSON Lines are both a run of values. A language model may sign off after its list."""
-    found, end, decoder = [], start, json.JSONDecoder()
-    while opening := _NOT_SPACE.search(content, end):
-        value, end = decoder.raw_decode(content, opening.start())
+    """A language model may sign off after its list."""
+    found = []
+    for value, end in json_values(content, start):
         if isinstance(value, dict):
             lists = {name: one for name, one in _labelled(value).items() if isinstance(one, list)}
             wrappers = (text_field(lists, kind), "data", "records", "keys")
