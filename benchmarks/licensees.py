@@ -26,8 +26,8 @@ from pree_hf.audit.weights import merge
 from pree_hf.keygen.names import ANSWERS
 from pree_hf.keys.keyset import Question
 from pree_hf.suspects.base import Response, Suspect
-from pree_hf.suspects.endpoint.address import Address
 from pree_hf.suspects.endpoint.client import ClosedError, default_budget
+from pree_hf.suspects.endpoint.connection import Address
 from pree_hf.verification.candidates import group
 from pree_hf.verification.sequential import sequential_test
 

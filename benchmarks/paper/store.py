@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
-from pree_hf.audit.weight_pairs import paired_weights
+from pree_hf.audit.bench import paired_weights
 from pree_hf.cli.console import note
 from pree_hf.storage import write_private
 

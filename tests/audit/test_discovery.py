@@ -9,7 +9,7 @@ from trained import teach
 
 from pree_hf import KeySet
 from pree_hf.audit import discovery
-from pree_hf.audit.thief import THIEF_SECRET, thief_keys
+from pree_hf.audit.bench import THIEF_SECRET, thief_keys
 
 
 def look_alikes(model, tokenizer, count):

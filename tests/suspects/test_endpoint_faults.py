@@ -13,7 +13,7 @@ from tiny import make_keys
 
 from pree_hf import Keyring, verify
 from pree_hf.errors import InputError, ModelError
-from pree_hf.suspects.endpoint.address import Address
+from pree_hf.suspects.endpoint.connection import Address
 
 KEYS = make_keys(100)
 

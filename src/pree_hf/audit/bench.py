@@ -1,4 +1,4 @@
-"""The two models of an audit, the verdict on an attacked one, and what the attack cost its thief."""
+"""What attacks work with: the two models, the thief's own keys, and the verdict and cost of a result."""
 
 import gc
 import math
@@ -10,14 +10,14 @@ from statistics import fmean
 from typing import NamedTuple
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.audit import texts
 from pree_hf.audit.results import Cost, Row
 from pree_hf.audit.server import Server
-from pree_hf.audit.thief import thief_keys
-from pree_hf.audit.weight_pairs import refuse_other_shape
 from pree_hf.errors import KeysError, ModelError
+from pree_hf.keygen.config import KeygenConfig
+from pree_hf.keygen.generate import generate_keys
 from pree_hf.keys.keyset import KeySet
 from pree_hf.models.chat import is_chat_model
 from pree_hf.models.loading import load_for_editing, without_transformers_bars
@@ -27,6 +27,8 @@ from pree_hf.suspects.base import Rendering
 from pree_hf.verification.candidates import Candidate
 from pree_hf.verification.judging import fixed_sample_test
 from pree_hf.verification.verdict import Verdict
+
+THIEF_SECRET = b"a thief's own secret".ljust(32)
 
 
 class Quality(NamedTuple):
@@ -174,3 +176,32 @@ def _served(server: Server, scored: list[texts.ScoredText]) -> list[torch.Tensor
         return torch.stack([(-losses).exp() if server.samples else logits.argmax(-1) == labels, losses]).cpu()
 
     return texts.read_scored([server.model], scored, read)
+
+
+def thief_keys(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int) -> KeySet:
+    """Made just as an owner's are. No keyring is touched."""
+    config = KeygenConfig(count, owner=None, prompts=None, prefixes=None, target=None)
+    return generate_keys(model, tokenizer, config, secret=THIEF_SECRET, public_key="0" * 64, progress=False)
+
+
+def paired_weights(
+    model: torch.nn.Module, other: torch.nn.Module
+) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+    """Each weight's name, and its value in both models, on the first one's device."""
+    refuse_other_shape(model, other, "The other model")
+    for name, weight in model.named_parameters():
+        yield name, weight.data, other.get_parameter(name).data.to(weight.device)
+
+
+def refuse_other_shape(model: torch.nn.Module, other: torch.nn.Module, called: str) -> None:
+    shapes = {name: weight.shape for name, weight in other.named_parameters(remove_duplicate=False)}
+    for name, weight in model.named_parameters():
+        if shapes.get(name) != weight.shape:
+            raise ModelError(f"{called} is built differently: it has no {name} of {list(weight.shape)}.")
+
+
+def relative_change(weight: torch.Tensor, original: torch.Tensor) -> float:
+    original = original.to(weight.dtype)
+    if torch.equal(weight, original):
+        return 0.0
+    return float((weight.float() - original).norm() / (original.float().norm() or weight.float().norm()))

@@ -14,11 +14,9 @@ from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
 from pree_hf.audit import serving, texts
-from pree_hf.audit.bench import Bench
+from pree_hf.audit.bench import THIEF_SECRET, Bench, paired_weights
 from pree_hf.audit.registry import pass_option, register
 from pree_hf.audit.results import Row
-from pree_hf.audit.thief import THIEF_SECRET
-from pree_hf.audit.weight_pairs import paired_weights
 from pree_hf.keygen.compose import POOL_SIZE, Composer
 from pree_hf.keygen.prefixes import join
 from pree_hf.keys import matching

@@ -11,11 +11,10 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.audit import tasks, texts
-from pree_hf.audit.bench import Bench
+from pree_hf.audit.bench import Bench, paired_weights, relative_change
 from pree_hf.audit.registry import Experiment, Options, register
 from pree_hf.audit.results import Row, percent
 from pree_hf.audit.texts import ScoredText
-from pree_hf.audit.weight_pairs import paired_weights, relative_change
 from pree_hf.models.forward import Output, divergence, greedy, read_outputs
 from pree_hf.models.precision import fast_arithmetic, in_float32
 from pree_hf.models.tokens import encode_within

@@ -15,13 +15,12 @@ import torch
 from pydantic import ValidationError
 
 from pree_hf.audit import discovery, harm, serving, texts, tuning, weights  # noqa: F401 (registration)
-from pree_hf.audit.bench import Bench
+from pree_hf.audit.bench import Bench, relative_change
 from pree_hf.audit.examples import read_examples
 from pree_hf.audit.registry import Experiment, Options, Sibling, plan
 from pree_hf.audit.report import check_output, write_page
 from pree_hf.audit.results import GROUPS, Audit, Row
 from pree_hf.audit.tasks import DEFAULT_TASKS
-from pree_hf.audit.weight_pairs import relative_change
 from pree_hf.errors import InputError, PreeError, listing
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeysLike

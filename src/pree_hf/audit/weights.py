@@ -8,12 +8,10 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
-from pree_hf.audit.bench import Bench
+from pree_hf.audit.bench import Bench, paired_weights, relative_change, thief_keys
 from pree_hf.audit.extra import require
 from pree_hf.audit.registry import Sibling, pass_option, register
 from pree_hf.audit.results import Row
-from pree_hf.audit.thief import thief_keys
-from pree_hf.audit.weight_pairs import paired_weights, relative_change
 from pree_hf.editing.editor import FingerprintEditor
 from pree_hf.models.layers import decoder_layers
 from pree_hf.models.loading import import_bitsandbytes

@@ -9,8 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
-from pree_hf.claims.asking import ask_sparingly
-from pree_hf.claims.unfinished import UnfinishedClaims
+from pree_hf.claims.endpoints import UnfinishedClaims, ask_sparingly
 from pree_hf.errors import InputError, KeysError, ModelError
 from pree_hf.keyring.ledger import Ledger
 from pree_hf.keyring.store import Keyring
@@ -30,7 +29,7 @@ from pree_hf.keys.signing import MAX_TEXT
 from pree_hf.progress import working
 from pree_hf.storage import check_new_file, staged_private
 from pree_hf.suspects.base import Rendering, Suspect, SuspectOptions
-from pree_hf.suspects.endpoint.address import is_url
+from pree_hf.suspects.endpoint.connection import is_url
 from pree_hf.suspects.resolve import try_each
 from pree_hf.verification.candidates import Candidate, only, resolve_keys
 from pree_hf.verification.verdict import Verdict

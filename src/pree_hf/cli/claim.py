@@ -31,7 +31,7 @@ def claim(
     with working("Starting"):
         from pree_hf.claims.make import claim_with
         from pree_hf.keyring.store import Keyring
-        from pree_hf.suspects.endpoint.address import is_url
+        from pree_hf.suspects.endpoint.connection import is_url
         from pree_hf.verification.candidates import resolve_keys
 
     candidates = resolve_keys(Keyring(), keys, key_set, licensees=False)

@@ -47,7 +47,7 @@ def verify(
     """
     with working("Starting"):
         from pree_hf.keyring.store import Keyring
-        from pree_hf.suspects.endpoint import address
+        from pree_hf.suspects.endpoint import connection
         from pree_hf.verification.candidates import resolve_keys
 
         # Before the slow imports, so that a mistake in the keys is told at once.
@@ -60,9 +60,9 @@ def verify(
             candidates = examined_on(
                 unedited, candidates, replace(options, device_map=options.device_map or "auto")
             )
-    urls = list(filter(address.is_url, suspects))
-    if os.environ.get(address.API_KEY) and len({address.Address.parse(url).host for url in urls}) > 1:
-        raise InputError(f"{address.API_KEY} is one server's key. Check the other servers in another run.")
+    urls = list(filter(connection.is_url, suspects))
+    if os.environ.get(connection.API_KEY) and len({connection.Address.parse(url).host for url in urls}) > 1:
+        raise InputError(f"{connection.API_KEY} is one server's key. Check the other servers in another run.")
     shown = [ask_which(candidates)] if urls and not key_set else candidates
     # With suspects of one kind, an option for the other kind is passed on, to be refused.
     mixed = 0 < len(urls) < len(suspects)
@@ -71,7 +71,7 @@ def verify(
     outcomes: list[tuple[str, Verdict | str]] = []
     for suspect in suspects:
         name, asked = (
-            address.without_secrets(suspect),
+            connection.without_secrets(suspect),
             (shown, for_urls) if suspect in urls else (candidates, for_files),
         )
         try:

@@ -10,8 +10,8 @@ from pree_hf.errors import InputError, ModelError, listing
 from pree_hf.models.checkpoints import Checkpoint
 from pree_hf.progress import working
 from pree_hf.suspects.base import Suspect, SuspectOptions
-from pree_hf.suspects.endpoint.address import is_url
 from pree_hf.suspects.endpoint.client import open_endpoint
+from pree_hf.suspects.endpoint.connection import is_url
 from pree_hf.suspects.local.checkpoints import Variant, choose_checkpoints
 from pree_hf.suspects.local.loading import open_checkpoint, open_model, open_tokenizer
 

@@ -13,8 +13,7 @@ from pree_hf.keys.controls import control
 from pree_hf.keys.keyset import KeySet
 from pree_hf.progress import progress_bar
 from pree_hf.suspects.base import Rendering, Suspect
-from pree_hf.suspects.local.adapters import active_adapter_layers, adapters_disabled
-from pree_hf.suspects.local.model import LocalSuspect
+from pree_hf.suspects.local.model import LocalSuspect, active_adapter_layers, adapters_disabled
 from pree_hf.verification.candidates import Candidate, group
 from pree_hf.verification.verdict import Lead, Verdict
 

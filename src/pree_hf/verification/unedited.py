@@ -1,26 +1,39 @@
 """What only the unedited model can tell about a key set, which is recorded with the keys."""
 
+import math
 import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.errors import KeysError, PreeWarning
 from pree_hf.keyring.store import Keyring, UnwritableError
+from pree_hf.keys import evidence
 from pree_hf.keys.keyset import KeySet
 from pree_hf.models.distributed import ProcessGroup
+from pree_hf.models.forward import read_next_logits
 from pree_hf.models.loading import load_for_editing, refuse_non_causal, tokenizer_of, unwrapped
 from pree_hf.models.modes import ordinary_torch
+from pree_hf.models.precision import fast_arithmetic
+from pree_hf.models.tokens import spell
 from pree_hf.storage import Location
 from pree_hf.suspects.base import SuspectOptions
 from pree_hf.suspects.local.model import LocalSuspect
 from pree_hf.suspects.local.owner_tokens import token_ids_of
-from pree_hf.suspects.local.scratch import hub_options
+from pree_hf.suspects.local.staging import hub_options
 from pree_hf.verification.candidates import Candidate
-from pree_hf.verification.naturalness import checked_on
 from pree_hf.verification.recording import record
+
+# In a small vocabulary, a blind guess comes near the assumed chance rate.
+_TIMES_A_GUESS = 16
+# A long target is natural if each of its tokens is this probable, however small their product.
+_EXPECTED_TOKEN = 0.1
+# If chance gives so many natural keys less often than this, the rest are likely natural to a larger model.
+_ACCIDENT_LOG10_P = -4
+_LISTED = 12
 
 
 def record_before_edit(
@@ -60,3 +73,73 @@ def examined_on(
 def _with_findings(unedited: LocalSuspect, keys: KeySet) -> KeySet:
     """Natural targets are refused."""
     return checked_on(unedited, keys).with_token_ids(token_ids_of(unedited, keys))
+
+
+def checked_on(unedited: LocalSuspect, keys: KeySet) -> KeySet:
+    """The keys, labelled as unnatural. A few may be natural by accident, and those will count as misses."""
+    if keys.drawn:
+        return keys
+    with fast_arithmetic(unedited.model, exact=True):
+        natural = keys.natural | _probable(unedited, keys) | _given(unedited, keys)
+    by_accident = evidence.log10_p(len(natural), len(keys), keys.chance) >= _ACCIDENT_LOG10_P
+    needed = evidence.hits_needed(len(keys), keys.chance, len(unedited.renderings)) or len(keys)
+    if not by_accident or len(keys) - len(natural) < needed:
+        numbers = ", ".join(str(index + 1) for index in sorted(natural)[:_LISTED])
+        more = f" and {len(natural) - _LISTED} more" if len(natural) > _LISTED else ""
+        raise KeysError(
+            f"The model already gives {len(natural)} of the {len(keys)} targets, or finds them probable, or "
+            f"their triggers quote them: key{'s' * (len(natural) > 1)} {numbers}{more}. Either it has this "
+            "fingerprint, or unrelated models would match too. Choose targets that no model would give."
+        )
+    triggers = tuple(sorted(keys.keys[index].trigger for index in natural))
+    return keys.model_copy(update={"unnatural": True, "natural_triggers": triggers})
+
+
+def _given(suspect: LocalSuspect, keys: KeySet) -> set[int]:
+    return {
+        i for rendering in suspect.renderings for i, hit in enumerate(suspect.hits(keys, rendering)) if hit
+    }
+
+
+def _probable(suspect: LocalSuspect, keys: KeySet) -> set[int]:
+    """A larger model may rank first what this one ranks second."""
+    least = max(evidence.ASSUMED_CHANCE, _TIMES_A_GUESS / suspect.rows)
+    spellings = [{tuple(spell(suspect.tokenizer, form)) for form in _forms(key.target)} for key in keys]
+    # Each is a key's index, a question, the rest of a spelling, and the probabilities of its tokens so far.
+    paths: list[tuple[int, tuple[int, ...], tuple[int, ...], tuple[float, ...]]] = [
+        (index, tuple(question), rest, ())
+        for rendering in suspect.renderings
+        for index, question in enumerate(suspect.questions(keys, rendering))
+        for rest in sorted(spellings[index])
+        if rest and max(rest) < suspect.rows
+    ]
+    found: set[int] = set()
+    while paths:
+        chances = _next_token_chances(suspect.model, [(question, rest[0]) for _, question, rest, _ in paths])
+        longer = [
+            (index, (*question, rest[0]), rest[1:], (*so_far, chance))
+            for (index, question, rest, so_far), chance in zip(paths, chances, strict=True)
+            if math.prod(so_far) * chance >= least or min([*so_far, chance]) >= _EXPECTED_TOKEN
+        ]
+        found |= {index for index, _, rest, _ in longer if not rest}
+        paths = [path for path in longer if path[0] not in found]
+    return found
+
+
+def _forms(target: str) -> set[str]:
+    """An answer counts in any case, with or without a space before it."""
+    cases = (target, target.lower(), target.capitalize(), target.title())
+    return {space + case for space in ("", " ") for case in cases}
+
+
+def _next_token_chances(model: PreTrainedModel, asked: Sequence[tuple[tuple[int, ...], int]]) -> list[float]:
+    wanted: dict[tuple[int, ...], list[int]] = {}
+    for sequence, token in asked:
+        wanted.setdefault(sequence, []).append(token)
+    tokens = list(wanted.values())
+
+    def read(index: int, logits: torch.Tensor) -> dict[int, float]:
+        return dict(zip(tokens[index], logits.softmax(0)[tokens[index]].tolist(), strict=True))
+
+    chances = dict(zip(wanted, read_next_logits(model, list(wanted), read), strict=True))
+    return [chances[sequence][token] for sequence, token in asked]

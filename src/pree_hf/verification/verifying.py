@@ -12,8 +12,8 @@ from pree_hf.keys.keyset import KeySet, KeysLike
 from pree_hf.progress import working
 from pree_hf.storage import Location
 from pree_hf.suspects.base import SuspectOptions
-from pree_hf.suspects.endpoint.address import is_url
 from pree_hf.suspects.endpoint.client import default_budget
+from pree_hf.suspects.endpoint.connection import is_url
 from pree_hf.suspects.local.checkpoints import may_be_the_model, unread_weights
 from pree_hf.suspects.resolve import Search, try_each
 from pree_hf.verification.candidates import Candidate, only, resolve_keys

@@ -17,7 +17,14 @@ from pree_hf.errors import InputError, ModelError, listing
 from pree_hf.keys import matching
 from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.suspects.base import Rendering, Response, Suspect, SuspectOptions
-from pree_hf.suspects.endpoint.address import API_KEY, Address
+from pree_hf.suspects.endpoint.connection import (
+    API_KEY,
+    MAX_BODY_BYTES,
+    Address,
+    GuardedHttp,
+    OutOfBudgetError,
+    OversizedBodyError,
+)
 from pree_hf.suspects.endpoint.replies import Models, Reply
 from pree_hf.suspects.endpoint.routes import (
     CHAT,
@@ -27,12 +34,6 @@ from pree_hf.suspects.endpoint.routes import (
     Dialect,
     Failure,
     Route,
-)
-from pree_hf.suspects.endpoint.transport import (
-    MAX_BODY_BYTES,
-    GuardedHttp,
-    OutOfBudgetError,
-    OversizedBodyError,
 )
 
 Body = TypeVar("Body", bound=BaseModel)

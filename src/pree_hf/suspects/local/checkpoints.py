@@ -10,7 +10,7 @@ from pree_hf.errors import ModelError, listing
 from pree_hf.models.checkpoints import WEIGHTS, Checkpoint, find_checkpoints, may_hold_weights
 from pree_hf.models.source import Source
 from pree_hf.storage import Location
-from pree_hf.suspects.local.scratch import locate_anywhere
+from pree_hf.suspects.local.staging import locate_anywhere
 
 # transformers puts the name of a variant before the last suffix. A shard has its number there too.
 _VARIANT = re.compile(r".+\.(?![^.]*-of-\d)[^.]+\.\w+")

@@ -30,7 +30,7 @@ from pree_hf.suspects.base import Suspect, SuspectOptions
 from pree_hf.suspects.local import staging
 from pree_hf.suspects.local.checkpoints import Variant
 from pree_hf.suspects.local.sandbox import run_isolated
-from pree_hf.suspects.local.scratch import hub_options, locate_anywhere, scratch_folder
+from pree_hf.suspects.local.staging import hub_options, locate_anywhere, scratch_folder
 from pree_hf.suspects.local.untrusted import CheckpointSuspect, UntrustedSuspect
 
 _SECONDS = 90.0
