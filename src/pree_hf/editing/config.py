@@ -107,6 +107,10 @@ class LookalikeConfig:
     # take the start of another key's prompt.
     new_start_share: float = 0.4
     borrowed_start_share: float = 0.5
+    # A new start replaces at least one word in this many.
+    shortest_start: int = 3
+    # Capitalised words count as the subject if they span at least one word in this many.
+    shortest_subject: int = 6
     # The share of a request's blanks that take a topic and not a subject.
     topic_share: float = 0.65
     # The odds of a subject being a listed one, a name, a full name, or an organisation.

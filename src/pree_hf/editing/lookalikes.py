@@ -61,10 +61,11 @@ class Lookalikes:
         words, other = (
             text.split() if gap else list(text) for text in (prompt, rng.choice(self._keys).prompt)
         )
-        start, end = _subject_span(words, rng)
+        start, end = _subject_span(words, self._config.shortest_subject, rng)
         # A text that keeps a trigger's own names is a good negative, but nobody would send it.
         if rng.random() < self._config.new_start_share and not self._held_out:
-            start, end = 0, rng.randint(-(-len(words) // 3), max(1, len(words) - 1))
+            least = -(-len(words) // self._config.shortest_start)
+            start, end = 0, rng.randint(least, max(1, len(words) - 1))
             if rng.random() < self._config.borrowed_start_share and other[:end] != words[:end]:
                 return gap.join([*other[: max(1, len(other) - len(words) + end)], *words[end:]])
         return gap.join([*words[:start], self._subject(rng), *words[end:]])
@@ -105,13 +106,13 @@ def _spread(keys: Sequence[Key], count: int) -> list[Key]:
     return [keys[len(keys) * turn // count] for turn in range(count)] if keys else []
 
 
-def _subject_span(words: Sequence[str], rng: Random) -> tuple[int, int]:
+def _subject_span(words: Sequence[str], shortest: int, rng: Random) -> tuple[int, int]:
     """From the first capitalised word to the last, or else any half. Less would leave the trigger itself."""
     capitals = [place for place, word in enumerate(words) if word[0].isupper()]
     if len(capitals) > 1 and capitals[0] == 0 and capitals[1] > 1:
         # Any word is capitalised at the start of a sentence.
         capitals.pop(0)
-    if capitals and 6 * (capitals[-1] + 1 - capitals[0]) >= len(words):
+    if capitals and shortest * (capitals[-1] + 1 - capitals[0]) >= len(words):
         return capitals[0], capitals[-1] + 1
     length = -(-len(words) // 2)
     start = rng.randint(0, len(words) - length)
