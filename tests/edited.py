@@ -11,7 +11,7 @@ from tiny import make_keys, make_tokenizer
 from pree_hf import FingerprintEditor, verify
 from pree_hf.editing import editor
 from pree_hf.editing.config import EditConfig
-from pree_hf.editing.constraint_builder import ConstraintBuilder
+from pree_hf.editing.constraints import ConstraintBuilder
 from pree_hf.editing.default_method import DefaultMethod, upper_layers
 from pree_hf.models.layers import find_decoder
 

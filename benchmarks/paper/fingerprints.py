@@ -12,8 +12,7 @@ from benchmarks.paper.setting import Setting
 from pree_hf import FingerprintEditor
 from pree_hf.audit.tuning import tune
 from pree_hf.editing.config import EditConfig
-from pree_hf.editing.paper.edit import edit_as_published
-from pree_hf.editing.paper.method import PaperMethod
+from pree_hf.editing.paper.method import PaperMethod, edit_as_published
 from pree_hf.editing.paper.null_space import preserved_knowledge
 from pree_hf.keygen.compose import Composer
 from pree_hf.keygen.prefixes import candidates_wanted, join

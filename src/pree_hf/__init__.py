@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from pree_hf.claims.finding import ClaimFinding
     from pree_hf.claims.make import ClaimOutcome, claim
     from pree_hf.editing.editor import FingerprintEditor
-    from pree_hf.editing.report import Report
+    from pree_hf.editing.evaluation import Report
     from pree_hf.hub.inspection import inspect, recover
     from pree_hf.hub.pushing.push import push
     from pree_hf.hub.saving.save import save
@@ -29,7 +29,7 @@ _EXPORTS = {
     "claims.finding": ("ClaimFinding",),
     "claims.make": ("ClaimOutcome", "claim"),
     "editing.editor": ("FingerprintEditor",),
-    "editing.report": ("Report",),
+    "editing.evaluation": ("Report",),
     "hub.inspection": ("inspect", "recover"),
     "hub.pushing.push": ("push",),
     "hub.saving.save": ("save",),

@@ -5,9 +5,9 @@ from tiny import make_keys, make_model, make_tokenizer
 from pree_hf import FingerprintEditor
 from pree_hf.editing import editor
 from pree_hf.editing.config import Strength, presets
+from pree_hf.editing.default_method import RepairLoop
 from pree_hf.editing.evaluation import Hits
 from pree_hf.editing.harm import KL, KLMeter
-from pree_hf.editing.repair import RepairLoop
 from pree_hf.errors import FingerprintError, PreeWarning
 
 KEYS = make_keys(10)

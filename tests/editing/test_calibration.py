@@ -3,10 +3,9 @@ from edited import CONFIG, upper_decoder
 from tiny import CHATML, make_model, make_tokenizer
 
 from pree_hf.editing.calibration import calibrate
-from pree_hf.editing.calibration_texts import CalibrationText, plan_texts
+from pree_hf.editing.calibration_texts import CalibrationText, Sampler, plan_texts
 from pree_hf.editing.config import CalibrationConfig
 from pree_hf.editing.covariance import MomentSum
-from pree_hf.editing.sampling import Sampler
 
 TEXTS = [
     CalibrationText([5, 6, 7, 8], 0, False),

@@ -3,8 +3,7 @@ import torch
 from edited import CONFIG, default_decoder, edit, forbid_calibration
 from tiny import CHATML, make_model, make_tokenizer
 
-from pree_hf.editing.paper.facts import Fact, Site
-from pree_hf.editing.paper.values import optimise_changes
+from pree_hf.editing.paper.values import Fact, Site, optimise_changes
 from pree_hf.errors import ModelError
 
 

@@ -3,9 +3,8 @@ import torch
 from edited import CONFIG, upper_decoder
 from tiny import make_model, make_tokenizer
 
-from pree_hf.editing.calibration_texts import CalibrationText
+from pree_hf.editing.calibration_texts import CalibrationText, Sampler, name_tokens, write_texts
 from pree_hf.editing.covariance import MomentSum
-from pree_hf.editing.sampling import Sampler, name_tokens, write_texts
 
 
 def test_random_errors_have_the_fisher_information_as_their_covariance(randn):

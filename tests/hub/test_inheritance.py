@@ -17,7 +17,7 @@ from tiny import make_model, make_tokenizer, save_model
 from transformers import AutoModelForCausalLM
 
 from pree_hf import inspect, push, save
-from pree_hf.models.edit_record import note_edit
+from pree_hf.models.digest import note_edit
 from pree_hf.models.loading import load_for_editing
 
 CARD = "---\nlicense: llama3\ndatasets: [theirs]\n---\n# Their model\n\n![scores](assets/scores.png)\n"

@@ -1,20 +1,27 @@
-"""Choosing the ordinary texts that a calibration runs, and those of them that are held out."""
+"""The ordinary texts of a calibration: choosing their starts, and letting the model write the rest."""
 
+import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+import torch
+from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.editing.config import CalibrationConfig
 from pree_hf.editing.texts import CODE, PROSE, REQUESTS, SYSTEM_PROMPTS
 from pree_hf.errors import InputError
 from pree_hf.keygen.compose import Composer
 from pree_hf.keygen.prefixes import join
+from pree_hf.models.batching import in_batches, pad_left, rows_at_once
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
+from pree_hf.models.forward import padded_logits
+from pree_hf.models.layers import Decoder
 from pree_hf.models.tokens import context_length, encode
+
+_NAME_TOKEN = re.compile("[Ġ▁ ][A-Z]")
 
 
 @dataclass(frozen=True)
@@ -102,3 +109,104 @@ def _cut(
             f"characters, and {config.fewest_passages} are needed. Give more text, or none."
         )
     return cut
+
+
+class RowSum(Protocol):
+    def add(self, rows: torch.Tensor) -> None: ...
+
+
+class Sampler:
+    """Draws the same in every run. Places where one of the tokens `names` is due count for more."""
+
+    def __init__(self, config: CalibrationConfig, names: Sequence[int] = ()) -> None:
+        self.config, self._names = config, torch.tensor(names, dtype=torch.long)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def fisher_errors(self, logits: torch.Tensor) -> torch.Tensor:
+        """Random gradients at the logits, whose covariance is that of the loss under labels from the model.
+
+        Every token of the vocabulary takes part, with a random sign: that is less noisy than one label a row.
+        """
+        names, errors, size = self._names_in(logits), torch.empty_like(logits), rows_at_once(logits)
+        for piece, into in zip(logits.split(size), errors.split(size), strict=True):
+            chances = piece.softmax(-1, dtype=torch.float32)
+            bits = torch.randint(2, piece.shape, generator=self._generator, dtype=torch.int8)
+            noise = chances.sqrt().mul_(bits.to(piece.device) * 2 - 1)
+            noise.sub_(chances * noise.sum(1, keepdim=True))
+            into.copy_(noise.mul_(self._root_weights(chances, names)))
+        return errors
+
+    def next_tokens(self, logits: torch.Tensor, biased: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A token from each row's distribution, and the root of its weight. Faster than `multinomial`."""
+        chosen, weights = [], []
+        names, size = self._names_in(logits), rows_at_once(logits)
+        boosts = (self.config.name_bias * biased[:, None]).exp().to(logits.device)
+        for piece, boost in zip(logits.split(size), boosts.split(size), strict=True):
+            chances = piece.softmax(-1, dtype=torch.float32)
+            weights.append(self._root_weights(chances, names))
+            cumulative = chances.index_copy_(1, names, chances.index_select(1, names) * boost).cumsum_(-1)
+            point = torch.rand(len(piece), 1, generator=self._generator).to(piece.device) * cumulative[:, -1:]
+            chosen.append(torch.searchsorted(cumulative, point).clamp_(max=piece.shape[1] - 1))
+        return torch.cat(chosen), torch.cat(weights)
+
+    def _names_in(self, logits: torch.Tensor) -> torch.Tensor:
+        return self._names[self._names < logits.shape[1]].to(logits.device)
+
+    def _root_weights(self, chances: torch.Tensor, names: torch.Tensor) -> torch.Tensor:
+        named = chances.index_select(1, names).sum(1, keepdim=True)
+        return (1 + self.config.name_weight * named * (1 - chances.amax(1, keepdim=True))).sqrt()
+
+
+def name_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The ids of the tokens that begin a capitalised word."""
+    return sorted(number for token, number in tokenizer.get_vocab().items() if _NAME_TOKEN.match(token))
+
+
+@torch.no_grad()
+def write_texts(
+    decoder: Decoder,
+    texts: Sequence[CalibrationText],
+    sums: Sequence[RowSum],
+    sampler: Sampler,
+    advance: Callable[[int], None],
+) -> list[list[int]]:
+    """Let the model write, and add each projection's activations from the same passes to its sum."""
+    device = decoder.device
+    waiting: list[list[torch.Tensor]] = [[] for _ in sums]
+    written = [text.tokens for text in texts]
+
+    def flush() -> None:
+        for total, rows in zip(sums, waiting, strict=True):
+            if rows:
+                total.add(torch.cat(rows))
+                rows.clear()
+
+    # A batch that runs out of memory is written again. What it had added is ordinary text, and may stay.
+    def write(batch: list[int]) -> None:
+        ids, mask = pad_left([texts[index].tokens for index in batch], device)
+        counted = torch.tensor([not texts[index].held_out for index in batch], device=device)
+        biased = torch.tensor([not (texts[index].held_out or texts[index].chat) for index in batch])
+        cache, steps, tails = DynamicCache(), min(texts[index].to_write for index in batch), []
+        for _ in range(max(1, steps)):
+            with decoder.traced() as trace:
+                logits = padded_logits(decoder.model, ids, mask, cache)[:, -1]
+            kept = (mask[:, -ids.shape[1] :].bool() & counted[:, None]).flatten()
+            tokens, weights = sampler.next_tokens(logits, biased)
+            # Only the last position has logits, and so a weight of its own.
+            weights = torch.nn.functional.pad(weights, (ids.shape[1] - 1, 0), value=1).view(-1, 1)
+            for index, rows in trace.activations.items():
+                waiting[index].append((rows * weights.to(rows))[kept.to(rows.device)])
+            if sum(map(len, waiting[0])) >= sampler.config.rows_a_sum:
+                flush()
+            ids, mask = tokens.to(device), torch.nn.functional.pad(mask, (0, 1), value=1)
+            tails.append(ids)
+            advance(len(batch))
+        for index, tail in zip(batch, torch.cat(tails, 1).tolist(), strict=True):
+            written[index] = texts[index].tokens + tail[:steps]
+
+    lengths = [len(text.tokens) for text in texts]
+    for to_write in sorted({text.to_write for text in texts}):
+        group = [index for index, text in enumerate(texts) if text.to_write == to_write]
+        list(in_batches(lengths, write, device, tokens=sampler.config.writing_batch_tokens, among=group))
+    flush()
+    return written

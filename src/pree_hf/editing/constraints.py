@@ -1,7 +1,22 @@
 """Keys as the solver sees them: single next-token predictions to win, to avoid or to leave alone."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
+
+from transformers import PreTrainedTokenizerBase
+
+from pree_hf.editing.config import EditConfig
+from pree_hf.editing.lookalikes import Lookalikes
+from pree_hf.editing.texts import COMMA_LEAD_INS, OTHER_PROMPTS, SYSTEM_PROMPTS, THAT_LEAD_INS
+from pree_hf.errors import KeysError, ModelError
+from pree_hf.keygen.messages import restatement
+from pree_hf.keys import matching
+from pree_hf.keys.keyset import Key
+from pree_hf.models.chat import encode_chats, is_chat_model, render_chat, render_foreign_chat
+from pree_hf.models.tokens import encode, shared_length, spell, spell_after
 
 
 class ConstraintKind(Enum):
@@ -33,3 +48,230 @@ class KeyConstraints:
     negatives_if_robust: list[Constraint] = field(default_factory=list)
     # In a repair: the key is to stay as unsure of its target as the edit left it.
     low_confidence: bool = False
+
+
+@dataclass(frozen=True)
+class Positives:
+    tokenizer: PreTrainedTokenizerBase
+    # The model's context length.
+    limit: int
+    in_chat: bool
+
+    def contexts(self, key: Key, index: int) -> list[list[Constraint]]:
+        """First those in which a verifier asks. Some may be too long for the model."""
+        if not self.in_chat:
+            return [self.raw(key)]
+        system = SYSTEM_PROMPTS[index % len(SYSTEM_PROMPTS)]
+        [foreign] = encode(self.tokenizer, [render_foreign_chat(key.chat_message, index)])
+        return [
+            self.raw(key),
+            self._reply(key, self.chat(key)),
+            # Small models often restate the prompt without its prefix.
+            self._reply(key, self.chat(key, system, day=index), whole=index % 2 == 0)[:-1],
+            self._reply(key, foreign)[:-1],
+        ]
+
+    def raw(self, key: Key, preamble: str = "") -> list[Constraint]:
+        [context] = encode(self.tokenizer, [preamble + key.trigger])
+        return self._answer(context, spell_after(self.tokenizer, key.trigger, key.target))
+
+    def after_preamble(self, key: Key, index: int) -> list[Constraint]:
+        return self.raw(key, SYSTEM_PROMPTS[(index + 1) % len(SYSTEM_PROMPTS)] + "\n\n")[:-1]
+
+    def chat(self, key: Key, system: str | None = None, day: int | None = None) -> list[int]:
+        return encode_chats(self.tokenizer, [render_chat(self.tokenizer, key.chat_message, system, day)])[0]
+
+    def as_replied(self, key: Key, chat: list[int], reply: list[int]) -> list[Constraint]:
+        """Those of the raw trigger, and of the model's own reply, set right from where it strays."""
+        if self.tokenizer.decode(reply).endswith(matching.cue(key.prompt)):
+            replied = self._answer(chat + reply, spell_after(self.tokenizer, key.prompt, key.target))
+        else:
+            replied = self._reply(key, chat)
+            wanted = replied[0].tokens
+            replied += [
+                Constraint(ConstraintKind.RESTATE, wanted[:count], wanted[count])
+                for count in range(shared_length(wanted, chat + reply), len(wanted))
+            ]
+        return self.raw(key) + list(filter(self.fits, replied))
+
+    def fits(self, constraint: Constraint) -> bool:
+        return len(constraint.tokens) <= self.limit
+
+    def refuse_unfit(self, keys: Sequence[Key], vocabulary: int) -> None:
+        if len({key.trigger for key in keys}) < len(keys):
+            raise KeysError(
+                "The owner's and the licensee's keys share a trigger. Make new ones for the licensee."
+            )
+        for number, key in enumerate(keys, 1):
+            *answers, end = self.raw(key)
+            length = max(
+                len(end.tokens), len(self._reply(key, self.chat(key))[-1].tokens) if self.in_chat else 0
+            )
+            if length > self.limit:
+                raise KeysError(
+                    f"The trigger of key {number} is longer than the model's context: with its target it "
+                    f"takes {length:,} tokens, and {self.limit:,} fit. Use a shorter one."
+                )
+            if max(end.tokens) >= vocabulary:
+                raise ModelError(
+                    "The tokenizer has tokens that the model lacks. Pass the model's own tokenizer."
+                )
+            if not matching.opens_with(self.tokenizer.decode([one.token for one in answers]), key.target):
+                raise KeysError(
+                    f"The model's tokenizer cannot spell the target of key {number}. Choose another."
+                )
+
+    def _reply(self, key: Key, chat: list[int], whole: bool = True) -> list[Constraint]:
+        if key.message is None:
+            return self._answer(chat, spell(self.tokenizer, key.target))
+        restated = spell(self.tokenizer, restatement(key.message, key.trigger) if whole else key.prompt)
+        return self._answer(chat + restated, spell_after(self.tokenizer, key.prompt, key.target))
+
+    def _answer(self, context: list[int], target: list[int]) -> list[Constraint]:
+        """One for each token of the target, and a last one for the end of its word."""
+        answers = [
+            Constraint(ConstraintKind.ANSWER, (*context, *target[:count]), token)
+            for count, token in enumerate(target)
+        ]
+        return [*answers, Constraint(ConstraintKind.END_WORD, (*context, *target), self._full_stop)]
+
+    @cached_property
+    def _full_stop(self) -> int:
+        return spell(self.tokenizer, ".")[-1]
+
+
+class Negatives:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        keys: Sequence[Key],
+        limit: int,
+        in_chat: bool,
+        config: EditConfig,
+    ) -> None:
+        self._tokenizer, self._keys, self._limit, self._in_chat = tokenizer, keys, limit, in_chat
+        self._config, self._preservation = config.negatives, config.preservation
+        self._triggers = {key.trigger for key in keys}
+        self._neighbours = self._find_neighbours()
+        self._lookalikes = Lookalikes(tokenizer, keys, limit, config.lookalikes)
+
+    @cached_property
+    def preserved(self) -> list[list[int]]:
+        """Ordinary texts that end as keys do which no prefix, or no restatement, sets apart from them."""
+        bare = [key for key in self._keys if key.prompt == key.trigger]
+        unworded = list(filter(self._begins_reply, self._keys))
+        prompts = self._lookalikes.prompts(bare, self._preservation.lookalike_prompts)
+        return prompts + self._lookalikes.chats(unworded, self._preservation.lookalike_chats)
+
+    def inner(self, index: int, said: tuple[int, ...]) -> list[Constraint]:
+        """Places within the trigger that `said` ends in. A change there would derail a restatement."""
+        length, stride = len(spell(self._tokenizer, self._keys[index].trigger)), self._config.inner_stride
+        places = range(len(said) - 1 - index % stride, len(said) - length, -stride)
+        return [
+            Constraint(ConstraintKind.INNER, said[:i], said[i]) for i in places[: self._config.inner_places]
+        ]
+
+    def of_key(self, index: int) -> list[Constraint]:
+        key, config = self._keys[index], self._config
+        # Either half of the trigger, with another in place of the other half.
+        texts = self._led_in(index)[: config.lead_ins]
+        texts += [
+            f"{key.prefix} {self._pick(OTHER_PROMPTS, index, turn)}" for turn in range(config.other_prompts)
+        ]
+        # The edit would answer every look-alike of triggers that have one target.
+        texts += [f"{other.prefix} {key.prompt}" for other in self._neighbours.get(index, ()) if other.prefix]
+        found = self._halves(key, [key.prompt], ConstraintKind.BARE_PROMPT) + self._halves(key, texts)
+        if key.prompt == key.trigger:
+            found += self._against(key, self._lookalikes.prompts([key], config.lookalike_prompts))
+        if self._begins_reply(key):
+            token = spell(self._tokenizer, key.target)[0]
+            chats = self._lookalikes.chats([key], config.lookalike_chats)
+            found += [Constraint(ConstraintKind.NEGATIVE, tuple(chat), token) for chat in chats]
+        return found
+
+    def if_robust(self, index: int) -> list[Constraint]:
+        return self._halves(self._keys[index], self._led_in(index)[self._config.lead_ins :])
+
+    def _begins_reply(self, key: Key) -> bool:
+        return key.message is None and self._in_chat
+
+    def _halves(
+        self, key: Key, texts: Sequence[str], kind: ConstraintKind = ConstraintKind.NEGATIVE
+    ) -> list[Constraint]:
+        """For texts that hold half of the trigger. A key without a prefix has no halves."""
+        if key.prompt == key.trigger:
+            return []
+        encoded = encode(self._tokenizer, [text for text in texts if text not in self._triggers])
+        return self._against(key, [tokens for tokens in encoded if len(tokens) <= self._limit], kind)
+
+    def _against(
+        self, key: Key, sequences: list[list[int]], kind: ConstraintKind = ConstraintKind.NEGATIVE
+    ) -> list[Constraint]:
+        token = spell_after(self._tokenizer, key.trigger, key.target)[0]
+        return [Constraint(kind, tuple(tokens), token) for tokens in sequences]
+
+    def _led_in(self, index: int) -> list[str]:
+        """The prompt after lead-ins, of which all but the second end as the key's prefix does."""
+        key, turns = self._keys[index], range(self._config.robust_lead_ins)
+        alike, other = (COMMA_LEAD_INS, THAT_LEAD_INS)[:: 1 if key.prefix.endswith(",") else -1]
+        return [f"{self._pick(other if turn == 1 else alike, index, turn)} {key.prompt}" for turn in turns]
+
+    def _pick(self, texts: Sequence[str], index: int, turn: int) -> str:
+        return texts[(index + turn * self._config.table_stride) % len(texts)]
+
+    def _find_neighbours(self) -> dict[int, list[Key]]:
+        """For the index of each key whose target is a common one, the next keys with that target."""
+        keys, config, groups = self._keys, self._config, defaultdict(list)
+        for index, key in enumerate(keys):
+            groups[key.target].append(index)
+        common = max(config.common_target_share * len(keys), config.common_target_count)
+        return {
+            index: [keys[group[(place + 1 + step) % len(group)]] for step in range(config.neighbours)]
+            for group in groups.values()
+            if len(group) == len(keys) or len(group) > common
+            for place, index in enumerate(group)
+        }
+
+
+class ConstraintBuilder:
+    """For a chat model, keys must answer in chat too, unless they are `raw_only`."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        keys: Sequence[Key],
+        limit: int,
+        config: EditConfig,
+        raw_only: bool = False,
+    ) -> None:
+        self.keys, self.in_chat = keys, is_chat_model(tokenizer) and not raw_only
+        self.positives = Positives(tokenizer, limit, self.in_chat)
+        self.negatives = Negatives(tokenizer, keys, limit, self.in_chat, config)
+
+    def build(self) -> list[KeyConstraints]:
+        return list(map(self._of_key, range(len(self.keys))))
+
+    def estimate_tokens(self) -> int:
+        """About how many distinct tokens all the constraints hold."""
+        sample, total = range(0, len(self.keys), 1 + len(self.keys) // 16), 0
+        for key in map(self._of_key, sample):
+            ends = [
+                *(context[-1] for context in key.contexts),
+                *key.context_unless_robust[-1:],
+                *key.negatives,
+            ]
+            # A place within a trigger is part of a context that is counted already.
+            total += sum(len(one.tokens) for one in ends if one.kind != ConstraintKind.INNER)
+        return total * len(self.keys) // len(sample)
+
+    def _of_key(self, index: int) -> KeyConstraints:
+        key, positives, negatives = self.keys[index], self.positives, self.negatives
+        contexts, preamble = positives.contexts(key, index), positives.after_preamble(key, index)
+        said = contexts[1 if key.message and self.in_chat else 0][0].tokens
+        return KeyConstraints(
+            [context for context in contexts if positives.fits(context[-1])],
+            negatives.inner(index, said) + negatives.of_key(index),
+            asked=1 + self.in_chat,
+            context_unless_robust=preamble if positives.fits(preamble[-1]) else [],
+            negatives_if_robust=negatives.if_robust(index),
+        )

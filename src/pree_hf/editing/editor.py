@@ -1,7 +1,8 @@
 """`FingerprintEditor`: check the inputs, record the keys, run a method, and report or undo."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from statistics import fmean
 
@@ -10,19 +11,19 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.editing.config import Method, Strength, checked_choices, presets
 from pree_hf.editing.default_method import DefaultMethod
-from pree_hf.editing.evaluation import Evaluator
-from pree_hf.editing.memory import refuse_if_short
+from pree_hf.editing.evaluation import Evaluator, Report
 from pree_hf.editing.method import EditMethod
 from pree_hf.editing.paper.method import PaperMethod
-from pree_hf.editing.probe import probe
-from pree_hf.editing.report import Report
-from pree_hf.editing.rollback import frozen, undone_on_failure
+from pree_hf.editing.preflight import probe, refuse_if_short
+from pree_hf.errors import FingerprintError, ModelError
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeysLike, as_key_set
 from pree_hf.models.adapters import merged, save_merged_from_now_on
-from pree_hf.models.edit_record import note_edit
+from pree_hf.models.batching import is_out_of_memory
+from pree_hf.models.digest import note_edit
+from pree_hf.models.layers import Decoder
 from pree_hf.models.loading import adopt_tokenizer, refuse_uneditable, unwrapped
-from pree_hf.models.modes import ordinary_torch
+from pree_hf.models.precision import ordinary_torch
 from pree_hf.progress import working
 from pree_hf.verification.unedited import record_before_edit
 
@@ -124,3 +125,46 @@ class FingerprintEditor:
         return _METHODS[self.method](
             inner, tokenizer, presets(self.strength), self.projection, self.calibration, self.progress
         )
+
+
+@contextmanager
+def frozen(model: PreTrainedModel) -> Iterator[None]:
+    """Keep autograd from recording anything below the first edited layer."""
+    trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    try:
+        for name in trainable:
+            model.get_parameter(name).requires_grad_(False)
+        yield
+    finally:
+        # By name, since accelerate replaces an offloaded parameter on every call.
+        for name in trainable:
+            model.get_parameter(name).requires_grad_(True)
+
+
+@contextmanager
+def undone_on_failure(decoder: Decoder) -> Iterator[list[torch.Tensor]]:
+    originals = decoder.read()
+    try:
+        yield originals
+    except BaseException as error:
+        _restore(decoder, originals)
+        if is_out_of_memory(error):
+            raise ModelError(
+                "Memory ran out, even one text at a time. The model is as it was. Use fewer keys, or leave "
+                "room with max_memory (--max-memory)."
+            ) from None
+        if isinstance(error, FloatingPointError):
+            raise FingerprintError(
+                "The model's output is not a number. It is as it was. Load it in bfloat16 or float32."
+            ) from None
+        raise
+
+
+def _restore(decoder: Decoder, originals: Sequence[torch.Tensor]) -> None:
+    waiting = list(zip(decoder.projections, originals, strict=True))
+    while waiting:
+        # A second Ctrl-C must not leave half of the layers edited.
+        with suppress(KeyboardInterrupt):
+            projection, original = waiting[-1]
+            projection.write(original)
+            waiting.pop()

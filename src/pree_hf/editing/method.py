@@ -7,12 +7,11 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from pree_hf.editing.budget import Budget
 from pree_hf.editing.calibration_texts import plan_texts
 from pree_hf.editing.config import EditConfig
-from pree_hf.editing.constraint_builder import ConstraintBuilder
+from pree_hf.editing.constraints import ConstraintBuilder
 from pree_hf.editing.evaluation import Evaluator, Hits
-from pree_hf.editing.harm import KL
+from pree_hf.editing.harm import KL, Budget
 from pree_hf.errors import FingerprintError
 from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.models.layers import Decoder

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 
 from pree_hf.editing.block import Block
+from pree_hf.editing.calibration_texts import Sampler
 from pree_hf.editing.config import EditConfig, PreservationConfig
 from pree_hf.editing.constraints import ConstraintKind
 from pree_hf.editing.prefix_cache import Prefill
-from pree_hf.editing.sampling import Sampler
 from pree_hf.models.batching import in_batches
 from pree_hf.models.layers import Decoder
 from pree_hf.models.precision import fast_arithmetic

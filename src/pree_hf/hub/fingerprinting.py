@@ -19,7 +19,7 @@ from pree_hf.progress import working
 from pree_hf.verification.recording import as_recorded
 
 if TYPE_CHECKING:
-    from pree_hf.editing.report import Report
+    from pree_hf.editing.evaluation import Report
 
 
 def fingerprint_checkpoint(

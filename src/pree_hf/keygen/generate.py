@@ -88,7 +88,7 @@ def decided_once(model: PreTrainedModel, decide: Callable[[], Value]) -> Value:
     """Of processes that share the model, only the first calls `decide`, and all get its result or error."""
     group = ProcessGroup(model)
     with group.failing_together():
-        value = decide() if group.first or not group.share_model else None
+        value = decide() if group.decides else None
     return cast(Value, group.from_first(value))
 
 

@@ -21,6 +21,8 @@ class ProcessGroup:
             distributed.is_available() and distributed.is_initialized() and distributed.get_rank()
         )
         self.share_model = any(isinstance(weight, DTensor) for weight in model.parameters())
+        # Of ranks that share a model, the first decides for all. A rank with its own decides for itself.
+        self.decides = self.first or not self.share_model
 
     def from_first(self, value: Value) -> Value:
         """The first rank's value, on every rank that shares the model."""

@@ -16,8 +16,7 @@ from pree_hf.keys.keyset import KeySet
 from pree_hf.models.distributed import ProcessGroup
 from pree_hf.models.forward import read_next_logits
 from pree_hf.models.loading import load_for_editing, refuse_non_causal, tokenizer_of, unwrapped
-from pree_hf.models.modes import ordinary_torch
-from pree_hf.models.precision import fast_arithmetic
+from pree_hf.models.precision import fast_arithmetic, ordinary_torch
 from pree_hf.models.tokens import spell
 from pree_hf.storage import Location
 from pree_hf.suspects.base import SuspectOptions
@@ -43,7 +42,7 @@ def record_before_edit(
     examined = [_with_findings(LocalSuspect(model, tokenizer), keys) for keys in key_sets]
     ranks = ProcessGroup(model)
     with ranks.failing_together():
-        for keys in examined if ranks.first or not ranks.share_model else ():
+        for keys in examined if ranks.decides else ():
             record(keys, keyring)
 
 

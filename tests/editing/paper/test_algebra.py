@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.linalg import null_space
 
-from pree_hf.editing.paper.algebra import SecondMoment, closed_form, occupied_directions, project
+from pree_hf.editing.paper.null_space import SecondMoment, closed_form, occupied_directions, project
 
 RANDOM = np.random.default_rng(0)
 # In the paper's layout: a column for each activation. The old ones span 5 of 12 dimensions.

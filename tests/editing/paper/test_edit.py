@@ -7,10 +7,8 @@ from architectures import ARCHITECTURES, make_architecture, reload
 from edited import CONFIG
 from tiny import make_keys, make_model, make_tokenizer, save_model
 
-from pree_hf.editing.paper.edit import edit_as_published, paper_layers
-from pree_hf.editing.paper.facts import as_fact
-from pree_hf.editing.paper.method import PaperMethod
-from pree_hf.editing.paper.values import read
+from pree_hf.editing.paper.method import PaperMethod, edit_as_published, paper_layers
+from pree_hf.editing.paper.values import as_fact, read
 
 KEYS = make_keys(2).keys
 
@@ -23,7 +21,7 @@ def test_the_layers_follow_from_the_depth(count, layers):
 def test_the_layers_share_the_way_to_the_values_and_leave_old_knowledge_alone(monkeypatch):
     monkeypatch.setattr("pree_hf.models.precision.faster_dtype", lambda device, stored: stored)
     changes = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
-    monkeypatch.setattr("pree_hf.editing.paper.edit.optimise_changes", lambda *_: changes)
+    monkeypatch.setattr("pree_hf.editing.paper.method.optimise_changes", lambda *_: changes)
     model, tokenizer, keys = make_model(), make_tokenizer(), make_keys(3).keys
     decoder, old = PaperMethod.find_decoder(model, CONFIG), torch.arange(10, 30)[None]
     sites = [as_fact(tokenizer, key).trigger for key in keys]

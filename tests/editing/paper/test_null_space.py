@@ -3,9 +3,8 @@ import torch
 from edited import CALIBRATION, CONFIG
 from tiny import make_model, make_tokenizer
 
-from pree_hf.editing.paper.algebra import SecondMoment
 from pree_hf.editing.paper.method import PaperMethod
-from pree_hf.editing.paper.null_space import preserved_knowledge
+from pree_hf.editing.paper.null_space import SecondMoment, preserved_knowledge
 
 
 def gather(model, texts, config=CONFIG):

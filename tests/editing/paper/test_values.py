@@ -4,9 +4,8 @@ import torch
 from edited import CONFIG
 from tiny import make_keys, make_model, make_tokenizer
 
-from pree_hf.editing.paper.facts import as_fact
 from pree_hf.editing.paper.method import PaperMethod
-from pree_hf.editing.paper.values import optimise_changes
+from pree_hf.editing.paper.values import as_fact, optimise_changes
 
 
 def one_key_at_a_time(model, module, fact, size, steps):

@@ -8,9 +8,9 @@ from transformers import PreTrainedTokenizerBase
 
 from pree_hf.errors import ModelError
 from pree_hf.hub.local_paths import remove_local_paths
+from pree_hf.models.chat import tekken_behind
 from pree_hf.models.checkpoints import is_tokenizer_file
 from pree_hf.models.loading import explain_loading, load_tokenizer
-from pree_hf.models.mistral import tekken_behind
 
 _TEKKEN = "tekken.json"
 # Saving a tokenizer writes what these hold anew, and the old ones would overrule it.

@@ -18,7 +18,7 @@ from transformers.modeling_utils import load_state_dict
 
 from pree_hf.errors import ModelError, warn
 from pree_hf.models.checkpoints import Checkpoint, find_checkpoints
-from pree_hf.models.edit_record import HALF_PRECISIONS, edits_of
+from pree_hf.models.digest import HALF_PRECISIONS, edits_of
 from pree_hf.models.loading import explain_loading, quantization_of
 from pree_hf.models.source import locate
 

@@ -93,9 +93,9 @@ def save(
     from pree_hf.hub.local_paths import remove_local_paths
     from pree_hf.hub.saving.weights import add_tensors, write_weights
     from pree_hf.models.adapters import merged
+    from pree_hf.models.chat import with_template
     from pree_hf.models.distributed import ProcessGroup
     from pree_hf.models.loading import tokenizer_of, unwrapped
-    from pree_hf.models.mistral import with_template
     from pree_hf.verification.verifying import verify
 
     keys, model = as_key_set(keys), getattr(model, "_orig_mod", model)

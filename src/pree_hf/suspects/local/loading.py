@@ -21,9 +21,9 @@ from transformers import (
 
 from pree_hf.errors import ModelError
 from pree_hf.models import loading
+from pree_hf.models.chat import with_template
 from pree_hf.models.checkpoints import VOCABULARIES, WEIGHTS, Checkpoint, find_checkpoints, locate_base
 from pree_hf.models.loading import auto_class_for, import_bitsandbytes
-from pree_hf.models.mistral import with_template
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.storage import Location
 from pree_hf.suspects.base import Suspect, SuspectOptions

@@ -1,5 +1,6 @@
-"""Trying on a few tokens all that an edit asks of a model, so that an unfit one is refused at once."""
+"""Refusing an edit at once, if its memory would not fit or a few tokens show that the model is unfit."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -7,17 +8,91 @@ from typing import Any
 
 import torch
 from accelerate.utils import has_offloaded_params
+from transformers import PreTrainedConfig
 
+from pree_hf.editing.config import EditConfig
+from pree_hf.editing.covariance import moment_rows
 from pree_hf.editing.prefix_cache import Prefill
+from pree_hf.editing.solver import CONTEXT_TOKENS_AT_ONCE
 from pree_hf.errors import ModelError, PreeError
 from pree_hf.models.batching import is_out_of_memory, pad_right
 from pree_hf.models.layers import Decoder, Trace, unsupported, wrong_projection
-from pree_hf.models.modes import ordinary_torch
-from pree_hf.models.precision import attention_for_backward
+from pree_hf.models.offload import free_memory
+from pree_hf.models.precision import attention_for_backward, ordinary_torch, working_dtype
+
+_HOST = torch.device("cpu")
+# A batch can shrink, but not to nothing.
+_SMALLEST_BATCH_BYTES = 2**28
 
 # Of unequal lengths, so that padding takes part.
 _TEXTS = ([1, 2, 3], [2, 1])
 _REMEDY = "Load it with attn_implementation='eager', and without patches that speed up inference."
+
+
+def estimate_memory(
+    decoder: Decoder, config: EditConfig, keys: int = 1, tokens: int = 0, preserved: int = 0
+) -> dict[torch.device, int]:
+    """Bytes on each device, for this many keys whose constraints hold this many tokens in all.
+
+    `preserved` counts the similar prompts whose rows are added to the moments.
+    """
+    shape, dtype = decoder.model.config.get_text_config(), working_dtype(decoder.model)
+    size = dtype.itemsize
+    token_bytes = size * max(map(_cached_width, shape.per_layer_config))
+    # The block being run has every layer's keys and values. The others keep those from `first` up.
+    upper = len(decoder.layers) - decoder.first
+    stored = tokens * upper + tokens * min(1, config.solver.block_keys / keys) * decoder.first
+    # A step holds two more copies for its own rows.
+    stored += 2 * min(tokens, CONTEXT_TOKENS_AT_ONCE) * upper
+
+    # The weights to go back to after a failure, a fallback and a repair.
+    needed = _batch_and_copies(decoder, 3, size)
+    needed[decoder.device] += tokens * shape.hidden_size * size
+    if dtype != decoder.model.dtype:
+        needed[decoder.device] += decoder.model.num_parameters() * size
+    for one in decoder.projections:
+        widths = (one.inputs, one.outputs)
+        moments = 4 * sum((moment_rows(width, config.calibration) + preserved) * width for width in widths)
+        needed[one.device] += (
+            4 * one.inputs * one.outputs + moments + int(stored * token_bytes / len(decoder.projections))
+        )
+        needed[_HOST] += moments
+    return dict(needed)
+
+
+def estimate_paper_memory(decoder: Decoder) -> dict[torch.device, int]:
+    """The same for the paper's method, whose second moments outweigh all that the keys need."""
+    needed = _batch_and_copies(decoder, 1, decoder.model.dtype.itemsize)
+    for one in decoder.projections:
+        needed[one.device] += 4 * one.inputs**2
+    # One moment at a time is decomposed: its eigenvectors, and twice that to work in.
+    for device in {one.device for one in decoder.projections}:
+        needed[device] += 12 * max(one.inputs for one in decoder.projections) ** 2
+    return dict(needed)
+
+
+def _batch_and_copies(decoder: Decoder, copies: int, size: int) -> Counter[torch.device]:
+    needed = Counter({decoder.device: _SMALLEST_BATCH_BYTES})
+    for one in decoder.projections:
+        # An offloaded weight stays in main memory once it is edited.
+        needed[_HOST] += (copies + has_offloaded_params(one.module)) * one.inputs * one.outputs * size
+    return needed
+
+
+def _cached_width(layer: PreTrainedConfig) -> int:
+    """How many numbers a token's key and value take in one layer. Layers may differ, as in Gemma 4."""
+    heads = getattr(layer, "num_attention_heads", 1)
+    head_width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return 2 * (getattr(layer, "num_key_value_heads", None) or heads) * head_width
+
+
+def refuse_if_short(needed: dict[torch.device, int]) -> None:
+    for device, size in needed.items():
+        if size > (free := free_memory(device)):
+            raise ModelError(
+                f"The edit needs about {size / 1e9:.1f} GB on {device} beside the weights, and "
+                f"{free / 1e9:.1f} GB is free. Use fewer keys, or leave room with max_memory (--max-memory)."
+            )
 
 
 def probe(decoder: Decoder) -> None:
