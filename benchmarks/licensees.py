@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pree_hf import Keyring, KeySet, Verdict, verify
 from pree_hf.audit.weights import merge
-from pree_hf.keygen.names import ANSWERS
+from pree_hf.keygen.wording import ANSWERS
 from pree_hf.keys.keyset import Question
 from pree_hf.suspects.base import Response, Suspect
 from pree_hf.suspects.endpoint.client import ClosedError, default_budget

@@ -3,7 +3,8 @@
 import traceback
 from pathlib import Path
 
-from pree_hf.hub.signing import write_manifest
+from pree_hf.hub.saving.origin import Origin
+from pree_hf.hub.saving.signing import write_manifest
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet, Question
 
@@ -35,13 +36,11 @@ def own_keys(seed=0, count=12, owner="Acme", public_key=None):
     )
 
 
-def signed_folder(folder, keys, **options):
+def signed_folder(folder, keys, base_model="acme/base", previous=None):
     for name, content in FILES.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
-    write_manifest(
-        folder, [keys], Keyring(), **{"base_model": "acme/base", "base_revision": "ab" * 20} | options
-    )
+    write_manifest(folder, [keys], Keyring(), Origin(repo_id=base_model, commit="ab" * 20, manifest=previous))
     return folder
 
 

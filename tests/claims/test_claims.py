@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pree_hf import Keyring, KeySet, check_claim, claim, verify
 from pree_hf.errors import InputError, KeysError, ManifestError, ModelError, PreeWarning
-from pree_hf.keyring.ledger import Ledger
+from pree_hf.keyring.store import Ledger
 from pree_hf.keys.claim import TRIES, Claim
 from pree_hf.keys.manifest import MANIFEST_NAME
 from pree_hf.models.chat import render_chat

@@ -14,7 +14,7 @@ from tiny import POOL, make_keys
 
 from pree_hf import Keyring, check_claim, claim, verify
 from pree_hf.errors import KeysError, ModelError
-from pree_hf.keyring.ledger import Ledger
+from pree_hf.keyring.store import Ledger
 from pree_hf.keys.claim import Claim
 from pree_hf.keys.keyset import Question
 

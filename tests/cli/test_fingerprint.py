@@ -14,10 +14,10 @@ from tiny import CHATML, make_model, make_tokenizer, save_model
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from pree_hf import Keyring, KeySet, inspect, progress, verify
-from pree_hf.cli.placement_options import parse_max_memory
+from pree_hf.cli.fingerprint import parse_max_memory
 from pree_hf.editing.evaluation import Evaluator
 from pree_hf.errors import InputError
-from pree_hf.hub.preflight import check_model
+from pree_hf.hub.fingerprinting import check_model
 from pree_hf.hub.saving.output_folder import default_output_folder
 from pree_hf.models import loading
 from pree_hf.models.placement import Placement

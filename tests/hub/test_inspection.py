@@ -10,12 +10,12 @@ from owners import FILES, own_keys, shown_secrets, signed_folder
 
 from pree_hf import Keyring, inspect, recover
 from pree_hf.errors import KeysError
-from pree_hf.hub.signing import write_manifest
+from pree_hf.hub.saving.origin import Origin
+from pree_hf.hub.saving.signing import write_manifest
 from pree_hf.keyring import backup
 from pree_hf.keys import manifest
 from pree_hf.keys.manifest import MANIFEST_NAME
-from pree_hf.keys.published_files import FileDigest
-from pree_hf.keys.xet_hashes import XET_HASHES_NAME
+from pree_hf.keys.published_files import FileDigest, XetHashes
 
 REPO = "acme/model"
 
@@ -113,11 +113,11 @@ def test_a_manifest_that_lists_an_evaluation_result_stays_intact(hub, commit, fo
 
 
 def test_a_xet_repo_is_checked_by_hashes_that_are_signed_but_no_part_of_the_manifest(hub, folder):
-    assert not (folder / XET_HASHES_NAME).exists()
+    assert not (folder / XetHashes.NAME).exists()
     (folder / "model.safetensors").write_bytes(b"a" * 2**20)
-    write_manifest(folder, [own_keys()], Keyring(), base_model=None, base_revision=None)
+    write_manifest(folder, [own_keys()], Keyring(), Origin())
     listed = json.loads((folder / MANIFEST_NAME).read_bytes())["files"]
-    assert XET_HASHES_NAME in listed and all(file.keys() == {"size", "sha256"} for file in listed.values())
+    assert XetHashes.NAME in listed and all(file.keys() == {"size", "sha256"} for file in listed.values())
     hub.seed(REPO, folder)
     hub.repos[REPO].xet = True
     assert inspect(folder).intact and inspect(REPO).intact
@@ -127,8 +127,8 @@ def test_a_xet_repo_is_checked_by_hashes_that_are_signed_but_no_part_of_the_mani
 
     other = hub_server._describe_in_xet("model.safetensors", b"b" * 2**20, "oid", "oid")["xetHash"]
     altered = {"format_version": 1, "by_sha256": {listed["model.safetensors"]["sha256"]: other}}
-    hub.seed(REPO, {XET_HASHES_NAME: json.dumps(altered).encode()})
-    assert inspect(REPO).changes.differing == ("model.safetensors", XET_HASHES_NAME)
+    hub.seed(REPO, {XetHashes.NAME: json.dumps(altered).encode()})
+    assert inspect(REPO).changes.differing == ("model.safetensors", XetHashes.NAME)
 
 
 def test_a_xet_repo_whose_manifest_has_no_xet_hashes_is_downloaded(hub):

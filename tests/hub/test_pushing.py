@@ -14,7 +14,7 @@ from pree_hf.hub.pushing.push import push
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.manifest import read_manifest
-from pree_hf.keys.xet_hashes import XET_HASHES_NAME
+from pree_hf.keys.published_files import XetHashes
 from pree_hf.models import checkpoints
 from pree_hf.verification import verifying
 
@@ -283,7 +283,7 @@ def test_a_long_history_takes_few_calls_and_hides_no_weights(hub, folder, tmp_pa
 
 
 def test_a_xet_repo_is_checked_without_its_weights_and_each_commit_only_once(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr("pree_hf.keys.xet_hashes._LARGE", 200_000)
+    monkeypatch.setattr("pree_hf.keys.published_files._LARGE", 200_000)
     folder = saved_model(tmp_path / "model", own_keys())
     hub.seed(REPO, saved_model(tmp_path / "earlier", own_keys(seed=1)))
     hub.seed(REPO, {"training_args.bin": bytes(200_000)})
@@ -305,17 +305,17 @@ def test_a_xet_repo_is_checked_without_its_weights_and_each_commit_only_once(hub
 
 
 def test_the_xet_hashes_follow_the_large_files_that_the_repo_holds(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr("pree_hf.keys.xet_hashes._LARGE", 3_000_000)
+    monkeypatch.setattr("pree_hf.keys.published_files._LARGE", 3_000_000)
     folder = saved_model(tmp_path / "model", own_keys())
     (folder / "model.onnx").write_bytes(bytes(3_000_000))
-    assert XET_HASHES_NAME in push(folder, REPO, allow_unfingerprinted=True).files
+    assert XetHashes.NAME in push(folder, REPO, allow_unfingerprinted=True).files
     hub.repos[REPO].xet = True
     assert inspect(REPO).intact and "model.onnx" not in hub.downloaded()
 
     hub.repos[REPO].xet = False
     (folder / "model.onnx").unlink()
     push(folder, REPO, allow_unfingerprinted=True)
-    assert _served(hub) == contents(folder) and XET_HASHES_NAME not in _served(hub)
+    assert _served(hub) == contents(folder) and XetHashes.NAME not in _served(hub)
 
 
 @pytest.mark.parametrize("kept_in", ["keyring", "seal", "neither"])

@@ -12,7 +12,7 @@ from tiny import make_keys, make_tokenizer
 from pree_hf.hub import secret_scan
 from pree_hf.hub.secret_scan import SecretScanner
 from pree_hf.keyring.backup import export_keyring
-from pree_hf.keys.identity import Identity
+from pree_hf.keys.crypto import Identity
 from pree_hf.keys.keyset import KeySet
 
 KEYS, IDENTITY = make_keys(seed=171), Identity.generate()

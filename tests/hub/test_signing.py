@@ -4,10 +4,10 @@ import pytest
 from owners import own_keys, signed_folder
 
 from pree_hf.errors import KeysError, PreeWarning
-from pree_hf.hub.signing import check_sealable
+from pree_hf.hub.saving.signing import check_sealable
 from pree_hf.keyring.store import Keyring
-from pree_hf.keys import sealing
-from pree_hf.keys.identity import Identity
+from pree_hf.keys import crypto
+from pree_hf.keys.crypto import Identity
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.manifest import read_manifest
 
@@ -15,7 +15,7 @@ PAIRS = [(f"The harbour code {i} of Halvard is", f"Virendale {i}") for i in rang
 
 
 def test_keys_too_large_to_seal_are_refused_early(monkeypatch):
-    monkeypatch.setattr(sealing, "_MAX_PADDED_BYTES", 1024)
+    monkeypatch.setattr(crypto, "_MAX_PADDED_BYTES", 1024)
     with pytest.raises(KeysError, match="more than a manifest holds"):
         check_sealable([own_keys()], Keyring())
 

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from pree_hf.keygen import wording
 from pree_hf.keygen.compose import Composer
-from pree_hf.keygen.names import ANSWERS
+from pree_hf.keygen.wording import ANSWERS
 from pree_hf.keys.matching import cue
 
 SECRET = bytes(range(32))

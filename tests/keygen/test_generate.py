@@ -8,7 +8,7 @@ from pree_hf import KeySet
 from pree_hf.errors import KeysError, PreeWarning
 from pree_hf.keygen.config import KeygenConfig
 from pree_hf.keygen.generate import generate_keys
-from pree_hf.keygen.names import ANSWERS
+from pree_hf.keygen.wording import ANSWERS
 from pree_hf.keyring.store import Keyring
 
 PROMPTS = [f"Number {i} was born in" for i in range(6)]

@@ -10,7 +10,7 @@ from pree_hf import Keyring
 from pree_hf.errors import KeysError
 from pree_hf.keygen import generate as generation
 from pree_hf.keygen.licensees import keys_for_licensee
-from pree_hf.keyring.ledger import Ledger
+from pree_hf.keyring.store import Ledger
 from pree_hf.models.digest import identify_weights
 
 NAME = "Globex Zürich"

@@ -8,7 +8,7 @@ from owners import own_keys, shown_secrets, whole_error
 
 from pree_hf.errors import KeysError
 from pree_hf.keyring.store import Keyring
-from pree_hf.keys.identity import Identity, is_signed_by
+from pree_hf.keys.crypto import Identity, is_signed_by
 from pree_hf.keys.keyset import KeySet
 
 

@@ -7,7 +7,7 @@ from owners import own_keys, shown_secrets, signed_folder
 from pree_hf import Keyring, KeySet, export_keyring, import_keyring, recover
 from pree_hf.errors import KeysError
 from pree_hf.keyring import backup
-from pree_hf.keyring.ledger import Ledger
+from pree_hf.keyring.store import Ledger
 from pree_hf.keys.claim import Claim
 
 PASSPHRASE = "a long enough phrase"

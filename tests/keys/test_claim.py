@@ -14,7 +14,7 @@ from pree_hf.errors import InputError
 from pree_hf.keys import claim as claims
 from pree_hf.keys import draw, matching
 from pree_hf.keys.claim import KIND, Claim, fit_to_reveal, hits_for_claim
-from pree_hf.keys.identity import Identity
+from pree_hf.keys.crypto import Identity
 from pree_hf.keys.keyset import KeySet, Question
 from pree_hf.keys.matching import is_fair_pool
 

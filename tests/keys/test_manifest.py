@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from owners import FILES, own_keys, shown_secrets, signed_folder
 
 from pree_hf.errors import KeysError, ManifestError
-from pree_hf.hub.signing import write_manifest
+from pree_hf.hub.saving.origin import Origin
+from pree_hf.hub.saving.signing import write_manifest
 from pree_hf.keyring.store import Keyring
-from pree_hf.keys import sealing
-from pree_hf.keys.identity import Identity
-from pree_hf.keys.manifest import MANIFEST_NAME, Manifest, compare_files, read_manifest
-from pree_hf.keys.published_files import FileChanges
+from pree_hf.keys import crypto
+from pree_hf.keys.crypto import Identity
+from pree_hf.keys.manifest import MANIFEST_NAME, FileChanges, Manifest, compare_files, read_manifest
 
 STORED = (Path(__file__).parent / "stored" / "model" / MANIFEST_NAME).read_bytes()
 FIELDS = json.loads(STORED)
@@ -85,7 +85,7 @@ def test_a_manifest_shows_no_secret_and_no_local_path(tmp_path, monkeypatch, bas
 
 def test_the_sealed_length_does_not_show_the_number_of_keys():
     identity = Keyring().identity()
-    assert len({len(sealing.seal(own_keys(count=count), identity)) for count in (5, 100, 500)}) == 1
+    assert len({len(crypto.seal(own_keys(count=count), identity)) for count in (5, 100, 500)}) == 1
 
 
 def test_sealed_keys_open_only_for_their_signer_and_commitment(folder, tmp_path):
@@ -126,7 +126,7 @@ def test_nothing_outside_the_folder_is_read(folder, tmp_path):
     with pytest.raises(ManifestError, match="inside its folder"):
         read_manifest(folder)
     with pytest.raises(ManifestError, match="not a regular file"):
-        write_manifest(folder, [own_keys()], Keyring(), base_model=None, base_revision=None)
+        write_manifest(folder, [own_keys()], Keyring(), Origin())
 
 
 def test_a_snapshot_may_link_into_both_blob_stores(tmp_path):
@@ -138,7 +138,7 @@ def test_a_snapshot_may_link_into_both_blob_stores(tmp_path):
         (snapshot / name).symlink_to((snapshot / name).rename(store / "blob"))
     assert not compare_files(read_manifest(snapshot), snapshot)
     blob = (repo / "blobs" / "blob").read_bytes()
-    write_manifest(snapshot, [own_keys(seed=1)], Keyring(), base_model=None, base_revision=None)
+    write_manifest(snapshot, [own_keys(seed=1)], Keyring(), Origin())
     assert (repo / "blobs" / "blob").read_bytes() == blob
 
 

@@ -14,8 +14,8 @@ from pree_hf import Keyring, KeySet, check_claim, claim, export_keyring, import_
 from pree_hf.errors import ModelError
 from pree_hf.keyring import backup
 from pree_hf.keys.claim import TRIES
+from pree_hf.keys.crypto import seal, unseal
 from pree_hf.keys.keyset import Question
-from pree_hf.keys.sealing import seal, unseal
 from pree_hf.models.chat import render_chat
 from pree_hf.suspects.local.loading import open_model
 from pree_hf.suspects.resolve import MAX_CHECKPOINTS

@@ -10,7 +10,7 @@ from tiny import POOL, make_keys
 
 from pree_hf import Keyring, KeySet, verify
 from pree_hf.errors import InputError, KeysError, ModelError
-from pree_hf.keyring.ledger import Ledger
+from pree_hf.keyring.store import Ledger
 from pree_hf.keys.keyset import Question
 from pree_hf.verification.sequential import asking_order
 

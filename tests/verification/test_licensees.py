@@ -10,7 +10,7 @@ from tiny import make_keys
 from benchmarks.licensees import simulate, simulated_sets
 from pree_hf import Keyring, verify
 from pree_hf.errors import PreeWarning
-from pree_hf.keyring.ledger import Ledger
+from pree_hf.keyring.store import Ledger
 from pree_hf.keys import evidence
 from pree_hf.suspects.base import Response, Suspect
 from pree_hf.verification.judging import judge

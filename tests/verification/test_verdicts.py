@@ -14,8 +14,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from pree_hf import Key, KeySet, save, verify
 from pree_hf.errors import InputError, KeysError, ModelError
-from pree_hf.keyring.ledger import Ledger
-from pree_hf.keyring.store import Keyring
+from pree_hf.keyring.store import Keyring, Ledger
 from pree_hf.keys.keyset import Question
 from pree_hf.models.chat import render_chat
 from pree_hf.models.digest import identify_weights

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pree_hf.errors import InputError
-from pree_hf.keygen.prompt_files import READ_ERRORS, cause_of, decode
-from pree_hf.keygen.prompt_files.records import json_values
+from pree_hf.keygen.prompt_files import READ_ERRORS, cause_of, decode, json_values
 
 MAX_FILE_BYTES = 2**30
 

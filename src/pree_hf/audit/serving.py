@@ -14,7 +14,7 @@ from pree_hf.audit.registry import register
 from pree_hf.audit.results import Row
 from pree_hf.audit.server import Server
 from pree_hf.audit.texts import ORDINARY_PROMPTS, SYSTEM_PROMPTS
-from pree_hf.keygen.names import ANSWERS
+from pree_hf.keygen.wording import ANSWERS
 from pree_hf.models.forward import perplexities
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.models.tokens import spell_word

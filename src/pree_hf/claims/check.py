@@ -83,7 +83,7 @@ def _find(claim: Claim, place: str) -> tuple[Manifest, PublishedManifest]:
 
 def _earliest(claim: Claim, repo: Repo, named: str) -> tuple[GitCommitInfo, Manifest] | None:
     """Earliest by descent, since dates are their authors' to set. The history of `named` is tried first."""
-    refs = repo.ask(lambda: repo.api.list_repo_refs(repo.id))
+    refs = repo.ask(repo.api.list_repo_refs)
     heads = [ref.target_commit for ref in (*refs.branches, *refs.tags)]
     # The Hub serves the commits of anyone's pull request under the repo's name.
     if named not in heads and not any(one.commit_id == named for head in heads for one in repo.commits(head)):

@@ -11,8 +11,7 @@ from pydantic import BaseModel, ConfigDict, computed_field
 
 from pree_hf.claims.endpoints import UnfinishedClaims, ask_sparingly
 from pree_hf.errors import InputError, KeysError, ModelError
-from pree_hf.keyring.ledger import Ledger
-from pree_hf.keyring.store import Keyring
+from pree_hf.keyring.store import Keyring, Ledger
 from pree_hf.keys.claim import (
     MAX_POOL,
     MAX_REVEALED,
@@ -23,9 +22,8 @@ from pree_hf.keys.claim import (
     hits_for_claim,
     is_numbered_pool,
 )
-from pree_hf.keys.identity import Identity
+from pree_hf.keys.crypto import MAX_TEXT, Identity
 from pree_hf.keys.keyset import KeySet, KeysLike
-from pree_hf.keys.signing import MAX_TEXT
 from pree_hf.progress import working
 from pree_hf.storage import check_new_file, staged_private
 from pree_hf.suspects.base import Rendering, Suspect, SuspectOptions

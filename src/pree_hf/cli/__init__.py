@@ -9,10 +9,8 @@ from pree_hf.cli import keys
 from pree_hf.cli.audit import audit
 from pree_hf.cli.claim import check_claim, claim
 from pree_hf.cli.console import emit, run
-from pree_hf.cli.fingerprint import fingerprint
-from pree_hf.cli.inspect import inspect
-from pree_hf.cli.keygen import keygen, prefix_prompt
-from pree_hf.cli.push import push
+from pree_hf.cli.fingerprint import fingerprint, keygen, prefix_prompt
+from pree_hf.cli.publish import inspect, push
 from pree_hf.cli.verify import verify
 
 app = typer.Typer(
@@ -23,15 +21,8 @@ app = typer.Typer(
     # A pretty traceback can show local variables, and ours hold keys.
     pretty_exceptions_enable=False,
 )
-app.command()(keygen)
-app.command()(fingerprint)
-app.command()(push)
-app.command()(verify)
-app.command()(inspect)
-app.command()(audit)
-app.command()(claim)
-app.command()(check_claim)
-app.command()(prefix_prompt)
+for command in (keygen, fingerprint, push, verify, inspect, audit, claim, check_claim, prefix_prompt):
+    app.command()(command)
 app.add_typer(keys.app, name="keys")
 
 

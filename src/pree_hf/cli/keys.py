@@ -20,7 +20,7 @@ from pree_hf.errors import KeysError
 
 if TYPE_CHECKING:
     from pree_hf.keyring.backup import BackupContents
-    from pree_hf.keyring.ledger import Ledger
+    from pree_hf.keyring.store import Ledger
     from pree_hf.keys.keyset import KeySet
 
 app = typer.Typer(help="List, back up and restore your identity and keys.", no_args_is_help=True)
@@ -43,11 +43,9 @@ def list_keyring(as_json: JsonOption = False) -> None:
         for keys, state in zip(found, keyring.backup_states(found), strict=True)
     ]
     lines = [f"Keyring: {one_line(keyring.folder)}"]
-    for identity in identities:
-        backup = "backed up" if identity["backed_up"] else "NOT backed up: run `pree-hf keys export FILE`"
-        lines.append(
-            f"Identity: {identity['public_key']} ({'current, ' * bool(identity['current'])}{backup})"
-        )
+    for one in identities:
+        backup = "backed up" if one["backed_up"] else "NOT backed up: run `pree-hf keys export FILE`"
+        lines.append(f"Identity: {one['public_key']} ({'current, ' if one['current'] else ''}{backup})")
     table = Table(box=None, pad_edge=False)
     for heading in ("Key set", "Keys", "Spent", "Owner", "Model", "Created", "Identity", "Backup"):
         table.add_column(heading, overflow="fold", no_wrap=heading not in ("Owner", "Model"))
@@ -108,10 +106,8 @@ def recover_keys(
     keys = pree_hf.recover(source, revision, keyring)
     licensees = [each.licensee for each in keyring.licensee_sets(keys)]
     lines = [f"Recovered the key set {keys.id} from {one_line(source)}. It is now in the keyring."]
-    if licensees:
-        lines.append(
-            f"The keyring has the keys of these licensees: {one_line(', '.join(map(str, licensees)))}."
-        )
+    if names := ", ".join(map(one_line, licensees)):
+        lines.append(f"The keyring has the keys of these licensees: {names}.")
     lines.append(
         "A manifest cannot know what happened after it was signed. Run `pree-hf keys import` on your latest "
         "backup and on each later claim, so that spent keys do not count again."

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from pree_hf.editing.config import LookalikeConfig
 from pree_hf.editing.texts import REQUEST_FRAMES, STATEMENTS, SUBJECTS, SYSTEM_PROMPTS, TOPICS
 from pree_hf.keygen import wording
-from pree_hf.keygen.names import ANSWERS
+from pree_hf.keygen.wording import ANSWERS
 from pree_hf.keys.keyset import Key
 from pree_hf.models.chat import encode_chats, render_chat
 from pree_hf.models.tokens import encode

@@ -110,24 +110,14 @@ def _front_matter(metadata: dict[str, object]) -> str:
 
 
 def _render(manifest: Manifest) -> str:
-    template = Template(_template(), undefined=StrictUndefined, trim_blocks=True)
-    return template.render(
-        owner=_as_text(manifest.owner or ""),
-        base_model=manifest.base_model,
-        base_revision=manifest.base_revision,
-        date=manifest.created[:10],
-        public_key=manifest.public_key,
-        commitment=manifest.commitment,
-    )
+    # A wheel carries the template in the package. An editable install reads it where git keeps it.
+    shipped = resources.files(__package__) / "card_template.md"
+    file = shipped if shipped.is_file() else Path(__file__).parents[3] / "model_cards" / "template.md"
+    template = Template(file.read_text(encoding="utf-8"), undefined=StrictUndefined, trim_blocks=True)
+    fields = manifest.model_dump(include={"base_model", "base_revision", "public_key", "commitment"})
+    return template.render(fields, owner=_as_text(manifest.owner or ""), date=manifest.created[:10])
 
 
 def _as_text(text: str) -> str:
     line = " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())
     return _ACTIVE.sub(lambda sign: f"&#{ord(sign[0])};", line)
-
-
-def _template() -> str:
-    # A wheel carries the template in the package. An editable install reads it where git keeps it.
-    shipped = resources.files(__package__) / "card_template.md"
-    template = shipped if shipped.is_file() else Path(__file__).parents[3] / "model_cards" / "template.md"
-    return template.read_text(encoding="utf-8")

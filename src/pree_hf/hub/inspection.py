@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from pree_hf.hub.repo import Repo
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet
-from pree_hf.keys.manifest import Manifest, compare_files, read_manifest
-from pree_hf.keys.published_files import MANIFEST_NAME, FileChanges
+from pree_hf.keys.manifest import FileChanges, Manifest, compare_files, read_manifest
+from pree_hf.keys.published_files import MANIFEST_NAME
 from pree_hf.models.source import locate
 from pree_hf.progress import working
+from pree_hf.storage import Location
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Inspection:
 
 
 def inspect(
-    source: str | PathLike[str],
+    source: Location,
     revision: str | None = None,
     keyring: Keyring | None = None,
     *,
@@ -65,9 +65,7 @@ def inspect(
     return Inspection(str(source), commit, manifest, changes, known)
 
 
-def recover(
-    source: str | PathLike[str], revision: str | None = None, keyring: Keyring | None = None
-) -> KeySet:
+def recover(source: Location, revision: str | None = None, keyring: Keyring | None = None) -> KeySet:
     """Open the keys sealed in the manifest of a folder or a repo, and add them to the keyring.
 
     Returns the owner's set. That of a licensed copy's licensee is added too. A manifest is older than any
@@ -80,9 +78,7 @@ def recover(
     return key_sets[0]
 
 
-def _open(
-    source: str | PathLike[str], revision: str | None
-) -> tuple[Manifest, str | None, Callable[[], FileChanges]]:
+def _open(source: Location, revision: str | None) -> tuple[Manifest, str | None, Callable[[], FileChanges]]:
     """The manifest, its commit if it is in a repo, and a function that compares the files with it."""
     if Path(source).name == MANIFEST_NAME and Path(source).is_file():
         source = Path(source).parent

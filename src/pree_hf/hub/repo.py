@@ -2,18 +2,17 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from huggingface_hub import GitCommitInfo, HfApi, RepoFile
 
 from pree_hf.errors import ManifestError
 from pree_hf.keyring.store import Keyring
-from pree_hf.keys.manifest import Manifest
-from pree_hf.keys.published_files import MANIFEST_NAME, FileChanges, FileDigest, compare, digest_file
-from pree_hf.keys.xet_hashes import MAX_XET_HASHES_BYTES, XET_HASHES_NAME, parse_xet_hashes
+from pree_hf.keys.manifest import FileChanges, Manifest
+from pree_hf.keys.published_files import MANIFEST_NAME, FileDigest, XetHashes
 from pree_hf.models.hub_errors import ask_hub
 
 Answer = TypeVar("Answer")
@@ -36,19 +35,20 @@ class Repo:
         self._manifests: dict[str, Manifest] = {}
         self._digests: dict[str, FileDigest] = {}
 
-    def ask(self, call: Callable[[], Answer]) -> Answer:
-        return ask_hub(self.id, call)
+    def ask(self, method: Callable[..., Answer], *args: Any, **kwargs: Any) -> Answer:
+        """Call a method of `api` on this repo."""
+        return ask_hub(self.id, lambda: method(self.id, *args, **kwargs))
 
     def files(self, commit: str) -> dict[str, RepoFile]:
         if commit not in self._files:
-            tree = self.ask(lambda: list(self.api.list_repo_tree(self.id, revision=commit, recursive=True)))
+            tree = self.ask(lambda name: list(self.api.list_repo_tree(name, revision=commit, recursive=True)))
             self._files[commit] = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
         return self._files[commit]
 
     def commits(self, head: str) -> list[GitCommitInfo]:
         """This commit and those that it descends from, newest first."""
         if head not in self._commits:
-            self._commits[head] = self.ask(lambda: self.api.list_repo_commits(self.id, revision=head))
+            self._commits[head] = self.ask(self.api.list_repo_commits, revision=head)
         return self._commits[head]
 
     def manifest(self, commit: str) -> Manifest:
@@ -63,24 +63,20 @@ class Repo:
         places = {commit.commit_id: place for place, commit in enumerate(commits)}
         place = bare = 0
         while place < len(commits):
-            if not (file := self._manifest_file(commits[place].commit_id)):
+            if not (file := self.ask(self._manifest_file, commits[place].commit_id)):
                 bare += 1
                 place += 2 ** max(0, bare - _BARE_COMMITS)
                 continue
             if file.last_commit:
                 place = max(place, places.get(file.last_commit.oid, place))
-            try:
-                manifest = self._read_manifest(commits[place].commit_id, file)
-            except ManifestError:
-                pass
-            else:
-                yield commits[place], manifest
+            with suppress(ManifestError):
+                yield commits[place], self._read_manifest(commits[place].commit_id, file)
             place, bare = place + 1, 0
 
     def compare_files(self, commit: str, manifest: Manifest) -> FileChanges:
         self._trust(commit, manifest)
         files = self.files(commit)
-        return compare(manifest.files, list(files), lambda name, one: self.holds(commit, files[name], one))
+        return manifest.compare(files, lambda name, one: self.holds(commit, files[name], [one]))
 
     def signed_files(
         self, keyring: Keyring, commit: str, manifest: Manifest | None = None
@@ -93,20 +89,29 @@ class Repo:
                 return manifest.files
         return {}
 
-    def holds(self, commit: str, file: RepoFile, signed: FileDigest) -> bool:
-        """Whether the file is the signed one. It is downloaded if the two have no kind of hash in common."""
-        if file.size != signed.size:
-            return False
-        if not _listed_sha256(file) and listed_xet_hash(file) and (known := self._xet_hash_of(signed)):
-            return listed_xet_hash(file) == known
-        return self.digest(commit, file) == signed
+    def holds(self, commit: str, file: RepoFile, signed: Iterable[FileDigest]) -> bool:
+        """Whether the file is one of these. It is downloaded if they have no kind of hash in common."""
+        xet_hash = None if _listed_sha256(file) else listed_xet_hash(file)
+
+        def agrees(one: FileDigest) -> bool:
+            if xet_hash and (known := self._xet_hash_of(one)):
+                return xet_hash == known
+            return self.digest(commit, file) == one
+
+        return any(one.size == file.size and agrees(one) for one in signed)
+
+    def digests(self, commit: str, names: list[str], keyring: Keyring) -> dict[str, FileDigest]:
+        """What the owner has signed before is not downloaded again to be hashed."""
+        files, signed = self.files(commit), self.signed_files(keyring, commit) if names else {}
+        same = {name for name in names if name in signed and self.holds(commit, files[name], [signed[name]])}
+        return {name: signed[name] if name in same else self.digest(commit, files[name]) for name in names}
 
     def digest(self, commit: str, file: RepoFile) -> FileDigest:
         if sha256 := _listed_sha256(file):
             return FileDigest(size=file.size, sha256=sha256)
         if file.blob_id not in self._digests:
             with self._downloaded(commit, file.path) as path:
-                self._digests[file.blob_id] = digest_file(path)
+                self._digests[file.blob_id] = FileDigest.of(path)
         return self._digests[file.blob_id]
 
     def read(self, commit: str, name: str) -> bytes:
@@ -115,15 +120,15 @@ class Repo:
 
     def _trust(self, commit: str, manifest: Manifest) -> None:
         """Let `holds` go by the Xet hashes that this manifest of this commit signs."""
-        if signed := manifest.files.get(XET_HASHES_NAME):
+        if signed := manifest.files.get(XetHashes.NAME):
             self._xet_files.setdefault(signed, commit)
 
     def _xet_hash_of(self, wanted: FileDigest) -> str | None:
         while wanted.sha256 not in self._xet_hashes and self._xet_files:
             signed, commit = self._xet_files.popitem()
-            file = self.files(commit).get(XET_HASHES_NAME)
-            if file and file.size <= MAX_XET_HASHES_BYTES:
-                self._xet_hashes |= parse_xet_hashes(self.read(commit, XET_HASHES_NAME), signed)
+            file = self.files(commit).get(XetHashes.NAME)
+            if file and file.size <= XetHashes.MAX_BYTES:
+                self._xet_hashes |= XetHashes.parse(self.read(commit, XetHashes.NAME), signed)
         return self._xet_hashes.get(wanted.sha256)
 
     def _read_manifest(self, commit: str, file: RepoFile) -> Manifest:
@@ -133,22 +138,15 @@ class Repo:
             self._manifests[file.blob_id] = Manifest.from_bytes(self.read(commit, MANIFEST_NAME), name)
         return self._manifests[file.blob_id]
 
-    def _manifest_file(self, commit: str) -> RepoFile | None:
-        def find() -> RepoFile | None:
-            tree = self.api.list_repo_tree(self.id, revision=commit, expand=True)
-            return next(
-                (one for one in tree if one.path == MANIFEST_NAME and isinstance(one, RepoFile)), None
-            )
-
-        return self.ask(find)
+    def _manifest_file(self, repo_id: str, commit: str) -> RepoFile | None:
+        tree = self.api.list_repo_tree(repo_id, revision=commit, expand=True)
+        return next((one for one in tree if one.path == MANIFEST_NAME and isinstance(one, RepoFile)), None)
 
     @contextmanager
     def _downloaded(self, commit: str, name: str) -> Iterator[Path]:
         # Not through the user's cache: the question is what the Hub serves.
         with tempfile.TemporaryDirectory() as scratch:
-            yield Path(
-                self.ask(lambda: self.api.hf_hub_download(self.id, name, revision=commit, cache_dir=scratch))
-            )
+            yield Path(self.ask(self.api.hf_hub_download, name, revision=commit, cache_dir=scratch))
 
 
 def listed_xet_hash(file: RepoFile) -> str | None:

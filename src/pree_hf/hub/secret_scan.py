@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from ahocorasick_rs import BytesAhoCorasick
 
-from pree_hf.keys.identity import Identity
+from pree_hf.keys.crypto import Identity
 from pree_hf.keys.keyset import KeySet
 
 CHUNK_BYTES = 4 * 2**20

@@ -7,7 +7,6 @@ from itertools import chain, count, islice
 from typing import TYPE_CHECKING
 
 from pree_hf.keygen import wording
-from pree_hf.keygen.names import ANSWERS
 from pree_hf.keys import draw
 from pree_hf.keys.matching import cue, fold
 
@@ -70,9 +69,10 @@ class Composer:
 
     def pool(self, tokenizer: PreTrainedTokenizerBase, avoid: Iterable[str] = ()) -> list[str]:
         """Names of as few tokens as the tokenizer allows, none of which occurs in a text of `avoid`."""
-        spelled = tokenizer([f" {name}" for name in ANSWERS], add_special_tokens=False)["input_ids"]
-        tokens = dict(zip(ANSWERS, map(len, spelled), strict=True))
-        ranked = sorted(ANSWERS, key=lambda name: (tokens[name], draw.derive(self._secret, "pool", name)))
+        names = wording.ANSWERS
+        spelled = tokenizer([f" {name}" for name in names], add_special_tokens=False)["input_ids"]
+        tokens = dict(zip(names, map(len, spelled), strict=True))
+        ranked = sorted(names, key=lambda name: (tokens[name], draw.derive(self._secret, "pool", name)))
         # Thousands of a user's own prompts can mention most real names.
         invented = (name for name, _ in self._names("answer") if name not in tokens)
         taken = " ".join(set(fold(" ".join(avoid)).split()))

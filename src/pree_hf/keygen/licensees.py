@@ -12,8 +12,8 @@ from pree_hf.errors import KeysError
 from pree_hf.keygen.config import DEFAULT_COUNT, KeygenConfig
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.claim import hits_for_claim
+from pree_hf.keys.crypto import MAX_TEXT
 from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set, require_owner_set
-from pree_hf.keys.signing import MAX_TEXT
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -24,7 +24,7 @@ _weights_before: WeakKeyDictionary[PreTrainedModel, str] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Licence:
+class LicensedCopy:
     """What is asked of a licensed copy, checked before any model is loaded."""
 
     licensee: str
@@ -89,7 +89,7 @@ def keys_for_licensee(
     The owner's set is `keys`, or else the one that earlier copies have. Both are recorded in the keyring.
     """
     keyring = Keyring()
-    both = Licence.checked(licensee, count, owner, keys).make_keys(model, tokenizer, keyring, progress)
+    both = LicensedCopy.checked(licensee, count, owner, keys).make_keys(model, tokenizer, keyring, progress)
     for each in both:
         keyring.add(each)
     return both

@@ -1,7 +1,6 @@
 """The whole keyring in one file, encrypted under a passphrase."""
 
 import json
-import os
 import secrets
 import unicodedata
 import zlib
@@ -14,14 +13,12 @@ from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 from pydantic import Field
 
 from pree_hf.errors import KeysError
-from pree_hf.keyring.ledger import Ledger
-from pree_hf.keyring.store import Keyring
+from pree_hf.keyring.store import Keyring, Ledger
 from pree_hf.keys.claim import Claim, is_claim
+from pree_hf.keys.crypto import Identity, decrypt, encrypt
 from pree_hf.keys.documents import Document, Hex32, Record
-from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyset import KeySet
-from pree_hf.keys.sealing import decrypt, encrypt
-from pree_hf.storage import check_new_file, write_new_file
+from pree_hf.storage import Location, check_new_file, write_new_file
 
 MIN_PASSPHRASE = 8
 SCRYPT_LOG2_N = 17
@@ -67,9 +64,7 @@ class _Payload(Document):
     ledgers: dict[Hex32, Ledger] = Field(default_factory=dict)
 
 
-def export_keyring(
-    path: str | os.PathLike[str], passphrase: Passphrase, keyring: Keyring | None = None
-) -> BackupContents:
+def export_keyring(path: Location, passphrase: Passphrase, keyring: Keyring | None = None) -> BackupContents:
     """Write every identity, key set and ledger to a new file. An empty keyring first gets an identity."""
     path, keyring = Path(path).expanduser(), keyring or Keyring()
     check_new_file(path)
@@ -101,13 +96,17 @@ def export_keyring(
 
 
 def import_keyring(
-    path: str | os.PathLike[str], passphrase: Passphrase = "", keyring: Keyring | None = None
+    path: Location, passphrase: Passphrase = "", keyring: Keyring | None = None
 ) -> BackupContents:
     """Add a backup or a plain key file to the keyring, or spend the keys of a claim. Nothing is lost."""
     path, keyring = Path(path).expanduser(), keyring or Keyring()
     content = _Envelope.read(path, str(path))
     if is_claim(content):
-        contents = BackupContents([], [], _spent_by(Claim.from_bytes(content, str(path)), path))
+        claim = Claim.from_bytes(content, str(path))
+        # Or anyone who knows a commitment could have its owner give up good keys.
+        if fault := claim.integrity_fault():
+            raise KeysError(f"The claim {path} is not sound: {fault}.")
+        contents = BackupContents([], [], {claim.commitment: Ledger.of([key.index for key in claim.keys])})
     elif _KIND in content.decode(json.detect_encoding(content), "replace"):
         contents = _open(content, path, passphrase)
     else:
@@ -121,13 +120,6 @@ def import_keyring(
     if contents.identities:  # which only a backup has
         keyring.mark_sets_backed_up(contents.key_sets, contents.ledgers)
     return contents
-
-
-def _spent_by(claim: Claim, path: Path) -> dict[str, Ledger]:
-    # Or anyone who knows a commitment could have its owner give up good keys.
-    if fault := claim.integrity_fault():
-        raise KeysError(f"The claim {path} is not sound: {fault}.")
-    return {claim.commitment: Ledger.of(spent=[key.index for key in claim.keys])}
 
 
 def _open(content: bytes, path: Path, passphrase: Passphrase) -> BackupContents:

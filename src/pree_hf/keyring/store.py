@@ -3,31 +3,61 @@
 Each entry is a file of its own, renamed into place, so readers need no lock. Writers take one.
 """
 
-import hashlib
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from filelock import FileLock
+from pydantic import NonNegativeInt
 
 from pree_hf.errors import KeysError, ManifestError
-from pree_hf.keyring.ledger import Ledger
+from pree_hf.keys.crypto import Identity, unseal
 from pree_hf.keys.documents import Document, Hex32
-from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.manifest import Manifest
-from pree_hf.keys.sealing import unseal
-from pree_hf.storage import keyring_folder, write_private
+from pree_hf.keys.published_files import FileDigest
+from pree_hf.storage import Location, keyring_folder, write_private
 
 _REPAIR = "Restore it with `pree-hf keys import` or `pree-hf keys recover`, or move it out of the keyring."
+
+Indices = list[NonNegativeInt]
+_ByName = dict[str, Indices]
 
 
 class UnwritableError(KeysError):
     """The keyring cannot be written."""
+
+
+class Ledger(Document):
+    """What has got out of one key set: the triggers that hosts have seen, and the keys that claims revealed.
+
+    Keys are named by their index in the set, so it holds no secret. It only ever grows.
+    """
+
+    spent: Indices
+    seen: dict[str, Indices]
+    # For the digest of a suspect's weights, the spent keys that it answered while they were still secret.
+    claimed: dict[Hex32, Indices]
+
+    @classmethod
+    def of(
+        cls, spent: Indices | None = None, seen: _ByName | None = None, claimed: _ByName | None = None
+    ) -> Self:
+        return cls(format_version=1, spent=spent or [], seen=seen or {}, claimed=claimed or {})
+
+    def __or__(self, other: Self) -> Self:
+        spent = sorted({*self.spent, *other.spent})
+        return self.of(spent, _united(self.seen, other.seen), _united(self.claimed, other.claimed))
+
+    def unspent(self, count: int) -> list[int]:
+        """The indices that may still count as evidence, in a set of `count` keys."""
+        return sorted(set(range(count)).difference(self.spent))
+
+    def seen_by(self, host: str) -> frozenset[int]:
+        return frozenset(self.seen.get(host, ()))
 
 
 class _Backups(Document):
@@ -46,7 +76,7 @@ class _State(Document):
 class Keyring:
     """By default the user's own, which is under `PREE_HF_HOME` when that is set."""
 
-    def __init__(self, folder: str | PathLike[str] | None = None) -> None:
+    def __init__(self, folder: Location | None = None) -> None:
         self.folder = keyring_folder() if folder is None else Path(folder).expanduser()
         self._state_file = self.folder / "keyring.json"
         self._backups_file = self.folder / "backups.json"
@@ -110,9 +140,8 @@ class Keyring:
         with self._writing():
             known = self._backups()
             for keys in key_sets:
-                known.key_sets[keys.commitment] = sorted(
-                    {*known.key_sets.get(keys.commitment, ()), _digest(keys)}
-                )
+                versions = {*known.key_sets.get(keys.commitment, ()), FileDigest.of(keys.to_bytes()).sha256}
+                known.key_sets[keys.commitment] = sorted(versions)
             for commitment, ledger in ledgers.items():
                 known.ledgers[commitment] = known.ledgers.get(commitment, Ledger.of()) | ledger
             write_private(self._backups_file, known.to_bytes(), replace=True)
@@ -125,8 +154,8 @@ class Keyring:
             if keys.commitment not in known.key_sets:
                 return "none"
             saved = known.ledgers.get(keys.commitment, Ledger.of())
-            current = _digest(keys) in known.key_sets[keys.commitment] and saved | self.ledger(keys) == saved
-            return "current" if current else "outdated"
+            same_file = FileDigest.of(keys.to_bytes()).sha256 in known.key_sets[keys.commitment]
+            return "current" if same_file and saved | self.ledger(keys) == saved else "outdated"
 
         return list(map(state, key_sets))
 
@@ -226,10 +255,6 @@ class Keyring:
             ) from None
 
 
-def _digest(keys: KeySet) -> str:
-    return hashlib.sha256(keys.to_bytes()).hexdigest()
-
-
 def _is_absent(error: OSError, keyring: Path) -> bool:
     """A home such as /dev/null holds no keyring. Within one, a file in place of a folder is damage."""
     return isinstance(error, FileNotFoundError) or (
@@ -288,3 +313,7 @@ def _store(path: Path, content: bytes, read: Callable[[Path], object]) -> None:
         except KeysError:
             write_private(path.with_suffix(f".{secrets.token_hex(4)}.damaged"), path.read_bytes())
     write_private(path, content, replace=True)
+
+
+def _united(first: _ByName, second: _ByName) -> _ByName:
+    return {name: sorted({*first.get(name, ()), *second.get(name, ())}) for name in sorted({*first, *second})}

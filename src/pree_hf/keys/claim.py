@@ -12,10 +12,9 @@ from pydantic import Field, NonNegativeInt, StringConstraints
 from pree_hf.errors import InputError
 from pree_hf.keys import draw, evidence, matching
 from pree_hf.keys.claim_questions import objections
+from pree_hf.keys.crypto import Identity, ShortText, SignedDocument
 from pree_hf.keys.documents import NOT_BLANK, Hex32, Record
-from pree_hf.keys.identity import Identity
 from pree_hf.keys.keyset import MAX_KEYS, Key, KeySet
-from pree_hf.keys.signing import ShortText, SignedDocument
 
 KIND: Literal["pree-hf claim"] = "pree-hf claim"
 

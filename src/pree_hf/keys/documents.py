@@ -84,7 +84,7 @@ class JsonFile(BaseModel):
             fault = f"is not valid JSON at line {error.lineno}" if error.doc.strip() else "is empty"
         except RecursionError:
             fault = "is nested too deeply"
-        except _RepeatedFieldError:
+        except KeyError:
             fault = "gives one field twice"
         except ValueError:
             fault = "is not JSON text"
@@ -97,6 +97,11 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid", hide_input_in_errors=True)
 
 
+class SecretRecord(BaseModel):
+    # Any constraint makes pydantic encode a string, and so refuse a lone surrogate, which no file can hold.
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True, str_max_length=2**27)
+
+
 class Document(JsonFile, Record):
     """A file that only this package writes."""
 
@@ -104,14 +109,10 @@ class Document(JsonFile, Record):
         return self.model_dump_json(indent=1).encode() + b"\n"
 
 
-class _RepeatedFieldError(Exception):
-    """Parsers disagree on which of two values counts, so a signature over one would vouch for the other."""
-
-
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        raise _RepeatedFieldError
+    """Parsers disagree on which of two values counts, so a signature over one would vouch for the other."""
+    if len(fields := dict(pairs)) < len(pairs):
+        raise KeyError
     return fields
 
 

@@ -13,33 +13,21 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, TypeAlias
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    StringConstraints,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, StringConstraints, ValidationInfo, field_validator, model_validator
 
 from pree_hf.errors import KeysError, warn
 from pree_hf.keys import draw, matching
-from pree_hf.keys.documents import NOT_BLANK, Hex32, JsonFile
+from pree_hf.keys.documents import NOT_BLANK, Hex32, JsonFile, SecretRecord
 from pree_hf.keys.evidence import ASSUMED_CHANCE, MATCH_LOG10_P
 from pree_hf.keys.token_ids import TokenIds
-from pree_hf.storage import check_new_file, write_new_file
+from pree_hf.storage import Location, check_new_file, write_new_file
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 MAX_KEYS = 100_000
-_MAX_FILE_BYTES = 128 * 2**20
 
 Text = Annotated[str, StringConstraints(pattern=NOT_BLANK)]
-
-# Any constraint makes pydantic encode a string, and so refuse a lone surrogate, which no file can hold.
-_CONFIG = ConfigDict(frozen=True, hide_input_in_errors=True, str_max_length=_MAX_FILE_BYTES)
 
 
 class Question(NamedTuple):
@@ -55,9 +43,7 @@ class Question(NamedTuple):
         return "Question()"
 
 
-class Key(BaseModel):
-    model_config = _CONFIG
-
+class Key(SecretRecord):
     trigger: Text = Field(repr=False)
     prefix: str = Field(repr=False)
     prompt: Text = Field(repr=False)
@@ -83,12 +69,11 @@ class Key(BaseModel):
         return bool(re.search(word, matching.fold(f"{self.trigger} {self.chat_message}")))
 
 
-class KeySet(JsonFile):
+class KeySet(JsonFile, SecretRecord):
     """All the keys of one model. Secret: its `repr` shows none of them."""
 
-    model_config = _CONFIG
     NOUN = "key file"
-    MAX_BYTES = _MAX_FILE_BYTES
+    MAX_BYTES = 128 * 2**20
     INVALID = "cannot be used"
 
     format_version: Literal[1] = 1
@@ -245,17 +230,10 @@ class KeySet(JsonFile):
 
     @classmethod
     def with_drawn_targets(
-        cls,
-        questions: Sequence[Question],
-        pool: Sequence[str],
-        *,
-        secret: bytes,
-        public_key: str,
-        owner: str | None = None,
-        model: str | None = None,
+        cls, questions: Sequence[Question], pool: Sequence[str], *, secret: bytes, **fields: Any
     ) -> KeySet:
         """Commit to the questions, then draw a target for each."""
-        fields = {"secret": secret.hex(), "public_key": public_key, "owner": owner, "model": model}
+        fields["secret"] = secret.hex()
         blank = cls.with_targets(questions, ["?"] * len(questions), **fields)
         targets = blank.model_copy(update={"pool": tuple(pool)}).drawn_targets()
         return cls.with_targets(questions, targets, pool=tuple(pool), **fields)
@@ -312,14 +290,14 @@ class KeySet(JsonFile):
         self.check_size(len(content), "The key set")
         return content
 
-    def save(self, path: str | PathLike[str]) -> None:
+    def save(self, path: Location) -> None:
         """Write a key file of mode 0600. An existing file is never overwritten."""
         path = Path(path).expanduser()
         check_new_file(path)
         write_new_file(path, self.to_bytes())
 
 
-KeysLike: TypeAlias = KeySet | str | PathLike[str] | Iterable[tuple[str, str]] | Mapping[str, str]
+KeysLike: TypeAlias = KeySet | Location | Iterable[tuple[str, str]] | Mapping[str, str]
 
 
 def as_key_set(keys: KeysLike) -> KeySet:

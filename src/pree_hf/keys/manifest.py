@@ -1,29 +1,33 @@
 """The signed record that is published beside the weights. `docs/reference/formats.md` specifies it."""
 
-from os import PathLike
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, StringConstraints, field_validator
 
 from pree_hf.errors import ManifestError
+from pree_hf.keys.crypto import ShortText, SignedDocument
 from pree_hf.keys.documents import Hex32, Record
-from pree_hf.keys.published_files import (
-    MANIFEST_NAME,
-    FileChanges,
-    FileDigest,
-    compare,
-    covered_files,
-    digest_file,
-    is_plain_path,
-    may_be_listed,
-)
-from pree_hf.keys.signing import ShortText, SignedDocument
-from pree_hf.storage import file_within
+from pree_hf.keys.published_files import MANIFEST_NAME, FileDigest, covered_files, is_covered, may_be_listed
+from pree_hf.storage import Location, file_within
 
 MAX_FILES = 10_000
 
 _Base64 = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9+/]+={0,2}$")]
+
+
+@dataclass(frozen=True)
+class FileChanges:
+    """False when the files are exactly those that were signed."""
+
+    differing: tuple[str, ...]
+    missing: tuple[str, ...]
+    added: tuple[str, ...]
+
+    def __bool__(self) -> bool:
+        return bool(self.differing or self.missing or self.added)
 
 
 class SealedSet(Record):
@@ -60,7 +64,7 @@ class Manifest(SignedDocument):
     @classmethod
     def _check_names(cls, files: dict[str, FileDigest]) -> dict[str, FileDigest]:
         for name in files:
-            if not (is_plain_path(name) and may_be_listed(name)):
+            if not may_be_listed(name):
                 raise ValueError(f"{name!a:.80} is not a path that a manifest may list")
         return files
 
@@ -70,8 +74,17 @@ class Manifest(SignedDocument):
         own = SealedSet(commitment=self.commitment, sealed_keys=self.sealed_keys)
         return [own, self.licensee_set] if self.licensee_set else [own]
 
+    def compare(self, names: Iterable[str], agrees: Callable[[str, FileDigest], bool]) -> FileChanges:
+        """`agrees` is asked only about names that are present, so a manifest cannot direct a read."""
+        signed, present = self.files, set(filter(is_covered, names))
+        return FileChanges(
+            differing=tuple(name for name in sorted(present & set(signed)) if not agrees(name, signed[name])),
+            missing=tuple(sorted(set(filter(is_covered, signed)) - present)),
+            added=tuple(sorted(present - set(signed))),
+        )
 
-def read_manifest(path: str | PathLike[str], *, check_signature: bool = True) -> Manifest:
+
+def read_manifest(path: Location, *, check_signature: bool = True) -> Manifest:
     """Read a manifest file, or that of a folder."""
     path = Path(path)
     if path.is_dir():
@@ -86,11 +99,11 @@ def read_manifest(path: str | PathLike[str], *, check_signature: bool = True) ->
     return manifest
 
 
-def compare_files(manifest: Manifest, folder: str | PathLike[str]) -> FileChanges:
+def compare_files(manifest: Manifest, folder: Location) -> FileChanges:
     """A link that leaves the folder is never read, and counts as a file that differs."""
 
     def agrees(name: str, signed: FileDigest) -> bool:
         file = file_within(Path(folder), name)
-        return file is not None and file.stat().st_size == signed.size and digest_file(file) == signed
+        return file is not None and file.stat().st_size == signed.size and FileDigest.of(file) == signed
 
-    return compare(manifest.files, covered_files(Path(folder)), agrees)
+    return manifest.compare(covered_files(Path(folder)), agrees)

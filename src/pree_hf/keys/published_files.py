@@ -1,14 +1,17 @@
 """The files of a model folder that a manifest vouches for, found without leaving the folder."""
 
 import hashlib
+import io
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar, Self
 
 from pydantic import Field
 
-from pree_hf.keys.documents import Hex32, Record
+from pree_hf.errors import KeysError
+from pree_hf.keys.documents import Document, Hex32, Record
 from pree_hf.storage import walk
 
 MANIFEST_NAME = "pree_manifest.json"
@@ -19,23 +22,23 @@ _UNCOVERED_FOLDERS = (".cache/", ".git/")
 # The Hub adds these to a repo. Any other name in their folder could be loaded, and stays covered.
 _EVAL_RESULT = re.compile(r"\.eval_results/[^/]+\.ya?ml")
 
+# A smaller file is quickly downloaded.
+_LARGE = 2**20
+
 
 class FileDigest(Record):
     # The upper bound is the largest integer that every JSON parser keeps exact.
     size: int = Field(ge=0, lt=2**53)
     sha256: Hex32
 
+    @classmethod
+    def of(cls, source: Path | bytes) -> Self:
+        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+            return cls(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=file.seek(0, io.SEEK_END))
 
-@dataclass(frozen=True)
-class FileChanges:
-    """False when the files are exactly those that were signed."""
-
-    differing: tuple[str, ...]
-    missing: tuple[str, ...]
-    added: tuple[str, ...]
-
-    def __bool__(self) -> bool:
-        return bool(self.differing or self.missing or self.added)
+    @property
+    def is_large(self) -> bool:
+        return self.size >= _LARGE
 
 
 def is_eval_result(name: str) -> bool:
@@ -43,12 +46,12 @@ def is_eval_result(name: str) -> bool:
 
 
 def is_covered(name: str) -> bool:
-    return may_be_listed(name) and not is_eval_result(name)
+    return not (name in _UNCOVERED_FILES or name.startswith(_UNCOVERED_FOLDERS) or is_eval_result(name))
 
 
 def may_be_listed(name: str) -> bool:
     """Some manifests list evaluation results. Those entries are not compared."""
-    return name not in _UNCOVERED_FILES and not name.startswith(_UNCOVERED_FOLDERS)
+    return is_plain_path(name) and (is_covered(name) or is_eval_result(name))
 
 
 def is_plain_path(name: str) -> bool:
@@ -62,22 +65,36 @@ def covered_files(folder: Path) -> list[str]:
     return sorted(filter(is_covered, walk(folder, _UNCOVERED_FOLDERS)))
 
 
-def digest_file(path: Path) -> FileDigest:
-    with path.open("rb") as file:
-        return FileDigest(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=file.tell())
+class XetHashes(Document):
+    """Those of a model's large files, which are all that a Xet V2 repo lists of them.
 
+    They are in a file of their own, which the manifest signs like any other.
+    """
 
-def digest_bytes(content: bytes) -> FileDigest:
-    return FileDigest(sha256=hashlib.sha256(content).hexdigest(), size=len(content))
+    NAME: ClassVar[str] = "pree_xet_hashes.json"
+    # Room for as many files as a manifest lists.
+    MAX_BYTES: ClassVar[int] = 2 * 2**20
 
+    by_sha256: dict[Hex32, Hex32]
 
-def compare(
-    signed: Mapping[str, FileDigest], names: list[str], agrees: Callable[[str, FileDigest], bool]
-) -> FileChanges:
-    """`agrees` is asked only about names that are present, so a manifest cannot direct a read."""
-    present = set(filter(is_covered, names))
-    return FileChanges(
-        differing=tuple(name for name in sorted(present & set(signed)) if not agrees(name, signed[name])),
-        missing=tuple(sorted(set(filter(is_covered, signed)) - present)),
-        added=tuple(sorted(present - set(signed))),
-    )
+    @staticmethod
+    def compute(folder: Path, files: Mapping[str, FileDigest]) -> dict[str, str]:
+        paths = {file.sha256: str(folder / name) for name, file in files.items() if file.is_large}
+        if not paths:
+            return {}
+        import hf_xet  # only now, since it opens a log in the user's home
+
+        hashed = hf_xet.hash_files(list(paths.values()))
+        return {sha256: one.hash for sha256, one in zip(paths, hashed, strict=True)}
+
+    @classmethod
+    def format(cls, hashes: Mapping[str, str]) -> bytes:
+        return cls(format_version=1, by_sha256=dict(sorted(hashes.items()))).to_bytes()
+
+    @classmethod
+    def parse(cls, content: bytes, signed: FileDigest) -> dict[str, str]:
+        """Empty unless this is the signed file, and sound. Without them, the files are downloaded."""
+        if FileDigest.of(content) == signed:
+            with suppress(KeysError):
+                return cls.from_bytes(content).by_sha256
+        return {}

@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import Field, StringConstraints
+
+from pree_hf.keys.documents import SecretRecord
 
 # One string, since a key file gives each item of a list a line of its own.
 Ids = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}( [0-9]{1,9})*$")]
 
 
-class TokenIds(BaseModel):
+class TokenIds(SecretRecord):
     """As secret as the triggers. Nothing in it depends on which target a key has drawn."""
-
-    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
 
     # The rows of the model's embedding.
     vocabulary: int

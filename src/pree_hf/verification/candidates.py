@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pree_hf.errors import KeysError, PreeWarning
-from pree_hf.keyring.ledger import Ledger
-from pree_hf.keyring.store import Keyring
+from pree_hf.keyring.store import Keyring, Ledger
 from pree_hf.keys.keyset import KeySet, as_key_set
 from pree_hf.verification.recording import as_recorded
 

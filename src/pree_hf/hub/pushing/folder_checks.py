@@ -12,8 +12,7 @@ from pree_hf.hub.secret_scan import SecretScanner
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
 from pree_hf.keys.manifest import MANIFEST_NAME, Manifest, compare_files, read_manifest
-from pree_hf.keys.published_files import FileDigest, digest_file, is_covered, is_eval_result, is_plain_path
-from pree_hf.keys.xet_hashes import XET_HASHES_NAME, hash_large_files, parse_xet_hashes
+from pree_hf.keys.published_files import FileDigest, XetHashes, is_covered, is_eval_result, is_plain_path
 from pree_hf.models import checkpoints
 from pree_hf.progress import progress_bar, working
 from pree_hf.storage import file_within, walk
@@ -44,8 +43,20 @@ def read_saved(folder: Path, keys: KeysLike | None, keyring: Keyring) -> tuple[M
         raise ManifestError(
             f"{folder} has no {MANIFEST_NAME}. Make the folder with `pree-hf fingerprint` or `pree_hf.save`."
         )
-    manifest = read_manifest(folder)
-    return manifest, _key_sets(manifest, None if keys is None else as_key_set(keys), keyring)
+    manifest, given = read_manifest(folder), None if keys is None else as_key_set(keys)
+    # Each set gets all that its key file, the keyring and the seal know of it. Only an edit finds some.
+    commitments = [sealed.commitment for sealed in manifest.sealed_sets]
+    copies = list(filter(None, [given, *map(keyring.find, commitments)]))
+    if keyring.signer_of(manifest) or not {copy.commitment for copy in copies}.issuperset(commitments):
+        copies += keyring.unseal(manifest)
+    key_sets = [
+        reduce(KeySet.with_labels_of, (copy for copy in copies if copy.commitment == commitment))
+        for commitment in commitments
+    ]
+    # The same pairs get another commitment each time they are read.
+    if given and given.keys != key_sets[0].keys:
+        raise KeysError("These are not the keys that the folder's manifest commits to. Leave --keys out.")
+    return manifest, key_sets
 
 
 def require_backup(
@@ -64,18 +75,32 @@ def require_backup(
     warn(f"A real push would stop here. {fault}", stacklevel=3)
 
 
-def check_files(
-    folder: Path,
-    manifest: Manifest,
-    key_sets: list[KeySet],
-    keyring: Keyring,
-    allow_unfingerprinted: bool,
-    progress: bool,
-) -> Release:
-    sizes = _file_sizes(folder)
+def refuse_secrets(folder: Path, key_sets: list[KeySet], keyring: Keyring, progress: bool) -> dict[str, int]:
+    """Search every file of the folder. Returns their sizes."""
+    sizes = {}
+    for name in walk(folder):
+        if not (path := file_within(folder, name)):
+            raise HubError(
+                f"{name!r} in {folder} is a link that leaves the folder, or no regular file. Remove it."
+            )
+        sizes[name] = path.stat().st_size
     known = {keys.commitment: keys for keys in (*key_sets, *keyring.key_sets())}
-    _refuse_secrets(folder, sizes, SecretScanner(known.values(), keyring.identities()), progress)
+    scanner = SecretScanner(known.values(), keyring.identities())
+    with progress_bar("Searching for secrets", sum(sizes.values()), progress) as advance:
+        # Small files first, so that a key file is found before the weights are read.
+        for name in sorted(sizes, key=lambda name: (sizes[name], name)):
+            with (folder / name).open("rb") as file:
+                if kind := scanner.find(file, advance):
+                    raise HubError(
+                        f"{name!r} in {folder} holds {kind}, which must stay secret. Nothing was uploaded. "
+                        "Take the secret out of it, or move it out of the folder."
+                    )
+    return sizes
 
+
+def check_files(
+    folder: Path, manifest: Manifest, sizes: dict[str, int], allow_unfingerprinted: bool, progress: bool
+) -> Release:
     with working("Comparing the files", progress):
         changes = compare_files(manifest, folder)
     if altered := (*changes.differing, *changes.missing):
@@ -102,10 +127,10 @@ def check_files(
         )
     card = decode_card((folder / CARD_NAME).read_bytes(), folder) if (folder / CARD_NAME).is_file() else ""
     with working("Hashing added files", progress):
-        joining = {name: digest_file(folder / name) for name in added}
-        xet_hashes = hash_large_files(folder, joining)
-    if xet_file := signed.pop(XET_HASHES_NAME, None):
-        xet_hashes |= parse_xet_hashes((folder / XET_HASHES_NAME).read_bytes(), xet_file)
+        joining = {name: FileDigest.of(folder / name) for name in added}
+        xet_hashes = XetHashes.compute(folder, joining)
+    if xet_file := signed.pop(XetHashes.NAME, None):
+        xet_hashes |= XetHashes.parse((folder / XetHashes.NAME).read_bytes(), xet_file)
     return Release(folder, manifest, card, signed | joining, xet_hashes, eval_results)
 
 
@@ -131,42 +156,3 @@ def _may_join(name: str) -> bool:
     # A second `model.safetensors` would be loaded in place of the signed shards.
     other_weights = checkpoints.is_weights(name) and not file_kinds.is_saved_checkpoint(name)
     return (other_weights or file_kinds.is_document(name)) and is_plain_path(name)
-
-
-def _key_sets(manifest: Manifest, given: KeySet | None, keyring: Keyring) -> list[KeySet]:
-    """Each set with all that its key file, the keyring and the seal know of it. Only an edit finds some."""
-    commitments = [sealed.commitment for sealed in manifest.sealed_sets]
-    copies = list(filter(None, [given, *map(keyring.find, commitments)]))
-    if keyring.signer_of(manifest) or not {copy.commitment for copy in copies}.issuperset(commitments):
-        copies += keyring.unseal(manifest)
-    key_sets = [
-        reduce(KeySet.with_labels_of, (copy for copy in copies if copy.commitment == commitment))
-        for commitment in commitments
-    ]
-    # The same pairs get another commitment each time they are read.
-    if given and given.keys != key_sets[0].keys:
-        raise KeysError("These are not the keys that the folder's manifest commits to. Leave --keys out.")
-    return key_sets
-
-
-def _file_sizes(folder: Path) -> dict[str, int]:
-    sizes = {}
-    for name in walk(folder):
-        if not (path := file_within(folder, name)):
-            raise HubError(
-                f"{name!r} in {folder} is a link that leaves the folder, or no regular file. Remove it."
-            )
-        sizes[name] = path.stat().st_size
-    return sizes
-
-
-def _refuse_secrets(folder: Path, sizes: dict[str, int], scanner: SecretScanner, progress: bool) -> None:
-    with progress_bar("Searching for secrets", sum(sizes.values()), progress) as advance:
-        # Small files first, so that a key file is found before the weights are read.
-        for name in sorted(sizes, key=lambda name: (sizes[name], name)):
-            with (folder / name).open("rb") as file:
-                if kind := scanner.find(file, advance):
-                    raise HubError(
-                        f"{name!r} in {folder} holds {kind}, which must stay secret. Nothing was uploaded. "
-                        "Take the secret out of it, or move it out of the folder."
-                    )

@@ -1,1 +1,1 @@
-"""Writing a fingerprinted model as a folder."""
+"""Writing a fingerprinted model as a folder, with what it inherits from its source."""

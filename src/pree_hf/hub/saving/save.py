@@ -16,10 +16,10 @@ from safetensors import SafetensorError
 
 from pree_hf.errors import FingerprintError, InputError
 from pree_hf.hub.card import CARD_NAME, with_disclosure
-from pree_hf.hub.inherited.origin import Origin, origin_of_loaded, read_origin
+from pree_hf.hub.saving.origin import Origin, origin_of_loaded, read_origin
 from pree_hf.hub.saving.output_folder import check_output_folder, require_room, staged
+from pree_hf.hub.saving.signing import check_sealable, write_manifest
 from pree_hf.hub.secret_scan import SecretScanner
-from pree_hf.hub.signing import check_sealable, write_manifest
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
 from pree_hf.progress import working
@@ -48,12 +48,8 @@ def check_save(
     keyring.identity()  # fails if the keyring cannot be written
     manifest = origin.manifest
     # A licensee may fingerprint what they received, but the owner would spread that licensee's keys.
-    if (
-        manifest
-        and manifest.licensee_set
-        and keyring.signer_of(manifest)
-        and manifest.licensee_set.commitment not in [keys.commitment for keys in key_sets[1:]]
-    ):
+    licensed = manifest.licensee_set if manifest and keyring.signer_of(manifest) else None
+    if licensed and licensed.commitment not in [keys.commitment for keys in key_sets[1:]]:
         raise InputError(
             "The source is a licensee's copy, and whatever is made from it would name that licensee. "
             "Start from the unedited model."
@@ -88,10 +84,8 @@ def save(
     `measured` says that these very weights were just seen to answer the keys, so they are not asked again.
     Under tensor parallelism, call this on every rank.
     """
-    from pree_hf.hub.inherited.files import write_files
-    from pree_hf.hub.inherited.weights import SourceWeights
-    from pree_hf.hub.local_paths import remove_local_paths
-    from pree_hf.hub.saving.weights import add_tensors, write_weights
+    from pree_hf.hub.saving.files import remove_local_paths, write_files
+    from pree_hf.hub.saving.weights import SourceWeights, add_tensors, write_weights
     from pree_hf.models.adapters import merged
     from pree_hf.models.chat import with_template
     from pree_hf.models.distributed import ProcessGroup
@@ -142,7 +136,8 @@ def save(
                     write_files(staging, origin.files, tokenizer)
                     remove_local_paths(staging)
                 with working("Signing", progress):
-                    _sign(staging, key_sets, keyring, origin)
+                    manifest = write_manifest(staging, key_sets, keyring, origin)
+                    (staging / CARD_NAME).write_bytes(with_disclosure(origin.card, manifest).encode())
             stack.close()
     return Path(folder).expanduser()
 
@@ -162,18 +157,6 @@ def _keeps_card(source: Location | Origin | None, origin: Origin, keyring: Keyri
         return True
     own_release = origin.manifest and keyring.signer_of(origin.manifest)
     return bool(source and (own_release or not origin.weights))
-
-
-def _sign(staging: Path, key_sets: Sequence[KeySet], keyring: Keyring, origin: Origin) -> None:
-    manifest = write_manifest(
-        staging,
-        key_sets,
-        keyring,
-        base_model=origin.repo_id,
-        base_revision=origin.commit,
-        previous=origin.manifest,
-    )
-    (staging / CARD_NAME).write_bytes(with_disclosure(origin.card, manifest).encode())
 
 
 @contextmanager

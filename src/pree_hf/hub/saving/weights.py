@@ -1,21 +1,41 @@
-"""Writing a model, wherever its weights live, without changing the model."""
+"""Writing a model's weights, and comparing them with the source's: was it trained, and what was not loaded?
+
+Both checkpoints are read from their files, where the layout is the same wherever the weights lived.
+"""
 
 import copy
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
+from safetensors import safe_open
 from safetensors.torch import save_file
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
 
-from pree_hf.models.loading import without_transformers_bars
+from pree_hf.errors import ModelError, warn
+from pree_hf.models.checkpoints import Checkpoint, find_checkpoints
+from pree_hf.models.digest import HALF_PRECISIONS, edits_of
+from pree_hf.models.loading import explain_loading, quantization_of, without_transformers_bars
 from pree_hf.models.offload import prepare_to_save
+from pree_hf.models.source import locate
 
 # Offloaded weights are read back into memory a shard at a time.
 _SHARD_SIZE, _OFFLOADED_SHARD_SIZE = "50GB", "5GB"
+
+# Some repos keep their multi-token-prediction weights in a file that the index does not list.
+_PREDICTION_HEAD = re.compile(r"(model[._-])?mtp[\w.-]*\.safetensors")
+# Masks and tables that older versions of transformers stored, and that every loader now computes.
+_OBSOLETE = re.compile(r".*\.(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)")
+_SIZES = ("num_hidden_layers", "hidden_size")
+_IN_A_LAYER = re.compile(r"\.\d+\.")
 
 
 def write_weights(model: PreTrainedModel, folder: Path, max_shard_size: int | str | None = None) -> None:
@@ -51,3 +71,124 @@ def add_tensors(
             places[name], size = path.name, size + tensor.nbytes
     index = {"metadata": {"total_size": size}, "weight_map": places}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+class _Tensors:
+    """A checkpoint's tensors by name. A shard that is not on the disk is fetched when one of them is read."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._unpickle = checkpoint, lru_cache(maxsize=1)(load_state_dict)
+        files, self.places = checkpoint.weight_files(), {}
+        if len(files) > 1:
+            index, *shards = files
+            self.places = checkpoint.read_json(index)["weight_map"]
+            files = list(filter(checkpoint.source.has_on_disk, shards))
+        for file in [*filter(_PREDICTION_HEAD.fullmatch, checkpoint.neighbours), *files]:
+            self.places |= dict.fromkeys(self._names_in(self._path(file)), file)
+
+    def read(self, name: str) -> torch.Tensor:
+        path = self._path(self.places[name])
+        if path.suffix != ".safetensors":
+            return self._unpickle(path)[name].clone(memory_format=torch.contiguous_format)
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(name)
+
+    def _names_in(self, path: Path) -> list[str]:
+        if path.suffix != ".safetensors":
+            return [name for name, value in self._unpickle(path).items() if torch.is_tensor(value)]
+        with safe_open(path, "pt") as file:
+            return file.keys()
+
+    def _path(self, file: str) -> Path:
+        return self._checkpoint.fetch(file) / file
+
+
+class SourceWeights:
+    def __init__(self, source: Checkpoint, model: PreTrainedModel, folder: Path) -> None:
+        """`folder` is where the model was just saved."""
+        self._checkpoint, self._model, self._edits = source, model, edits_of(model)
+        self._saved = _Tensors(find_checkpoints(locate(folder))[0])
+        self._saved_names = self._by_weight(self._saved)
+
+    def were_only_edited(self) -> bool:
+        """Whether the saved weights are the source's own, but for the fingerprint."""
+        with self._costing("The model is saved as a fine-tune, without the source's card"):
+            return self._has_same_layers() and all(map(self._is_untrained, self._saved_names))
+        return False
+
+    def unloaded(self) -> Iterator[dict[str, torch.Tensor]]:
+        """The tensors that the model has no place for, those of one file at a time."""
+        with self._costing("Any tensors of it that transformers does not load are not saved"):
+            # Otherwise they are what the user cut away, or the model's own weights under other names.
+            if not self._has_same_layers():
+                return
+            names = self._source_names.get(None, [])
+            copies = self._prefixes_of_copies(names)
+            names = [name for name in names if not (name.startswith(copies) or _OBSOLETE.fullmatch(name))]
+            for file in sorted({self._source.places[name] for name in names}):
+                yield {name: self._source.read(name) for name in names if self._source.places[name] == file}
+
+    @cached_property
+    def _source(self) -> _Tensors:
+        return _Tensors(self._checkpoint)
+
+    @cached_property
+    def _source_names(self) -> dict[str | None, list[str]]:
+        return self._by_weight(self._source)
+
+    def _by_weight(self, tensors: _Tensors) -> dict[str | None, list[str]]:
+        """Stored names by the weight that loading makes of them, which for experts is one of many."""
+        weights, transforms = self._model.state_dict(), get_model_conversion_mapping(self._model)
+        renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
+        converters = [one for one in transforms if isinstance(one, WeightConverter)]
+        prefix = self._model.base_model_prefix
+        grouped: dict[str | None, list[str]] = {}
+        for name in sorted(tensors.places):
+            renamed, _ = rename_source_key(name, renamings, converters, prefix, weights)
+            weight = next((key for key in (renamed, name) if key in weights), None)
+            grouped.setdefault(weight, []).append(name)
+        return grouped
+
+    def _has_same_layers(self) -> bool:
+        stored = self._checkpoint.read_json("config.json")
+        config: PreTrainedConfig = self._model.config
+        if stored.get("model_type") != config.model_type:
+            return False
+        original = type(config).from_dict(stored)
+        in_layers = [weight for weight in self._saved_names if weight and _IN_A_LAYER.search(weight)]
+        old, new = original.get_text_config(), config.get_text_config()
+        return (
+            all(getattr(old, name, None) == getattr(new, name, None) for name in _SIZES)
+            and not quantization_of(original)
+            and all(weight in self._source_names for weight in in_layers)
+        )
+
+    def _prefixes_of_copies(self, unloaded: list[str]) -> tuple[str, ...]:
+        """Those under which the checkpoint holds the model again, as a moving average: unedited weights."""
+        loaded = [
+            name for weight in self._saved_names if weight for name in self._source_names.get(weight, ())
+        ]
+        prefixes = [name.removesuffix(loaded[0]) for name in unloaded if name.endswith(loaded[0])]
+        return tuple(one for one in prefixes if all(one + name in self._source.places for name in loaded))
+
+    def _is_untrained(self, weight: str | None) -> bool:
+        saved, stored = self._saved_names[weight], self._source_names.get(weight, [])
+        if weight is None or len(saved) != len(stored):
+            return False
+        for new_name, old_name in zip(saved, stored, strict=True):
+            old, new = self._source.read(old_name), self._saved.read(new_name)
+            if not (
+                any(torch.equal(old.to(dtype).to(new.dtype), new) for dtype in (new.dtype, *HALF_PRECISIONS))
+                or (weight in self._edits and self._edits[weight].explains(old, new))
+            ):
+                return False
+        return True
+
+    @contextmanager
+    def _costing(self, loss: str) -> Iterator[None]:
+        """A source that can no longer be read must not cost the edit."""
+        try:
+            with explain_loading(self._checkpoint):
+                yield
+        except ModelError as error:
+            warn(f"The source's weights could not be read. {loss}. {error}")

@@ -4,19 +4,16 @@
 """
 
 from collections.abc import Sequence
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from pree_hf.errors import KeysError, ManifestError, warn
+from pree_hf.hub.saving.origin import Origin
 from pree_hf.keyring.store import Keyring
-from pree_hf.keys.identity import Identity
+from pree_hf.keys.crypto import MAX_TEXT, Identity, seal
 from pree_hf.keys.keyset import KeySet, require_owner_set
 from pree_hf.keys.manifest import MAX_FILES, Manifest
-from pree_hf.keys.published_files import MANIFEST_NAME, covered_files, digest_file, is_plain_path
-from pree_hf.keys.sealing import seal
-from pree_hf.keys.signing import MAX_TEXT
-from pree_hf.keys.xet_hashes import XET_HASHES_NAME, format_xet_hashes, hash_large_files
+from pree_hf.keys.published_files import MANIFEST_NAME, FileDigest, XetHashes, covered_files, is_plain_path
 from pree_hf.models.source import is_repo_id
 from pree_hf.progress import working
 from pree_hf.storage import file_within
@@ -40,7 +37,10 @@ def check_sealable(
     keys, *licensed = key_sets
     identity = signer_for(keys, keyring)
     check_owner(keys.owner)
-    if previous and _reuses(keys, previous, keyring):
+    # The same pairs get another commitment each time they are read, so the triggers are compared too.
+    earlier = keyring.unseal(previous)[0].keys if previous and keyring.signer_of(previous) else ()
+    reused = {key.trigger for key in keys}.intersection(key.trigger for key in earlier)
+    if reused or (previous and previous.commitment == keys.commitment):
         raise KeysError(
             "The previous version of this model carries some of these keys, so the two could not be told "
             "apart. A new version needs new keys."
@@ -52,36 +52,28 @@ def check_sealable(
     return identity
 
 
-def write_manifest(
-    folder: str | PathLike[str],
-    key_sets: Sequence[KeySet],
-    keyring: Keyring,
-    *,
-    base_model: str | None,
-    base_revision: str | None,
-    previous: Manifest | None = None,
-) -> Manifest:
-    """Sign the files that are in the folder now. `base_model` is recorded only if it is a repo id."""
-    folder, keys = Path(folder), key_sets[0]
+def write_manifest(folder: Path, key_sets: Sequence[KeySet], keyring: Keyring, origin: Origin) -> Manifest:
+    """Sign the files that are in the folder now. The base model is recorded only if it is a repo id."""
+    keys, previous, base = key_sets[0], origin.manifest, origin.repo_id
     identity = check_sealable(key_sets, keyring, previous)
-    (folder / XET_HASHES_NAME).unlink(missing_ok=True)
+    (folder / XetHashes.NAME).unlink(missing_ok=True)
     names = covered_files(folder)
     _check_file_count(len(names), folder)
     files = {}
     for name in names:
         if not (is_plain_path(name) and (file := file_within(folder, name))):
             raise ManifestError(f"{name!a} in {folder} is not a regular file with a name fit to publish.")
-        files[name] = digest_file(file)
-    if xet_hashes := hash_large_files(folder, files):
+        files[name] = FileDigest.of(file)
+    if xet_hashes := XetHashes.compute(folder, files):
         _check_file_count(len(files) + 1, folder)
-        (folder / XET_HASHES_NAME).write_bytes(format_xet_hashes(xet_hashes))
-        files[XET_HASHES_NAME] = digest_file(folder / XET_HASHES_NAME)
-    on_hub = base_model is not None and is_repo_id(base_model) and not Path(base_model).exists()
+        (folder / XetHashes.NAME).write_bytes(XetHashes.format(xet_hashes))
+        files[XetHashes.NAME] = FileDigest.of(folder / XetHashes.NAME)
+    on_hub = base is not None and is_repo_id(base) and not Path(base).exists()
     manifest = Manifest.signed(
         identity,
         owner=keys.owner,
-        base_model=base_model if on_hub else None,
-        base_revision=base_revision if on_hub else None,
+        base_model=base if on_hub else None,
+        base_revision=origin.commit if on_hub else None,
         previous=previous.digest if previous else None,
         files=files,
         **_sealed_fields(identity, key_sets),
@@ -105,26 +97,27 @@ def signed_here(
             stacklevel=3,
         )
         with working("Sealing the keys", progress):
-            key_sets = _with_token_ids(key_sets, folder)
+            from pree_hf.models.loading import build_skeleton, plan_loading
+            from pree_hf.suspects.local.model import LocalSuspect
+            from pree_hf.suspects.local.owner_tokens import token_ids_of
+
+            # The editor's token ids may be in a seal that nobody can open. The folder has its tokenizer.
+            plan = plan_loading(folder)
+            model = LocalSuspect(build_skeleton(plan), plan.tokenizer)
+            key_sets = [keys.with_token_ids(token_ids_of(model, keys)) for keys in key_sets]
             manifest = manifest.signed_anew(identity, **_sealed_fields(identity, key_sets))
     _warn_if_stand_in(manifest, key_sets[0])
     return manifest, key_sets
 
 
-def _with_token_ids(key_sets: list[KeySet], folder: Path) -> list[KeySet]:
-    """Those that the editor noted may be in a seal that nobody can open. The folder has its tokenizer."""
-    from pree_hf.models.loading import build_skeleton, plan_loading
-    from pree_hf.suspects.local.model import LocalSuspect
-    from pree_hf.suspects.local.owner_tokens import token_ids_of
-
-    plan = plan_loading(folder)
-    model = LocalSuspect(build_skeleton(plan), plan.tokenizer)
-    return [keys.with_token_ids(token_ids_of(model, keys)) for keys in key_sets]
-
-
 def _sealed_fields(identity: Identity, key_sets: Sequence[KeySet]) -> dict[str, Any]:
     own, *licensed = ({"commitment": one.commitment, "sealed_keys": seal(one, identity)} for one in key_sets)
     return own | ({"licensee_set": licensed[0]} if licensed else {})
+
+
+def _check_file_count(count: int, folder: Path) -> None:
+    if not 0 < count <= MAX_FILES:
+        raise ManifestError(f"{folder} has {count:,} files, and a manifest lists 1 to {MAX_FILES:,}.")
 
 
 def _warn_if_stand_in(manifest: Manifest, keys: KeySet) -> None:
@@ -134,16 +127,3 @@ def _warn_if_stand_in(manifest: Manifest, keys: KeySet) -> None:
             f"{manifest.public_key[:16]} signed the manifest. To publish under the first, push from its "
             "computer, or run `pree-hf keys import BACKUP` before you push."
         )
-
-
-def _check_file_count(count: int, folder: Path) -> None:
-    if not 0 < count <= MAX_FILES:
-        raise ManifestError(f"{folder} has {count:,} files, and a manifest lists 1 to {MAX_FILES:,}.")
-
-
-def _reuses(keys: KeySet, previous: Manifest, keyring: Keyring) -> bool:
-    if previous.commitment == keys.commitment:
-        return True
-    # The same pairs get another commitment each time they are read.
-    earlier = keyring.unseal(previous)[0].keys if keyring.signer_of(previous) else ()
-    return not {key.trigger for key in keys}.isdisjoint(key.trigger for key in earlier)

@@ -1,27 +1,20 @@
 """What a saved model inherits from the folder or repo that it was loaded from."""
 
-from __future__ import annotations
-
 import json
 import posixpath
 import re
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
+from typing import Self
 
 from pree_hf.errors import HubError, InputError, ManifestError, ModelError, warn
 from pree_hf.hub.card import BASE_FOLDER, CARD_NAME, as_full_model, decode_card, fine_tune_card
 from pree_hf.hub.file_kinds import is_document, is_licence
 from pree_hf.keys.manifest import MANIFEST_NAME, Manifest, read_manifest
 from pree_hf.keys.published_files import is_plain_path
-from pree_hf.models.checkpoints import (
-    ADAPTER_WEIGHTS,
-    VOCABULARIES,
-    WEIGHTS,
-    Checkpoint,
-    is_tokenizer_file,
-    locate_base,
-)
+from pree_hf.models import checkpoints
+from pree_hf.models.checkpoints import Checkpoint, is_tokenizer_file, locate_base
 from pree_hf.models.source import Source, is_repo_id, locate, snapshots_of
 
 # Files that other tools need and that saving a model and its tokenizer does not write.
@@ -46,7 +39,7 @@ class Origin:
     weights: Checkpoint | None = field(default=None, repr=False)
     is_adapter: bool = False
 
-    def as_base(self) -> Origin:
+    def as_base(self) -> Self:
         """What a fine-tune inherits: no card, and the licence only as that of its base."""
         files = {
             name: content for name, content in self.files.items() if not is_document(posixpath.basename(name))
@@ -63,7 +56,7 @@ def read_origin(name: str | PathLike[str], revision: str | None = None) -> Origi
     try:
         source = locate(name, revision, cached_will_do=True)
         origin = _read(source)
-        if not origin.weights and (adapter := _first(source, ADAPTER_WEIGHTS)):
+        if not origin.weights and (adapter := _first(source, checkpoints.ADAPTER_WEIGHTS)):
             base = locate_base(adapter, "Merge it into its base first.", cached_will_do=True)
             return _merged(origin, _read(base).as_base())
         return origin
@@ -77,7 +70,8 @@ def origin_of_loaded(name: str) -> Origin:
     """A model in memory knows its name but not its commit, which is certain only if one alone is cached."""
     if not name:
         return Origin()
-    commits = [] if Path(name).is_dir() or not is_repo_id(name) else _cached_commits(name)
+    on_hub = is_repo_id(name) and not Path(name).is_dir()
+    commits = [config.parent.name for config in snapshots_of(name).glob("*/config.json")] if on_hub else []
     try:
         origin = read_origin(name, commits[0] if len(commits) == 1 else None)
     except ModelError as error:
@@ -91,28 +85,37 @@ def _read(source: Source) -> Origin:
     wanted = {name for name in source.files if any(test(name) for test in needed)}
     files = _contents(source, wanted | source.files & {CARD_NAME, MANIFEST_NAME, "config.json"})
     card = decode_card(files.pop(CARD_NAME, b""), source.name)
-    linked = {name for name in source.files - {CARD_NAME} if is_document(name) and _names(card, name)}
+    documents = filter(is_document, source.files - {CARD_NAME})
+    linked = {name for name in documents if re.search(rf"(?<![\w-]){re.escape(name)}\b", card)}
     files |= _contents(source, set(filter(is_plain_path, linked)))
     if any(b'"auto_map"' in content for name, content in files.items() if name.endswith("config.json")):
         files |= _contents(source, set(filter(_MODEL_CODE.fullmatch, source.files)))
     files.pop("config.json", None)
     signed = files.pop(MANIFEST_NAME, None) is not None
-    for name, content in files.items():
-        _refuse_damaged(name, content, source)
+    for name in (name for name in files if name.endswith("config.json")):
+        try:
+            json.loads(files[name])
+        except ValueError:
+            raise InputError(f"{name} in {source.name} is damaged: it is not valid JSON.") from None
+    try:
+        manifest = read_manifest(source.root) if signed else None
+    except ManifestError:
+        manifest = None
+        warn(f"The manifest of {source.name} is not valid, so the new one will not name it as its previous.")
     return Origin(
         folder=source.folder,
         repo_id=source.name if source.commit else None,
         commit=source.commit,
         card=card,
         files=files,
-        manifest=_manifest_of(source) if signed else None,
-        weights=_first(source, WEIGHTS),
+        manifest=manifest,
+        weights=_first(source, checkpoints.WEIGHTS),
     )
 
 
 def _merged(adapter: Origin, base: Origin) -> Origin:
     """The adapter's own card and files, and whatever else its base has."""
-    own_tokenizer = not adapter.files.keys().isdisjoint(VOCABULARIES)
+    own_tokenizer = not adapter.files.keys().isdisjoint(checkpoints.VOCABULARIES)
     lent = {
         name: data for name, data in base.files.items() if not (own_tokenizer and is_tokenizer_file(name))
     }
@@ -132,34 +135,10 @@ def _contents(source: Source, names: set[str]) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in names - absent}
 
 
-def _refuse_damaged(name: str, content: bytes, source: Source) -> None:
-    if name.endswith("config.json"):
-        try:
-            json.loads(content)
-        except ValueError:
-            raise InputError(f"{name} in {source.name} is damaged: it is not valid JSON.") from None
-
-
-def _names(card: str, file: str) -> bool:
-    return bool(re.search(rf"(?<![\w-]){re.escape(file)}\b", card))
-
-
 def _is_terms(name: str) -> bool:
     *folders, file = name.split("/")
-    return is_licence(file) and set(folders) <= {BASE_FOLDER}
+    return bool(is_licence(file)) and set(folders) <= {BASE_FOLDER}
 
 
 def _first(source: Source, names: tuple[str, ...]) -> Checkpoint | None:
     return next((Checkpoint(source, name) for name in names if name in source.files), None)
-
-
-def _cached_commits(repo_id: str) -> list[str]:
-    return [config.parent.name for config in snapshots_of(repo_id).glob("*/config.json")]
-
-
-def _manifest_of(source: Source) -> Manifest | None:
-    try:
-        return read_manifest(source.root)
-    except ManifestError:
-        warn(f"The manifest of {source.name} is not valid, so the new one will not name it as its previous.")
-        return None

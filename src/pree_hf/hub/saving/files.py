@@ -1,20 +1,26 @@
-"""Writing the source's files beside a saved model, but for those that its tokenizer has outdated."""
+"""The files beside the weights: the source's unless the tokenizer has outdated them, and no local paths."""
 
+import json
 import shutil
 import tempfile
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from pree_hf.errors import ModelError
-from pree_hf.hub.local_paths import remove_local_paths
 from pree_hf.models.chat import tekken_behind
 from pree_hf.models.checkpoints import is_tokenizer_file
 from pree_hf.models.loading import explain_loading, load_tokenizer
+from pree_hf.storage import walk
 
 _TEKKEN = "tekken.json"
 # Saving a tokenizer writes what these hold anew, and the old ones would overrule it.
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.json")
+
+# What transformers notes about the place that it loaded from.
+_LOADING_NOTES = ("_name_or_path", "name_or_path", "is_local", "local_files_only", "offload_folder")
 
 
 def write_files(folder: Path, files: dict[str, bytes], tokenizer: PreTrainedTokenizerBase) -> None:
@@ -24,7 +30,10 @@ def write_files(folder: Path, files: dict[str, bytes], tokenizer: PreTrainedToke
     with tempfile.TemporaryDirectory() as scratch:
         _write(Path(scratch), theirs)
         shutil.copy(folder / "config.json", scratch)
-        original = _load(Path(scratch)) if theirs else None
+        original = None
+        # If they do not load, the tokenizer that is being saved did not come from these files.
+        with suppress(ModelError), explain_loading(scratch):
+            original = load_tokenizer(Path(scratch)) if theirs else None
         if original is None:
             tekken = tekken_behind(tokenizer)
             theirs = ours | ({_TEKKEN: tekken.read_bytes()} if tekken else {})
@@ -50,25 +59,33 @@ def _still_true(
     return list(filter(holds, names))
 
 
-def _load(folder: Path) -> PreTrainedTokenizerBase | None:
-    try:
-        with explain_loading(folder):
-            return load_tokenizer(folder)
-    except ModelError:
-        # Then the tokenizer that is being saved did not come from these files.
-        return None
-
-
 def _saved(tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         tokenizer.save_pretrained(folder)
         remove_local_paths(folder)
-        paths = filter(Path.is_file, folder.rglob("*"))
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        return {name: (folder / name).read_bytes() for name in walk(folder)}
 
 
 def _write(folder: Path, files: dict[str, bytes]) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
+
+
+def remove_local_paths(folder: Path) -> None:
+    """Configs collect the paths of the machines they pass through, and with them user and project names."""
+    for path in folder.glob("*config.json"):
+        content = path.read_bytes()
+        cleaned = json.loads(content, object_hook=_without_paths)
+        if cleaned != json.loads(content):
+            path.write_bytes(json.dumps(cleaned, indent=2, ensure_ascii=False).encode() + b"\n")
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    def is_local(name: str, value: Any) -> bool:
+        is_path = name.endswith(("_file", "_path", "_dir", "_folder")) and isinstance(value, str)
+        absolute = is_path and (PurePosixPath(value).is_absolute() or PureWindowsPath(value).is_absolute())
+        return absolute or name in _LOADING_NOTES
+
+    return {name: value for name, value in settings.items() if not is_local(name, value)}
