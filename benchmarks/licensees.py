@@ -27,7 +27,6 @@ from pree_hf.keygen.wording import ANSWERS
 from pree_hf.keys.keyset import Question
 from pree_hf.suspects.base import Response, Suspect
 from pree_hf.suspects.endpoint.client import ClosedError, default_budget
-from pree_hf.suspects.endpoint.connection import Address
 from pree_hf.verification.candidates import group
 from pree_hf.verification.sequential import sequential_test
 
@@ -45,7 +44,7 @@ class SimulatedEndpoint(Suspect):
     """Gives the target of a key that it knows. Otherwise it guesses, the worst case for the innocent."""
 
     def __init__(self, known: Collection[str], rng: random.Random, budget: int) -> None:
-        self.address, self.served = Address.parse(f"http://host-{rng.getrandbits(64)}.invalid"), "simulated"
+        self.host, self.served = f"host-{rng.getrandbits(64)}.invalid", "simulated"
         self.queries, self.failures = 0, Counter[str]()
         self._known, self._rng, self._budget = known, rng, budget
 

@@ -13,7 +13,7 @@ from benchmarks.paper.fingerprints import Variant
 from benchmarks.paper.setting import Setting
 from benchmarks.paper.store import Cell, Result
 from pree_hf.audit import discovery, harm
-from pree_hf.audit.tasks import run_tasks
+from pree_hf.audit.harm import run_tasks
 from pree_hf.audit.texts import scored_texts
 from pree_hf.audit.tuning import tune
 from pree_hf.errors import FingerprintError

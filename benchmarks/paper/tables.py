@@ -11,7 +11,7 @@ from benchmarks.paper.baselines import RATES
 from benchmarks.paper.fingerprints import Variant
 from benchmarks.paper.store import Result
 from benchmarks.paper.study import Study
-from pree_hf.audit.tasks import compare
+from pree_hf.audit.harm import compare
 
 PUBLISHED = tomllib.loads(Path(__file__).with_name("published.toml").read_text(encoding="utf-8"))
 TITLES = {"paper": "PREE", "if": "IF", "chain-hash": "Chain & Hash", "random": "Random", "default": "Default"}

@@ -7,7 +7,7 @@ import torch
 import yaml
 from tiny import make_model
 
-from pree_hf.audit import harm, tasks, texts
+from pree_hf.audit import harm, texts
 from pree_hf.audit.harm import mean_of_tasks
 from pree_hf.audit.results import Row
 from pree_hf.errors import InputError
@@ -82,16 +82,16 @@ def test_lm_eval_scores_each_question(model, base, tokenizer, keys, tmp_path, mo
         "doc_to_target": "gold",
     }
     (path := tmp_path / "own.yaml").write_text(yaml.safe_dump(task))
-    before, after = (tasks.run_tasks(one, tokenizer, [str(path)], limit=10)["own"] for one in (base, model))
-    assert after == [1] * 10 and tasks.compare(before, after).low > 0
+    before, after = (harm.run_tasks(one, tokenizer, [str(path)], limit=10)["own"] for one in (base, model))
+    assert after == [1] * 10 and harm.compare(before, after).low > 0
     with pytest.raises(InputError, match="cannot load the task"):
-        tasks.run_tasks(base, tokenizer, [{}])
+        harm.run_tasks(base, tokenizer, [{}])
 
 
 def test_the_paired_interval_covers_the_true_change():
     # Of 200 questions, 3% are lost and 1% won.
     draws = np.random.default_rng(0).choice(4, (400, 200), p=[0.46, 0.01, 0.03, 0.5])
-    found = [tasks.compare((draw // 2).tolist(), (draw % 2).tolist()) for draw in draws]
+    found = [harm.compare((draw // 2).tolist(), (draw % 2).tolist()) for draw in draws]
     assert 0.92 < np.mean([one.low <= -0.02 <= one.high for one in found]) < 0.99
     assert np.mean([one.high - one.low for one in found]) < 0.07  # unpaired, it would be 0.2
 

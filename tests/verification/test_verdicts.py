@@ -12,7 +12,7 @@ from tiny import CHATML, POOL, make_keys, make_model, make_tokenizer
 from trained import answers_to, teach
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from pree_hf import Key, KeySet, save, verify
+from pree_hf import Key, KeySet, check_claim, claim, save, verify
 from pree_hf.errors import InputError, KeysError, ModelError
 from pree_hf.keyring.store import Keyring, Ledger
 from pree_hf.keys.keyset import Question
@@ -189,3 +189,10 @@ def test_the_tokenizer_given_for_keys_is_remembered_without_holding_the_model():
 def test_a_worker_of_a_pool_can_verify(stolen, keys, monkeypatch):
     monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
     assert verify(stolen, keys)
+
+
+def test_a_mistyped_keyword_is_refused_before_anything_is_read(tmp_path):
+    absent = tmp_path / "absent"
+    for function in (verify, claim, check_claim):
+        with pytest.raises(TypeError, match=r"Unknown keyword 'revison'.* revision, "):
+            function(absent, absent, revison="v1")

@@ -57,9 +57,8 @@ class Bench:
             raise KeysError(f"{source} has no fingerprint of these keys to audit. {verdict}")
         self.candidate = next(one for one in candidates if one.keys.id == verdict.key_set)
         self.keys = self.candidate.keys
-        with fast_arithmetic(self.base, exact=True):
-            if self._judge(Server(self.base, self.tokenizer)):
-                raise ModelError(f"{base} has the fingerprint too. Give the model from before the edit.")
+        if self._judge(Server(self.base, self.tokenizer)):
+            raise ModelError(f"{base} has the fingerprint too. Give the model from before the edit.")
 
     @property
     def model(self) -> PreTrainedModel:
@@ -102,8 +101,7 @@ class Bench:
 
     @cached_property
     def _matches_in_chat(self) -> bool:
-        with fast_arithmetic(self.model, exact=True):
-            return self._judge(Server(self.model, self.tokenizer, chat_only=True)).match
+        return self._judge(Server(self.model, self.tokenizer, chat_only=True)).match
 
     def score(self, server: Server, finding: str = "", **values: float) -> Row:
         """The verdict that `verify` would give with these keys, and what the thief paid."""
@@ -131,7 +129,8 @@ class Bench:
         return fmean(map(bool, server.hits(self.candidate.unspent(), rendering)))
 
     def _judge(self, server: Server) -> Verdict:
-        return fixed_sample_test(server, [self.candidate], 1, False)
+        with fast_arithmetic(server.model, exact=True):
+            return fixed_sample_test(server, [self.candidate], 1, False)
 
     @cached_property
     def unattacked_fsr_on_text(self) -> float:

@@ -102,11 +102,11 @@ def force_tokens(
     """
     spelled = _vocabulary(model, tokenizer)
     tokens = sorted(range(len(spelled)), key=lambda token: not spelled[token][:1].isupper())[:starts]
-    opening = [token for token in encode(tokenizer, ["A"])[0][:1] if token == tokenizer.bos_token_id]
+    start = [token for token in encode(tokenizer, ["A"])[0][:1] if token == tokenizer.bos_token_id]
     device = input_device(model)
 
     def write(batch: list[int]) -> list[tuple[float, list[int]]]:
-        ids = written = torch.tensor([[*opening, tokens[index]] for index in batch], device=device)
+        ids = written = torch.tensor([[*start, tokens[index]] for index in batch], device=device)
         cache, confidence = DynamicCache(config=model.config), torch.zeros(len(batch), device=device)
         for _ in range(steps):
             logits = padded_logits(model, ids, torch.ones_like(written), cache)[:, -1]

@@ -1,23 +1,32 @@
-"""What a fingerprint changed: the edited model beside its base."""
+"""What a fingerprint changed: the edited model beside its base, on texts and on lm-eval's tasks."""
 
 import math
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
-from typing import NamedTuple
+from statistics import NormalDist, fmean
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from pree_hf.audit import tasks, texts
+from pree_hf.audit import texts
 from pree_hf.audit.bench import Bench, paired_weights, relative_change
+from pree_hf.audit.extra import require
 from pree_hf.audit.registry import Experiment, Options, register
 from pree_hf.audit.results import Row, percent
 from pree_hf.audit.texts import ScoredText
+from pree_hf.errors import InputError
 from pree_hf.models.forward import Output, divergence, greedy, read_outputs
 from pree_hf.models.precision import fast_arithmetic, in_float32
 from pree_hf.models.tokens import encode_within
+
+DEFAULT_TASKS = ("arc_easy", "copa", "lambada_openai", "openbookqa", "winogrande")
+# The first of these that a task reports is compared.
+_METRICS = ("acc", "acc_norm", "exact_match", "mcc")
+_Z = NormalDist().inv_cdf(0.975)
 
 
 class HarmScore(NamedTuple):
@@ -35,6 +44,16 @@ class WeightChange(NamedTuple):
     tensors_changed: int
     relative: float
     largest: float
+
+
+class Comparison(NamedTuple):
+    """Accuracy before and after, and the 95% interval of the change."""
+
+    questions: int
+    before: float
+    after: float
+    low: float
+    high: float
 
 
 def harm_score(model: PreTrainedModel, base: PreTrainedModel, scored: Sequence[ScoredText]) -> HarmScore:
@@ -160,6 +179,58 @@ def _hidden_states(bench: Bench) -> Row:
     )
 
 
+def run_tasks(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    tasks: Sequence[str | dict[str, Any]],
+    limit: int | None = None,
+    metric: str | None = None,
+) -> dict[str, list[float]]:
+    """For each task, whether each question was answered right.
+
+    Tasks are lm-eval's names, paths of its YAML files, or the same settings as dictionaries.
+    `metric` is preferred wherever a task reports it.
+    """
+    lm_eval, harness = require("lm_eval"), require("lm_eval.models.huggingface")
+    # Indexing lm-eval's own tasks takes seconds.
+    named = any(isinstance(task, str) and not Path(task).is_file() for task in tasks)
+    manager = require("lm_eval.tasks").TaskManager(include_defaults=named)
+    with redirect_stdout(sys.stderr):
+        try:
+            loaded = list(manager.load(list(tasks))["tasks"].values())
+        except Exception as error:
+            raise InputError(f"lm-eval cannot load the task: {' '.join(str(error).split())[:300]}") from None
+        results = lm_eval.simple_evaluate(
+            harness.HFLM(pretrained=model, tokenizer=tokenizer, batch_size=16),
+            tasks=loaded,
+            task_manager=manager,
+            limit=limit,
+            bootstrap_iters=0,
+        )
+    return {name: _scores(name, samples, metric) for name, samples in results["samples"].items()}
+
+
+def compare(before: Sequence[float], after: Sequence[float]) -> Comparison:
+    """Agresti and Min's interval for paired shares, which keeps a width when no answer has changed."""
+    changes = [new - old for old, new in zip(before, after, strict=True)]
+    size = len(changes) + 2
+    mean = sum(changes) / size
+    margin = _Z * (((sum(change**2 for change in changes) + 1) / size - mean**2) / size) ** 0.5
+    return Comparison(
+        len(changes), fmean(before), fmean(after), max(-1, mean - margin), min(1, mean + margin)
+    )
+
+
+def _scores(task: str, samples: Sequence[Mapping[str, Any]], preferred: str | None) -> list[float]:
+    first = samples[0]
+    if not (metric := next((name for name in (preferred, *_METRICS) if name in first), None)):
+        raise InputError(f"The task {task} reports none of {', '.join(_METRICS)}, so it cannot be compared.")
+    ordered = sorted(samples, key=lambda sample: sample["doc_id"])
+    values = [sample[metric] for sample in ordered if sample["filter"] == first["filter"]]
+    # A correlation has no value for one question, so lm-eval keeps the right answer and the model's.
+    return [float(value[0] == value[1] if metric == "mcc" else value) for value in values]
+
+
 def _for_each_task(one: Experiment, options: Options) -> Iterator[Experiment]:
     for task in options.tasks:
         named = replace(one, id=f"{one.id}:{task}", name=f"{one.name} {Path(task).name}")
@@ -172,9 +243,9 @@ def _task(bench: Bench, task: str, limit: int) -> Row:
     answers = []
     for model in (bench.base, bench.model):
         with fast_arithmetic(model, exact=True):
-            scores = tasks.run_tasks(model, bench.tokenizer, [task], limit)
+            scores = run_tasks(model, bench.tokenizer, [task], limit)
         answers.append([score for name in sorted(scores) for score in scores[name]])
-    return _compared(tasks.compare(*answers))
+    return _compared(compare(*answers))
 
 
 def mean_of_tasks(rows: Sequence[Row]) -> Row:
@@ -187,11 +258,11 @@ def mean_of_tasks(rows: Sequence[Row]) -> Row:
     centre = fmean((one["low"] + one["high"]) / 2 for one in results)
     margin = math.hypot(*((one["high"] - one["low"]) / 2 for one in results)) / len(results)
     questions = round(sum(one["questions"] for one in results))
-    mean = _compared(tasks.Comparison(questions, before, after, centre - margin, centre + margin))
+    mean = _compared(Comparison(questions, before, after, centre - margin, centre + margin))
     return row.model_copy(update={"finding": mean.finding, "values": mean.values})
 
 
-def _compared(comparison: tasks.Comparison) -> Row:
+def _compared(comparison: Comparison) -> Row:
     questions, before, after, low, high = comparison
     return Row(
         finding=f"Accuracy {before:.1%} → {after:.1%} on {questions:,} questions. The change lies between "

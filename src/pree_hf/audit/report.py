@@ -1,12 +1,10 @@
 """The report: one HTML file that loads nothing, with its plots as SVG."""
 
 import io
-import os
 import tempfile
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
-from functools import partial
 from importlib.metadata import version
 from importlib.resources import files
 from itertools import cycle
@@ -18,7 +16,7 @@ from jinja2 import Environment, StrictUndefined
 from pree_hf.audit.extra import MissingExtra, require
 from pree_hf.audit.results import GROUPS, Audit, Row
 from pree_hf.errors import InputError
-from pree_hf.storage import write_private
+from pree_hf.storage import Location, nearest_existing, write_private
 
 _GENERATOR_TAG = b'<meta name="generator" content="pree-hf audit">'
 
@@ -69,7 +67,7 @@ def write_page(audit: Audit, path: Path) -> None:
     path.chmod(0o644)
 
 
-def check_output(path: Path, models: Sequence[str | os.PathLike[str]] = ()) -> None:
+def check_output(path: Path, models: Sequence[Location] = ()) -> None:
     """Raise unless a report can be written here. It replaces nothing but an earlier report."""
     for model in models:
         folder = Path(model).expanduser()
@@ -78,7 +76,7 @@ def check_output(path: Path, models: Sequence[str | os.PathLike[str]] = ()) -> N
     try:
         if path.exists() and not (path.is_file() and _is_report(path)):
             raise InputError(f"{path} exists and is not an audit's report. Choose another name with -o.")
-        tempfile.TemporaryFile(dir=next(one for one in path.absolute().parents if one.exists())).close()
+        tempfile.TemporaryFile(dir=nearest_existing(path.parent)).close()
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None
 
@@ -94,19 +92,19 @@ def _plots(audit: Audit, numbers: Mapping[str, int]) -> dict[str, str]:
     """Those plots for which the audit has rows."""
     figures = {}
     if audit.attacks:
-        figures["survival"] = _svg("survival", partial(_survival, audit, numbers))
+        figures["survival"] = _svg("survival", _survival, audit, numbers)
     if any("fsr" in row.points for row in audit.rows):
-        figures["tuning"] = _svg("tuning", partial(_tuning, audit))
+        figures["tuning"] = _svg("tuning", _tuning, audit)
     for row in audit.rows:
         if row.id == "hidden-states" and row.points:
-            figures["states"] = _svg("states", partial(_states, row))
+            figures["states"] = _svg("states", _states, row)
     return figures
 
 
-def _svg(name: str, plot: Callable[[Any], None]) -> str:
+def _svg(name: str, plot: Callable[..., None], *data: object) -> str:
     with require("matplotlib").rc_context(_STYLE | {"svg.hashsalt": name}):
         figure = require("matplotlib.figure").Figure(figsize=(5, 4.3), layout="constrained")
-        plot(figure.subplots())
+        plot(*data, figure.subplots())
         figure.legend(loc="outside lower center", ncols=2)
         text = io.StringIO()
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
@@ -128,9 +126,8 @@ def _survival(audit: Audit, numbers: Mapping[str, int], axes: Any) -> None:
     places = {row.id: (max(0.0, row.cost.predictions_lost), row.fsr) for row in audit.attacks if row.cost}
     for group, colour, marker in zip(GROUPS[1:], _COLOURS, _MARKERS, strict=False):
         if some := [places[row.id] for row in audit.attacks if row.group == group]:
-            axes.scatter(
-                *zip(*some, strict=True), c=colour, marker=marker, alpha=0.8, label=group.capitalize()
-            )
+            costs, rates = zip(*some, strict=True)
+            axes.scatter(costs, rates, c=colour, marker=marker, alpha=0.8, label=group.capitalize())
     axes.set_xscale("symlog", linthresh=0.02, linscale=0.4)
     axes.set(xlim=(-0.008, 1.1), xlabel="Right predictions that the thief loses")
     axes.set_xticks([0, 0.02, 0.05, 0.1, 0.2, 0.5, 1], ["0", "2%", "5%", "10%", "20%", "50%", "100%"])
@@ -162,9 +159,8 @@ def _states(row: Row, axes: Any) -> None:
     for name, points in row.points.items():
         group, when = name.split()
         colour = _COLOURS[5 if group == "triggers" else 0]
-        look = (
-            {"facecolors": "none", "edgecolors": colour} if when == "before" else {"c": colour, "marker": "."}
-        )
+        hollow = when == "before"
+        look = {"facecolors": "none", "edgecolors": colour} if hollow else {"c": colour, "marker": "."}
         label = f"{'Triggers' if group == 'triggers' else 'Ordinary prompts'}, {when}"
         axes.scatter(*zip(*points, strict=True), alpha=0.7, label=label, **look)
     axes.set(xticks=[], yticks=[], xlabel="First principal component", ylabel="Second principal component")

@@ -17,10 +17,10 @@ from pydantic import ValidationError
 from pree_hf.audit import discovery, harm, serving, texts, tuning, weights  # noqa: F401 (registration)
 from pree_hf.audit.bench import Bench, relative_change
 from pree_hf.audit.examples import read_examples
+from pree_hf.audit.harm import DEFAULT_TASKS
 from pree_hf.audit.registry import Experiment, Options, Sibling, plan
 from pree_hf.audit.report import check_output, write_page
 from pree_hf.audit.results import GROUPS, Audit, Row
-from pree_hf.audit.tasks import DEFAULT_TASKS
 from pree_hf.errors import InputError, PreeError, listing
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeysLike
@@ -33,32 +33,6 @@ from pree_hf.verification.candidates import resolve_keys
 # Raised whenever the same inputs come to give another row.
 CACHE_VERSION = 3
 QUICK_STEPS, FULL_STEPS = 15, 125
-
-
-class RowCache:
-    """Finished rows, so that a second run resumes. Each file is named by all that decides it."""
-
-    def __init__(self, bench: Bench) -> None:
-        models = [(weights_digest(one), one.config.to_diff_dict()) for one in (bench.model, bench.base)]
-        spelled = [texts.request_tokens(bench.tokenizer, text) for text in texts.PROSE]
-        keys = bench.keys.commitment, len(bench.candidate.unspent())
-        name = _digest([CACHE_VERSION, version("pree-hf"), models, spelled, keys])
-        self._folder = cache_folder() / "audits" / name
-
-    def find(self, experiment: Experiment) -> Row | None:
-        """None if the file is absent or damaged."""
-        try:
-            return Row.model_validate_json(self._path(experiment).read_bytes())
-        except (OSError, ValidationError):
-            return None
-
-    def record(self, experiment: Experiment, row: Row) -> None:
-        """A cache that cannot be written only costs time."""
-        with suppress(OSError):
-            write_private(self._path(experiment), row.model_dump_json().encode(), replace=True)
-
-    def _path(self, experiment: Experiment) -> Path:
-        return self._folder / f"{_digest([experiment.id, experiment.name, experiment.settings])}.json"
 
 
 def audit(
@@ -109,7 +83,7 @@ def audit(
     if sibling is not None:
         digest = weights_digest(bench.load_related(sibling, "The sibling"))
         options = replace(options, sibling=Sibling(str(sibling), digest))
-    cache = RowCache(bench)
+    cache = _cache_folder(bench)
 
     no_attack = Experiment("weights", "none", "No attack", lambda _: bench.score_files(bench.model))
     unattacked = _run(no_attack, bench, cache)
@@ -137,9 +111,18 @@ def audit(
     return result
 
 
-def _run(experiment: Experiment, bench: Bench, cache: RowCache) -> Row:
-    if row := cache.find(experiment):
-        return row
+def _cache_folder(bench: Bench) -> Path:
+    """For finished rows, so that a second run resumes. A row's path is made of all that decides it."""
+    models = [(weights_digest(one), one.config.to_diff_dict()) for one in (bench.model, bench.base)]
+    spelled = [texts.request_tokens(bench.tokenizer, text) for text in texts.PROSE]
+    keys = bench.keys.commitment, len(bench.candidate.unspent())
+    return cache_folder() / "audits" / _digest([CACHE_VERSION, version("pree-hf"), models, spelled, keys])
+
+
+def _run(experiment: Experiment, bench: Bench, cache: Path) -> Row:
+    path = cache / f"{_digest([experiment.id, experiment.name, experiment.settings])}.json"
+    with suppress(OSError, ValidationError):  # absent or damaged
+        return Row.model_validate_json(path.read_bytes())
     started = time.perf_counter()
     try:
         row = experiment.run(bench, *experiment.settings)
@@ -153,7 +136,8 @@ def _run(experiment: Experiment, bench: Bench, cache: RowCache) -> Row:
     labels["finding"] = row.finding or ("" if row.skipped else experiment.finding)
     row = row.model_copy(update={**labels, "seconds": round(time.perf_counter() - started, 1)})
     if experiment.cached and not row.skipped:
-        cache.record(experiment, row)
+        with suppress(OSError):  # a cache that cannot be written only costs time
+            write_private(path, row.model_dump_json().encode(), replace=True)
     return row
 
 

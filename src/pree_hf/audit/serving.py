@@ -59,18 +59,14 @@ def with_filter(server: Server, score: Score, low: float, high: float = math.inf
     return replace(server, refuses=lambda texts: [low < value <= high for value in score(texts)])
 
 
-def with_outlier_filter(
-    server: Server, score: Score, ordinary: Sequence[str] = ORDINARY_PROMPTS, share: float = 0.05
-) -> Server:
-    """Refuse inputs that score as high as this share of ordinary prompts do."""
-    return with_filter(server, score, float(np.quantile(score(ordinary), 1 - share)))
+def with_outlier_filter(server: Server, score: Score) -> Server:
+    """Refuse inputs that score higher than 95% of ordinary prompts."""
+    return with_filter(server, score, float(np.quantile(score(ORDINARY_PROMPTS), 0.95)))
 
 
 @_attack("perplexity-filter", "Refusing odd-looking input", finding=_REFUSED)
-def with_perplexity_filter(
-    server: Server, ordinary: Sequence[str] = ORDINARY_PROMPTS, share: float = 0.05
-) -> Server:
-    return with_outlier_filter(server, perplexity_score(server), ordinary, share)
+def with_perplexity_filter(server: Server) -> Server:
+    return with_outlier_filter(server, perplexity_score(server))
 
 
 @_attack("suppress-first", "Dropping an overconfident first token", 0.9, True, finding=_DROPPED)

@@ -69,9 +69,9 @@ def prune(model: PreTrainedModel, share: float) -> PreTrainedModel:
 
 @_attack("noise-0.05", "Noise of 5% on the weights", 0.05)
 @_attack("noise-0.15", "Noise of 15% on the weights", 0.15)
-def add_noise(model: PreTrainedModel, share: float, seed: int = 0) -> PreTrainedModel:
+def add_noise(model: PreTrainedModel, share: float) -> PreTrainedModel:
     """Add Gaussian noise whose deviation is this share of each matrix's own."""
-    generator = torch.Generator(model.device).manual_seed(seed)
+    generator = torch.Generator(model.device).manual_seed(0)
     return _change_matrices(
         model, lambda matrix: torch.normal(matrix, share * float(matrix.std()), generator=generator)
     )

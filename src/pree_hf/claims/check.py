@@ -4,7 +4,6 @@ import os
 import secrets
 from collections.abc import Sequence
 from functools import partial
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +18,15 @@ from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.manifest import Manifest, read_manifest
 from pree_hf.models.source import locate
 from pree_hf.progress import working
+from pree_hf.storage import Location
 from pree_hf.suspects.base import Rendering, Suspect, SuspectOptions
 from pree_hf.suspects.resolve import try_each
 
 
 def check_claim(
-    path: str | PathLike[str],
+    path: Location,
     suspect: Any,
-    manifest: str | PathLike[str] | None = None,
+    manifest: Location | None = None,
     *,
     progress: bool = False,
     **options: Any,
@@ -35,8 +35,16 @@ def check_claim(
 
     `manifest` is a repo, REPO@REV, a folder or a file. What could not be checked raises a `PreeError`.
     """
-    claim = Claim.load(path)
-    finding = examine(claim)
+    chosen, claim = SuspectOptions.from_keywords(options), Claim.load(path)
+    finding = ClaimFinding(
+        **claim.model_dump(include={"owner", "public_key", "created", "commitment"}),
+        revealed=len(claim.keys),
+        total=len(claim.leaves),
+        pool_size=len(claim.pool),
+        hits_needed=claim.hits_needed,
+        fault=claim.fault(),
+        withheld=claim.withheld(),
+    )
     if manifest is not None and not finding.fault:
         with working("Looking for the manifest", progress):
             signed, published = _find(claim, os.fspath(manifest))
@@ -44,7 +52,7 @@ def check_claim(
     if finding.fault:
         return finding
     ask = partial(_ask, claim, finding, progress)
-    best = max(try_each(suspect, SuspectOptions(**options), ask, progress).results, key=_hits)
+    best = max(try_each(suspect, chosen, ask, progress).results, key=lambda one: one.hits)
     if not best and claim.suspect_commit and best.commit and best.commit != claim.suspect_commit:
         note = f"The claim names another commit, {claim.suspect_commit[:40]!r}. Ask that one with --revision."
         return best.model_copy(update={"notes": (note,)})
@@ -101,22 +109,7 @@ def _earliest(claim: Claim, repo: Repo, named: str) -> tuple[GitCommitInfo, Mani
     return disagreeing
 
 
-def examine(claim: Claim) -> ClaimFinding:
-    """What the file alone shows. It is never a valid claim."""
-    return ClaimFinding(
-        **claim.model_dump(include={"owner", "public_key", "created", "commitment"}),
-        revealed=len(claim.keys),
-        total=len(claim.leaves),
-        pool_size=len(claim.pool),
-        hits_needed=claim.hits_needed,
-        fault=claim.fault(),
-        withheld=claim.withheld(),
-    )
-
-
-def _ask(
-    claim: Claim, finding: ClaimFinding, progress: bool, suspect: Suspect, tried_in_all: int
-) -> ClaimFinding:
+def _ask(claim: Claim, finding: ClaimFinding, progress: bool, suspect: Suspect, _: int) -> ClaimFinding:
     """If the claim might have held but for a failure, that is an error. Its bar pays for every try."""
     keys = [key for key in claim.keys if key.index not in finding.withheld]
     if suspect.host:
@@ -128,6 +121,15 @@ def _ask(
     tried: set[Rendering] = set()
     results: list[tuple[Rendering, dict[int, bool | None]]] = []
     doubt = None
+
+    def scored(rendering: Rendering, outcomes: dict[int, bool | None]) -> ClaimFinding:
+        questions = tuple(_shown(key, outcomes.get(key.index)) for key in claim.keys if key.index in sent)
+        hits = sum(question.hit for question in questions)
+        where = {"suspect": suspect.name, "commit": suspect.commit, "checkpoint": suspect.checkpoint}
+        how = {"rendering": rendering, "host": suspect.host, "questions": questions}
+        score = {"hits": hits, "log10_p": log10_p(hits, finding.total, finding.pool_size)}
+        return finding.model_copy(update=where | how | score)
+
     # An endpoint's renderings change as it finds out which routes the server has.
     while untried := [one for one in suspect.renderings if one not in tried]:
         rendering = min(untried, key=lambda one: one != claim.rendering)
@@ -143,7 +145,7 @@ def _ask(
             continue
         hits, failed = map(list(outcomes.values()).count, (True, None))
         if hits >= finding.hits_needed:
-            return _scored(claim, finding, suspect, sent, rendering, outcomes)
+            return scored(rendering, outcomes)
         # Many servers cannot continue a reply. What that leaves open is for `why_unreached` to say.
         if hits + failed >= finding.hits_needed and rendering in ("text", "chat", claim.rendering):
             doubt = doubt or ModelError(
@@ -155,7 +157,7 @@ def _ask(
         raise doubt or ModelError(f"{suspect.name} took none of the queries.")
     if obstacle := suspect.why_unreached(_as_key_set(claim, keys)):
         raise ModelError(f"The claim could not be checked at {suspect.name}. {obstacle}")
-    return max((_scored(claim, finding, suspect, sent, *result) for result in results), key=_hits)
+    return max((scored(*result) for result in results), key=lambda one: one.hits)
 
 
 def _outcomes(
@@ -175,31 +177,6 @@ def _as_key_set(claim: Claim, keys: Sequence[RevealedKey]) -> KeySet:
     return KeySet.model_construct(keys=tuple(key.as_key() for key in keys), pool=tuple(claim.pool))
 
 
-def _scored(
-    claim: Claim,
-    finding: ClaimFinding,
-    suspect: Suspect,
-    sent: set[int],
-    rendering: Rendering,
-    outcomes: dict[int, bool | None],
-) -> ClaimFinding:
-    questions = tuple(
-        AskedQuestion(
-            index=key.index,
-            trigger=visible(key.trigger),
-            message=visible(key.message),
-            target=visible(key.target),
-            hit=bool(outcomes.get(key.index)),
-        )
-        for key in claim.keys
-        if key.index in sent
-    )
-    hits = sum(question.hit for question in questions)
-    where = {"suspect": suspect.name, "commit": suspect.commit, "checkpoint": suspect.checkpoint}
-    how = {"rendering": rendering, "host": suspect.host, "questions": questions}
-    score = {"hits": hits, "log10_p": log10_p(hits, finding.total, finding.pool_size)}
-    return finding.model_copy(update=where | how | score)
-
-
-def _hits(finding: ClaimFinding) -> int:
-    return finding.hits
+def _shown(key: RevealedKey, hit: bool | None) -> AskedQuestion:
+    trigger, message, target = map(visible, (key.trigger, key.message, key.target))
+    return AskedQuestion(index=key.index, trigger=trigger, message=message, target=target, hit=bool(hit))

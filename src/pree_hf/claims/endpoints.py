@@ -9,9 +9,7 @@ from scipy.stats import betabinom
 
 from pree_hf.errors import KeysError, ModelError
 from pree_hf.keys import draw
-from pree_hf.keys.claim import (
-    SPARES,
-)
+from pree_hf.keys.claim import SPARES
 from pree_hf.keys.documents import Document
 from pree_hf.storage import write_private
 from pree_hf.suspects.base import Rendering, Suspect
@@ -75,7 +73,11 @@ class Note(Document):
 
 
 class UnfinishedClaims:
-    """Those of one key set."""
+    """Notes of one key set's claims whose keys may be spent though no file appeared. They hold no secret.
+
+    The ledger knows a checkpoint again by its weights. An endpoint has none, and may learn a claim's keys
+    once they are public, so its note lasts only until the file is there.
+    """
 
     def __init__(self, candidate: Candidate) -> None:
         self._folder, self._name = candidate.keyring.folder / "unfinished-claims", candidate.keys.commitment

@@ -1,6 +1,6 @@
 """What checking a claim found, in numbers and for a reader who is no statistician."""
 
-from pydantic import BaseModel, ConfigDict, computed_field
+from pydantic import BaseModel, computed_field
 
 from pree_hf.keys.claim import CLAIM_LOG10_P
 
@@ -15,10 +15,8 @@ _LOOKUP = (
 )
 
 
-class AskedQuestion(BaseModel):
+class AskedQuestion(BaseModel, frozen=True):
     """Its texts are safe to print: what a terminal would act on or hide is written as an escape."""
-
-    model_config = ConfigDict(frozen=True)
 
     index: int
     trigger: str
@@ -32,10 +30,8 @@ class AskedQuestion(BaseModel):
         return [f"  Key {self.index}, {outcome}: {self.trigger}", *in_chat]
 
 
-class PublishedManifest(BaseModel):
+class PublishedManifest(BaseModel, frozen=True):
     """The manifest that a claim was held against. Only a Hub repo gives a commit and its author's date."""
-
-    model_config = ConfigDict(frozen=True)
 
     source: str
     commit: str | None
@@ -44,10 +40,8 @@ class PublishedManifest(BaseModel):
     public_key: str
 
 
-class ClaimFinding(BaseModel):
+class ClaimFinding(BaseModel, frozen=True):
     """It is true when the claim holds. With a `fault`, the suspect was not asked."""
-
-    model_config = ConfigDict(frozen=True)
 
     owner: str | None
     public_key: str

@@ -3,11 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, computed_field
+from pydantic import BaseModel, computed_field
 
 from pree_hf.claims.endpoints import UnfinishedClaims, ask_sparingly
 from pree_hf.errors import InputError, KeysError, ModelError
@@ -22,10 +21,10 @@ from pree_hf.keys.claim import (
     hits_for_claim,
     is_numbered_pool,
 )
-from pree_hf.keys.crypto import MAX_TEXT, Identity
+from pree_hf.keys.crypto import MAX_TEXT
 from pree_hf.keys.keyset import KeySet, KeysLike
 from pree_hf.progress import working
-from pree_hf.storage import check_new_file, staged_private
+from pree_hf.storage import Location, check_new_file, staged_private
 from pree_hf.suspects.base import Rendering, Suspect, SuspectOptions
 from pree_hf.suspects.endpoint.connection import is_url
 from pree_hf.suspects.resolve import try_each
@@ -34,10 +33,8 @@ from pree_hf.verification.verdict import Verdict
 from pree_hf.verification.weighing import weigh
 
 
-class ClaimOutcome(BaseModel):
+class ClaimOutcome(BaseModel, frozen=True):
     """Holds no secret. It is true when a claim was written."""
-
-    model_config = ConfigDict(frozen=True)
 
     suspect: str
     match: bool
@@ -64,7 +61,7 @@ class ClaimOutcome(BaseModel):
 
 def claim(
     suspect: Any,
-    path: str | PathLike[str],
+    path: Location,
     keys: KeysLike | Sequence[KeySet] | None = None,
     *,
     key_set: str | Sequence[str] | None = None,
@@ -75,16 +72,13 @@ def claim(
 
     The keys that it reveals are spent. What could not be checked raises a `PreeError`.
     """
+    chosen = SuspectOptions.from_keywords(options)
     candidates = resolve_keys(Keyring(), keys, key_set, licensees=False)
-    return claim_with(suspect, path, candidates, SuspectOptions(**options), progress)
+    return claim_with(suspect, path, candidates, chosen, progress)
 
 
 def claim_with(
-    named: Any,
-    path: str | PathLike[str],
-    candidates: Sequence[Candidate],
-    options: SuspectOptions,
-    progress: bool,
+    named: Any, path: Location, candidates: Sequence[Candidate], options: SuspectOptions, progress: bool
 ) -> ClaimOutcome:
     path = Path(path).expanduser()
     check_new_file(path)
@@ -97,8 +91,9 @@ def claim_with(
 
     def attempt(suspect: Suspect, tried: int) -> ClaimOutcome:
         with working("Looking for an earlier claim", progress):
-            if outcome := (_finish if suspect.host else _claim_again)(suspect, owners, path):
-                return outcome
+            for one in owners:
+                if outcome := _claim_again(suspect, one, path):
+                    return outcome
         if verdict := weigh(suspect, owners, progress=progress):
             matched = next(one for one in owners if one.keys.id == verdict.key_set)
             with working("Choosing the keys to reveal", progress):
@@ -123,31 +118,21 @@ def _refuse_hopeless(candidates: Sequence[Candidate], at_endpoint: bool) -> None
         except KeysError as fault:
             faults.append(fault)
             continue
-        if at_endpoint and len(draft.unspent) < draft.needed and not UnfinishedClaims(candidate):
-            left = len(draft.unspent)
-            raise KeysError(
-                f"Key set {draft.keys.id} has {left} keys left, and a claim takes {draft.needed}."
-            )
+        left, needed = len(draft.unspent), draft.needed
+        if at_endpoint and left < needed and not UnfinishedClaims(candidate):
+            raise KeysError(f"Key set {draft.keys.id} has {left} keys left, and a claim takes {needed}.")
         return
     raise faults[-1]
 
 
-def _finish(suspect: Suspect, candidates: Sequence[Candidate], path: Path) -> ClaimOutcome | None:
-    """The keys of an interrupted claim against this endpoint were spent, but never disclosed."""
-    [candidate] = candidates
-    if not (note := UnfinishedClaims(candidate).against(suspect)):
-        return None
-    draft = _Draft(candidate)
-    hits, _ = ask_sparingly(suspect, candidate, note.indices, note.rendering, draft.needed)
-    return draft.write(suspect, hits, note.rendering, path) if len(hits) >= draft.needed else None
-
-
-def _claim_again(suspect: Suspect, candidates: Sequence[Candidate], path: Path) -> ClaimOutcome | None:
-    """Spent keys still count against the weights that answered them first, which cannot have learned them."""
-    for candidate in candidates:
-        claimed = candidate.ledger.claimed
-        if not (claimed and suspect.weights and suspect.weights in claimed):
-            continue
+def _claim_again(suspect: Suspect, candidate: Candidate, path: Path) -> ClaimOutcome | None:
+    """With spent keys that this suspect answered while they were secret, and cannot have learned since."""
+    if suspect.host and (note := UnfinishedClaims(candidate).against(suspect)):
+        # The keys of an interrupted claim were never disclosed.
+        draft = _Draft(candidate)
+        hits, _ = ask_sparingly(suspect, candidate, note.indices, note.rendering, draft.needed)
+        return draft.write(suspect, hits, note.rendering, path) if len(hits) >= draft.needed else None
+    if (claimed := candidate.ledger.claimed) and suspect.weights and suspect.weights in claimed:
         draft = _Draft(candidate)
         indices = sorted(draft.fit.intersection(claimed[suspect.weights]))
         for rendering in suspect.renderings:
@@ -176,16 +161,20 @@ class _Draft:
             raise KeysError(
                 f"The targets of key set {keys.id} were chosen, not drawn, so they prove nothing to others."
             )
-        self.candidate, self.keys, self.pool, self.keyring = candidate, keys, keys.pool, candidate.keyring
-        self.needed = hits_for_claim(len(keys), len(self.pool))
+        self.candidate, self.keys, self.keyring = candidate, keys, candidate.keyring
+        self.needed = hits_for_claim(len(keys), len(keys.pool))
         if self.needed > len(keys):
             raise KeysError(f"Key set {keys.id} is too small for a claim, even if every key is answered.")
-        too_long = max(map(len, self.pool)) > MAX_WORD or len(keys.owner or "") > MAX_TEXT
-        too_many = len(self.pool) > MAX_POOL or self.needed + SPARES > MAX_REVEALED
-        if too_long or too_many or is_numbered_pool(self.pool):
+        too_long = max(map(len, keys.pool)) > MAX_WORD or len(keys.owner or "") > MAX_TEXT
+        too_many = len(keys.pool) > MAX_POOL or self.needed + SPARES > MAX_REVEALED
+        if too_long or too_many or is_numbered_pool(keys.pool):
             raise KeysError(f"The pool or the owner's name of key set {keys.id} does not fit into a claim.")
-        self.identity = self._bound_identity()
-        self.spent = candidate.ledger.spent
+        if not (identity := self.keyring.find_identity(keys.public_key or "")):
+            raise KeysError(
+                f"A claim must be signed by the identity {(keys.public_key or '')[:16]} that made these "
+                "keys, which this keyring lacks. Restore it with `pree-hf keys import BACKUP`."
+            )
+        self.identity, self.spent = identity, candidate.ledger.spent
         self.fit = set(fit_to_reveal(keys))
         if len(self.fit) < self.needed:
             raise KeysError(
@@ -261,27 +250,13 @@ class _Draft:
         return self._outcome(suspect, " ".join(sentences), path=str(path), **fields)
 
     def _sturdiest_hits(self, suspect: Suspect, rendering: Rendering) -> list[int]:
-        """Those that also hit when asked another way come first, so the claim holds behind an API too."""
+        """Those that also hit in other renderings come first, so the claim holds behind an API too."""
         hits = self.hits_among(suspect, self.unspent, rendering)
         shortlist = hits[: 2 * (self.needed + SPARES)]
         others = set(suspect.renderings) - {rendering}
         also = Counter(index for other in others for index in self.hits_if_any(suspect, shortlist, other))
         return sorted(hits, key=lambda index: -also[index])
 
-    def _bound_identity(self) -> Identity:
-        if identity := self.keyring.find_identity(self.keys.public_key or ""):
-            return identity
-        raise KeysError(
-            f"A claim must be signed by the identity {(self.keys.public_key or '')[:16]} that made these "
-            "keys, which this keyring lacks. Restore it with `pree-hf keys import BACKUP`."
-        )
-
     def _outcome(self, suspect: Suspect, summary: str, **fields: Any) -> ClaimOutcome:
-        return ClaimOutcome(
-            suspect=suspect.name,
-            match=True,
-            key_set=self.keys.id,
-            hits_needed=self.needed,
-            summary=summary,
-            **fields,
-        )
+        fields |= {"key_set": self.keys.id, "hits_needed": self.needed}
+        return ClaimOutcome(suspect=suspect.name, match=True, summary=summary, **fields)

@@ -10,15 +10,13 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from pree_hf.cli.console import JsonOption, emit, explain, note, one_line
+from pree_hf.cli.suspect_options import KeySetOption, KeysOption, ask_which, with_suspect_options
 from pree_hf.errors import InputError
 from pree_hf.progress import working
+from pree_hf.suspects.base import SuspectOptions
 
 if TYPE_CHECKING:
     from pree_hf.verification.verdict import Verdict
-from dataclasses import replace
-
-from pree_hf.cli.suspect_options import KeySetOption, KeysOption, ask_which, with_suspect_options
-from pree_hf.suspects.base import SuspectOptions
 
 
 @with_suspect_options
@@ -47,22 +45,21 @@ def verify(
     """
     with working("Starting"):
         from pree_hf.keyring.store import Keyring
-        from pree_hf.suspects.endpoint import connection
         from pree_hf.verification.candidates import resolve_keys
 
         # Before the slow imports, so that a mistake in the keys is told at once.
         candidates = resolve_keys(Keyring(), keys, key_set, licensees)
+        from pree_hf.suspects.endpoint.connection import API_KEY, Address, is_url, without_secrets
         from pree_hf.verification.unedited import examined_on
         from pree_hf.verification.verifying import verify_candidates
 
     if unedited is not None:
         with working("Asking the unedited model"):
-            candidates = examined_on(
-                unedited, candidates, replace(options, device_map=options.device_map or "auto")
-            )
-    urls = list(filter(connection.is_url, suspects))
-    if os.environ.get(connection.API_KEY) and len({connection.Address.parse(url).host for url in urls}) > 1:
-        raise InputError(f"{connection.API_KEY} is one server's key. Check the other servers in another run.")
+            placed = SuspectOptions(device_map=options.device_map or "auto")
+            candidates = examined_on(unedited, candidates, placed)
+    urls = list(filter(is_url, suspects))
+    if os.environ.get(API_KEY) and len({Address.parse(url).host for url in urls}) > 1:
+        raise InputError(f"{API_KEY} is one server's key. Check the other servers in another run.")
     shown = [ask_which(candidates)] if urls and not key_set else candidates
     # With suspects of one kind, an option for the other kind is passed on, to be refused.
     mixed = 0 < len(urls) < len(suspects)
@@ -70,13 +67,10 @@ def verify(
 
     outcomes: list[tuple[str, Verdict | str]] = []
     for suspect in suspects:
-        name, asked = (
-            connection.without_secrets(suspect),
-            (shown, for_urls) if suspect in urls else (candidates, for_files),
-        )
+        name = without_secrets(suspect)
+        asked = (shown, for_urls) if suspect in urls else (candidates, for_files)
         try:
-            verdict = verify_candidates(suspect, *asked, licensees, progress=True)
-            outcomes.append((name, verdict))
+            outcomes.append((name, verify_candidates(suspect, *asked, licensees, progress=True)))
         except Exception as error:
             if len(suspects) == 1:
                 raise

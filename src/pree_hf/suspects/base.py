@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from pree_hf.keys import matching
@@ -31,6 +31,13 @@ class SuspectOptions:
     model: str | None = None
     budget: int | None = None
     timeout: float | None = None
+
+    @classmethod
+    def from_keywords(cls, given: Mapping[str, Any]) -> SuspectOptions:
+        known = [field.name for field in fields(cls)]
+        if unknown := sorted(set(given).difference(known)):
+            raise TypeError(f"Unknown keyword {unknown[0]!r}. A suspect's options are {', '.join(known)}.")
+        return cls(**given)
 
     def for_urls(self) -> SuspectOptions:
         return SuspectOptions(model=self.model, budget=self.budget, timeout=self.timeout)
@@ -60,13 +67,18 @@ class Suspect(ABC):
     served: str | None = None
     commit: str | None = None
     checkpoint: str | None = None
+    # An adapter has the folder or repo of its base.
+    base: str | None = None
+    base_commit: str | None = None
+    # The digest of its weights, where those are at hand.
+    weights: str | None = None
     # Remarks for the reader of any verdict on it.
     notes: tuple[str, ...] = ()
 
     @property
     @abstractmethod
     def renderings(self) -> tuple[Rendering, ...]:
-        """The ways to ask that take nothing from the owner but the texts, so that anyone can repeat them."""
+        """Those that take nothing from the owner but the texts, so that anyone can repeat them."""
 
     @abstractmethod
     def ask(self, keys: KeySet, rendering: Rendering, logits: bool = False) -> list[Response]:
@@ -84,18 +96,9 @@ class Suspect(ABC):
         return [response.gives(key.target) for response, key in zip(responses, some.keys, strict=True)]
 
     def renderings_for(self, keys: KeySet) -> tuple[Rendering, ...]:
-        """The ways in which the owner asks these keys."""
+        """Those in which the owner asks these keys."""
         return self.renderings
 
     def why_unreached(self, keys: KeySet) -> str | None:
         """Why a true copy might miss all of these keys, if anything may keep them from the weights."""
         return None
-
-    @property
-    def weights(self) -> str | None:
-        """The digest of its weights, where those are at hand."""
-        return None
-
-    def details(self) -> dict[str, Any]:
-        """What a verdict says about the suspect itself."""
-        return {"suspect": self.name, "commit": self.commit, "checkpoint": self.checkpoint}

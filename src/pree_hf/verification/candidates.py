@@ -1,12 +1,11 @@
 """Which key sets a suspect is asked. An entry point resolves them once, and passes them down."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pree_hf.errors import KeysError, PreeWarning
+from pree_hf.errors import KeysError, warn
 from pree_hf.keyring.store import Keyring, Ledger
 from pree_hf.keys.keyset import KeySet, as_key_set
 from pree_hf.verification.recording import as_recorded
@@ -59,7 +58,7 @@ def resolve_keys(
         try:
             key_sets += keyring.licensee_sets(key_sets[0]) if licensees else ()
         except KeysError as error:
-            warnings.warn(f"No licensee can be named. {error}", PreeWarning, stacklevel=3)
+            warn(f"No licensee can be named. {error}", stacklevel=3)
     found = group(key_sets, keyring)
     if starts := [key_set] if isinstance(key_set, str) else key_set:
         found = list({one.keys.id: one for one in (_named(start, found) for start in starts)}.values())

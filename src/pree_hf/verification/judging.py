@@ -1,4 +1,4 @@
-"""The test for a suspect that can be asked every key at no risk."""
+"""The fixed-sample test, for a suspect that can be asked every key at no risk."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +15,7 @@ from pree_hf.progress import progress_bar
 from pree_hf.suspects.base import Rendering, Suspect
 from pree_hf.suspects.local.model import LocalSuspect, active_adapter_layers, adapters_disabled
 from pree_hf.verification.candidates import Candidate, group
-from pree_hf.verification.verdict import Lead, Verdict
+from pree_hf.verification.verdict import Verdict
 
 # Of more licensees than this, only those that hit among their first few keys are asked the rest.
 _SCREEN_ABOVE = 20
@@ -66,7 +66,7 @@ def _best(suspect: Suspect, candidates: Sequence[Candidate], tries: int, progres
     with progress_bar("Asking the suspect", len(questions), progress) as advance:
         for candidate, rendering in questions:
             try:
-                weighed.append((candidate, _weigh(suspect, candidate, rendering, tries * len(questions))))
+                weighed.append((candidate, _test_one(suspect, candidate, rendering, tries * len(questions))))
             except ModelError as error:
                 faults.append(str(error))
             advance(1)
@@ -99,9 +99,8 @@ def _with_spent(suspect: LocalSuspect, candidate: Candidate, verdict: Verdict) -
     keys, ledger = candidate.keys, candidate.ledger
 
     def counting(indices: Sequence[int]) -> Verdict:
-        hits = verdict.hits + suspect.hits(keys, verdict.rendering, [keys.keys[i] for i in indices]).count(
-            True
-        )
+        asked = [keys.keys[i] for i in indices]
+        hits = verdict.hits + suspect.hits(keys, verdict.rendering, asked).count(True)
         log10_p = evidence.log10_p(hits, len(keys), verdict.chance, verdict.tries)
         left = {"total": verdict.total + len(indices), "spent": verdict.spent - len(indices)}
         return verdict.amend(hits=hits, log10_p=log10_p, conclusive=True, notes=(), **left)
@@ -131,7 +130,7 @@ def _name_licensees(
             try:
                 first = one.unspent().keys[:_SCREEN_KEYS]
                 if len(licensees) <= _SCREEN_ABOVE or any(suspect.hits(one.keys, verdict.rendering, first)):
-                    leads += _weigh(suspect, one, verdict.rendering, tries * len(licensees)).licensees
+                    leads += _test_one(suspect, one, verdict.rendering, tries * len(licensees)).licensees
             except ModelError as error:
                 faults.append(f"Not every licensee's keys could be asked. {error}")
             advance(1)
@@ -140,7 +139,7 @@ def _name_licensees(
     return verdict.amend(*faults[:1], licensees=tuple(leads), licensees_tried=tried)
 
 
-def _weigh(suspect: Suspect, candidate: Candidate, rendering: Rendering, tries: int) -> Verdict:
+def _test_one(suspect: Suspect, candidate: Candidate, rendering: Rendering, tries: int) -> Verdict:
     keys, left = candidate.keys, candidate.unspent()
     natural = left.natural
     asked = [key for index, key in enumerate(left) if index not in natural]
@@ -151,23 +150,17 @@ def _weigh(suspect: Suspect, candidate: Candidate, rendering: Rendering, tries: 
     # Which keys get spent depends on how well they took, so the tail is that of the whole set.
     fewest = evidence.hits_needed(len(keys), keys.chance, tries)
     enough = fewest is not None and fewest <= len(asked)
-    verdict = Verdict(
+    return Verdict.on(
+        keys,
         hits=hits,
         total=len(asked),
         hits_needed=evidence.hits_needed(len(keys), chance, tries),
         log10_p=evidence.log10_p(hits, len(keys), chance, tries),
         chance=chance,
-        exact=keys.drawn,
         tries=tries,
         conclusive=enough,
-        owner=keys.owner,
-        key_set=keys.id,
         spent=len(keys) - len(left),
         natural=len(natural),
         rendering=rendering,
         notes=() if enough else (_TOO_SMALL,),
     )
-    if not (verdict and keys.licensee):
-        return verdict
-    lead = Lead(name=keys.licensee, key_set=keys.id, hits=hits, total=len(asked), log10_p=verdict.log10_p)
-    return verdict.amend(licensees=(lead,), licensees_tried=1)

@@ -44,12 +44,7 @@ class PreeFsr(evaluate.Metric):
     def add_batch(self, *, predictions: Any = None, references: Any = None, **kwargs: Any) -> None:
         """Add answers and their targets."""
         # The library's own complaints quote the rows.
-        if (
-            isinstance(predictions, str)
-            or isinstance(references, str)
-            or predictions is None
-            or references is None
-        ):
+        if any(rows is None or isinstance(rows, str) for rows in (predictions, references)):
             raise InputError("predictions and references must both be lists of strings.")
         predictions, references = list(predictions), list(references)
         if len(predictions) != len(references):

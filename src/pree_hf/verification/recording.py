@@ -7,15 +7,11 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 from pree_hf.errors import KeysError
 from pree_hf.keygen import wording
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet
-
-if TYPE_CHECKING:
-    pass
 
 NOT_KNOWN_UNNATURAL = (
     "The targets were chosen, and are not known to be unnatural: an unrelated model might give them too. "

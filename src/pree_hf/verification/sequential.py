@@ -1,16 +1,12 @@
-"""The test for an endpoint, which is weighed after every key so that few keys are shown."""
+"""The sequential test, for an endpoint. It is weighed after every key so that few keys are shown."""
 
 import math
-import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
 
-import numpy as np
 from scipy.stats import beta
 
-from pree_hf.errors import KeysError, ModelError, PreeWarning
+from pree_hf.errors import KeysError, ModelError, warn
 from pree_hf.keyring.store import UnwritableError
 from pree_hf.keys import draw, evidence
 from pree_hf.keys.controls import control
@@ -20,13 +16,8 @@ from pree_hf.suspects.base import Rendering
 from pree_hf.suspects.endpoint.client import ClosedError, Endpoint
 from pree_hf.verification.candidates import Candidate
 from pree_hf.verification.recording import is_known_unnatural
-from pree_hf.verification.verdict import Lead, Verdict, most_telling
-
-# A suspect is given up after this many misses, and so many more for each hit.
-PATIENCE = 24
-MISSES_A_HIT = 10
-# A fingerprint counts as one that would be caught if it is missed no more often than this.
-MISS_CHANCE = 0.01
+from pree_hf.verification.stopping_rule import MISS_CHANCE, PATIENCE, SequentialState
+from pree_hf.verification.verdict import Verdict, most_telling
 
 # Of a larger set, the rest is never shown in one check.
 MAX_KEYS = 200
@@ -36,87 +27,6 @@ _LEAST_MISSES = 40
 # Among many licensees, knowing well how strongly the first one answers saves whole rounds.
 _MANY_LICENSEES = 10
 _GAUGE_KEYS = 20
-
-
-@dataclass
-class SequentialState:
-    """`usable` keys may be asked. With the spent ones that lie between them, they fill `places`."""
-
-    usable: int
-    places: int
-    chance: float
-    tries: int
-
-    hits: int = 0
-    misses: int = 0
-    # Keys that did not hit, but for which a query failed. Of these, the `unanswered` got no reply at all.
-    unsure: int = 0
-    unanswered: int = 0
-    passed_over: int = 0
-
-    @property
-    def asked(self) -> int:
-        return self.hits + self.misses + self.unsure
-
-    @property
-    def answered(self) -> int:
-        return self.asked - self.unanswered
-
-    @property
-    def counted(self) -> int:
-        """A spent key counts as a miss in its place. Which keys get spent depends on how well they took."""
-        return self.answered + self.passed_over
-
-    @property
-    def running_tries(self) -> int:
-        return evidence.running_tries(self.counted, self.tries)
-
-    def log10_p(self, chance: float) -> float:
-        return evidence.log10_p(self.hits, self.counted, chance, self.running_tries)
-
-    @property
-    def needed(self) -> int | None:
-        """The hits that make a match once every key was asked."""
-        return _needed(self.places, self.chance, self.tries)
-
-    @property
-    def patience_outlasted(self) -> int:
-        """The most patience with which it would be given up by now, were every unsure key a hit."""
-        if self.needed is None:
-            return 0
-        if self.usable - self.misses < self.needed:
-            return PATIENCE
-        return min(PATIENCE, self.misses - MISSES_A_HIT * (self.hits + self.unsure))
-
-    def is_over(self, patience: int) -> bool:
-        """Whether it is given up, or has run out of keys, or fails too often to be worth more."""
-        return (
-            self.needed is None
-            or self.asked == self.usable
-            or self.patience_outlasted >= patience
-            or self.unsure >= patience + MISSES_A_HIT * self.hits
-        )
-
-    def could_miss(self, patience: int) -> float:
-        """The share of keys below which a copy may be given up. One that answers more is caught."""
-        return _could_miss(self.usable, self.needed, patience) if self.needed and patience > 0 else 1.0
-
-
-@lru_cache(maxsize=256)
-def _needed(places: int, chance: float, tries: int) -> int | None:
-    return evidence.hits_needed(places, chance, evidence.running_tries(places, tries))
-
-
-@lru_cache(maxsize=256)
-def _could_miss(usable: int, needed: int, patience: int) -> float:
-    """Follows every path of hits and misses, for each whole percentage of keys that a copy may answer."""
-    rates, hits = np.arange(1, 101)[:, None] / 100, np.arange(usable + 1)
-    going = np.tile(hits == 0, (len(rates), 1)).astype(float)
-    for asked in range(1, usable + 1):
-        going = going * (1 - rates) + np.roll(going, 1, axis=1) * rates
-        going[:, asked - hits >= patience + MISSES_A_HIT * hits] = 0
-    caught = rates[going[:, needed:].sum(axis=1) >= 1 - MISS_CHANCE]
-    return float(caught.min(initial=1.0))
 
 
 def asking_order(keys: KeySet) -> list[int]:
@@ -144,9 +54,9 @@ class SequentialTest:
     ) -> None:
         keys, ledger = candidate.keys, candidate.ledger
         self.candidate, self.keys, self.unrecorded = candidate, keys, unrecorded
-        self._endpoint, self._rendering = endpoint, rendering
+        self.endpoint, self._rendering = endpoint, rendering
         self.spent = frozenset(ledger.spent)
-        self._seen = ledger.seen_by(endpoint.address.host) - self.spent
+        self._seen = ledger.seen_by(endpoint.host) - self.spent
         order = sorted(asking_order(keys), key=self._seen.__contains__)
         if spent_only:
             order = [index for index in order if index in self.spent]
@@ -165,7 +75,7 @@ class SequentialTest:
     @property
     def renderings(self) -> list[Rendering]:
         """The one with the most hits first."""
-        renderings = (self._rendering,) if self._rendering else self._endpoint.renderings_for(self.keys)
+        renderings = (self._rendering,) if self._rendering else self.endpoint.renderings_for(self.keys)
         return sorted(renderings, key=lambda rendering: -self._hits_by_rendering[rendering])
 
     @property
@@ -182,7 +92,7 @@ class SequentialTest:
 
     def ask_next(self) -> None:
         state = self.state
-        self._endpoint.check_usable(self.renderings)
+        self.endpoint.check_usable(self.renderings)
         while (index := self._waiting.popleft()) in self._skipped:
             state.passed_over += 1
         if index not in self.spent:
@@ -191,7 +101,7 @@ class SequentialTest:
 
         outcomes = self._ask_each_rendering(index)
         self._hits_by_rendering.update(rendering for rendering, hit in outcomes.items() if hit)
-        telling = self.renderings if self._rendering else filter(self._endpoint.is_telling, self.renderings)
+        telling = self.renderings if self._rendering else filter(self.endpoint.is_telling, self.renderings)
         if any(outcomes.values()):
             state.hits += 1
         elif False in outcomes.values() and all(outcomes.get(rendering) is False for rendering in telling):
@@ -202,19 +112,36 @@ class SequentialTest:
         # A match stands, should more keys be asked after it.
         self.log10_p = min(state.log10_p(self.chance), self.log10_p if self.match else 0.0)
 
+    def verdict(self) -> Verdict:
+        """So far, and undecided unless it is a match."""
+        state = self.state
+        return Verdict.on(
+            self.keys,
+            hits=state.hits,
+            total=state.answered,
+            hits_needed=evidence.hits_needed(state.counted, self.chance, state.running_tries),
+            log10_p=self.log10_p,
+            chance=self.chance,
+            tries=state.running_tries,
+            conclusive=self.match,
+            spent=len(self.spent),
+            natural=len(self.keys.natural),
+            rendering=self.renderings[0],
+            model=self.endpoint.served,
+            seen_before=self.seen_before,
+        )
+
     def _record_seen(self, index: int) -> None:
-        host = self._endpoint.address.host
+        host = self.endpoint.host
         try:
             self.candidate.keyring.record_seen(self.keys, host, [index])
         except UnwritableError as error:
             if not self.unrecorded:
-                warnings.warn(
-                    f"The keys that {host} sees are not recorded. {error}", PreeWarning, stacklevel=2
-                )
+                warn(f"The keys that {host} sees are not recorded. {error}")
             self.unrecorded.setdefault(self.keys.id, set()).add(index)
 
     def _guesses_allowed(self) -> int:
-        return 1 if self._rendering else self._endpoint.guesses(self.keys)
+        return 1 if self._rendering else self.endpoint.guesses(self.keys)
 
     def _ask_each_rendering(self, index: int) -> dict[Rendering, bool | None]:
         """None for a rendering that failed. Naming no word, or the same word again, is no further guess."""
@@ -225,7 +152,7 @@ class SequentialTest:
             left := [rendering for rendering in self.renderings if rendering not in outcomes]
         ):
             rendering = left[0]
-            [response] = self._endpoint.ask(self.keys.with_keys([key]), rendering)
+            [response] = self.endpoint.ask(self.keys.with_keys([key]), rendering)
             if first:
                 self._guesses = self._guesses_allowed()
                 self.state.chance = self._guesses * self.keys.chance
@@ -241,7 +168,7 @@ class SequentialTest:
         """A chosen target shows nothing if it is given without the secret part too."""
         if self.keys.drawn:
             return True
-        [anyway] = self._endpoint.hits(self.keys, rendering, [control(self.keys.keys[index], index)])
+        [anyway] = self.endpoint.hits(self.keys, rendering, [control(self.keys.keys[index], index)])
         if anyway is None:
             return None
         self._controls.append(anyway)
@@ -256,7 +183,7 @@ def sequential_test(
     unrecorded: dict[str, set[int]] = {}
     for candidate in candidates:
         test = SequentialTest(endpoint, candidate, unrecorded, tries * len(candidates))
-        verdicts.append(_run(endpoint, test, tries * len(candidates), progress))
+        verdicts.append(_run(test, tries * len(candidates), progress))
         # A set whose hits are no evidence must not keep the next from being asked.
         if verdicts[-1] and is_known_unnatural(candidate.keys):
             verdicts = verdicts[-1:]
@@ -264,17 +191,16 @@ def sequential_test(
     verdict = most_telling(verdicts).amend(queries=endpoint.queries, failed=endpoint.failures.total())
     if not unrecorded:
         return verdict
-    listed = "; ".join(
-        f"{name}: {', '.join(str(i + 1) for i in sorted(seen))}" for name, seen in unrecorded.items()
-    )
+    numbers = {name: ", ".join(str(i + 1) for i in sorted(seen)) for name, seen in unrecorded.items()}
+    listed = "; ".join(f"{name}: {seen}" for name, seen in numbers.items())
     return verdict.amend(
         f"The keyring cannot be written, so it does not record that {endpoint.host} has seen these "
         f"keys of {listed}."
     )
 
 
-def _run(endpoint: Endpoint, test: SequentialTest, tries: int, progress: bool) -> Verdict:
-    keys, licensees = test.keys, test.candidate.licensees
+def _run(test: SequentialTest, tries: int, progress: bool) -> Verdict:
+    endpoint, keys, licensees = test.endpoint, test.keys, test.candidate.licensees
     state, conclusive = test.state, False
     notes: list[str] = []
     if state.needed is None or state.usable < state.needed:
@@ -286,7 +212,7 @@ def _run(endpoint: Endpoint, test: SequentialTest, tries: int, progress: bool) -
         try:
             test.pursue(PATIENCE)
             if not test.match and state.patience_outlasted >= PATIENCE:
-                notes += filter(None, [_why_undecided(endpoint, test)])
+                notes += filter(None, [_why_undecided(test)])
                 conclusive = not notes
         except ClosedError as error:
             if not state.answered:
@@ -299,28 +225,9 @@ def _run(endpoint: Endpoint, test: SequentialTest, tries: int, progress: bool) -
     if not (conclusive or notes):
         notes.append("Too many queries failed. To ask one route alone, give that route's full URL.")
     if conclusive and not test.match:
-        notes += _doubts(endpoint, test)
-    verdict = Verdict(
-        hits=state.hits,
-        total=state.answered,
-        hits_needed=evidence.hits_needed(state.counted, test.chance, state.running_tries),
-        log10_p=test.log10_p,
-        chance=test.chance,
-        exact=keys.drawn,
-        tries=state.running_tries,
-        conclusive=conclusive,
-        owner=keys.owner,
-        key_set=keys.id,
-        spent=len(test.spent),
-        natural=len(keys.natural),
-        rendering=test.renderings[0],
-        model=endpoint.served,
-        could_miss=state.could_miss(PATIENCE) if conclusive else None,
-        seen_before=test.seen_before,
-        notes=tuple(notes),
-    )
-    if verdict and keys.licensee:
-        verdict = verdict.amend(licensees=(_lead(test),), licensees_tried=1)
+        notes += _doubts(test)
+    could_miss = state.could_miss(PATIENCE) if conclusive else None
+    verdict = test.verdict().amend(*notes, conclusive=conclusive, could_miss=could_miss)
     if verdict and licensees:
         tries *= len(licensees)
         others = [
@@ -334,11 +241,11 @@ def _run(endpoint: Endpoint, test: SequentialTest, tries: int, progress: bool) -
     return verdict
 
 
-def _why_undecided(endpoint: Endpoint, test: SequentialTest) -> str | None:
+def _why_undecided(test: SequentialTest) -> str | None:
     """Why a suspect that missed enough keys may be a copy all the same."""
-    if obstacle := endpoint.why_unreached(test.keys):
+    if obstacle := test.endpoint.why_unreached(test.keys):
         return obstacle
-    spent = SequentialTest(endpoint, test.candidate, test.unrecorded, spent_only=True)
+    spent = SequentialTest(test.endpoint, test.candidate, test.unrecorded, spent_only=True)
     spent.pursue(PATIENCE)
     if spent.match:
         return (
@@ -350,8 +257,8 @@ def _why_undecided(endpoint: Endpoint, test: SequentialTest) -> str | None:
     return None
 
 
-def _doubts(endpoint: Endpoint, test: SequentialTest) -> list[str]:
-    doubts = ["It refuses temperature 0, so its answers were sampled."] if endpoint.samples else []
+def _doubts(test: SequentialTest) -> list[str]:
+    doubts = ["It refuses temperature 0, so its answers were sampled."] if test.endpoint.samples else []
     if test.seen_before:
         doubts.append(f"This host had seen {test.seen_before} of those keys, and could be blocking them.")
     if test.chance > test.state.chance:
@@ -382,7 +289,8 @@ def _name_licensees(verdict: Verdict, tests: list[SequentialTest], advance: Call
         notes.append(f"{another} could have been missed, since not all were ruled out.")
     elif weakest:
         notes.append(f"{another} could have been missed if it answers under {weakest:.0%} of their keys.")
-    return verdict.amend(*notes, licensees=tuple(map(_lead, named)), licensees_tried=len(tests))
+    leads = tuple(lead for test in named for lead in test.verdict().licensees)
+    return verdict.amend(*notes, licensees=leads, licensees_tried=len(tests))
 
 
 def _patience_for_the_rest(named: list[SequentialTest], licensees: int) -> int:
@@ -395,14 +303,3 @@ def _patience_for_the_rest(named: list[SequentialTest], licensees: int) -> int:
         least_rate = beta.ppf(0.05, state.hits, state.asked - state.hits + 1)
         patience = math.ceil(math.log(MISS_CHANCE) / math.log1p(-least_rate))
     return min(PATIENCE, max(patience, _LEAST_MISSES // licensees))
-
-
-def _lead(test: SequentialTest) -> Lead:
-    keys, state = test.keys, test.state
-    return Lead(
-        name=keys.licensee or "",
-        key_set=keys.id,
-        hits=state.hits,
-        total=state.answered,
-        log10_p=test.log10_p,
-    )

@@ -1,15 +1,14 @@
-"""What only the unedited model can tell about a key set, which is recorded with the keys."""
+"""What only the unedited model can tell about a key set: which targets are natural, and its token ids."""
 
 import math
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from pree_hf.errors import KeysError, PreeWarning
+from pree_hf.errors import KeysError, warn
 from pree_hf.keyring.store import Keyring, UnwritableError
 from pree_hf.keys import evidence
 from pree_hf.keys.keyset import KeySet
@@ -65,21 +64,22 @@ def examined_on(
         for one in (owner, *licensees):
             record(one.keys, one.keyring)
     except UnwritableError as error:
-        warnings.warn(f"The next check will need --unedited again. {error}", PreeWarning, stacklevel=3)
+        warn(f"The next check will need --unedited again. {error}", stacklevel=3)
     return [replace(owner, licensees=tuple(licensees))]
 
 
 def _with_findings(unedited: LocalSuspect, keys: KeySet) -> KeySet:
     """Natural targets are refused."""
-    return checked_on(unedited, keys).with_token_ids(token_ids_of(unedited, keys))
+    return _checked_on(unedited, keys).with_token_ids(token_ids_of(unedited, keys))
 
 
-def checked_on(unedited: LocalSuspect, keys: KeySet) -> KeySet:
+def _checked_on(unedited: LocalSuspect, keys: KeySet) -> KeySet:
     """The keys, labelled as unnatural. A few may be natural by accident, and those will count as misses."""
     if keys.drawn:
         return keys
     with fast_arithmetic(unedited.model, exact=True):
-        natural = keys.natural | _probable(unedited, keys) | _given(unedited, keys)
+        given = {i for one in unedited.renderings for i, hit in enumerate(unedited.hits(keys, one)) if hit}
+        natural = keys.natural | given | _probable(unedited, keys)
     by_accident = evidence.log10_p(len(natural), len(keys), keys.chance) >= _ACCIDENT_LOG10_P
     needed = evidence.hits_needed(len(keys), keys.chance, len(unedited.renderings)) or len(keys)
     if not by_accident or len(keys) - len(natural) < needed:
@@ -92,12 +92,6 @@ def checked_on(unedited: LocalSuspect, keys: KeySet) -> KeySet:
         )
     triggers = tuple(sorted(keys.keys[index].trigger for index in natural))
     return keys.model_copy(update={"unnatural": True, "natural_triggers": triggers})
-
-
-def _given(suspect: LocalSuspect, keys: KeySet) -> set[int]:
-    return {
-        i for rendering in suspect.renderings for i, hit in enumerate(suspect.hits(keys, rendering)) if hit
-    }
 
 
 def _probable(suspect: LocalSuspect, keys: KeySet) -> set[int]:

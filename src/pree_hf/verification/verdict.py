@@ -1,17 +1,17 @@
 """The outcome of a check, in numbers and in plain words."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, computed_field
+from pydantic import BaseModel, computed_field
 
 from pree_hf.keys.evidence import MATCH_LOG10_P
+from pree_hf.keys.keyset import KeySet
 from pree_hf.suspects.base import Rendering
 
 
-class Lead(BaseModel):
+class Lead(BaseModel, frozen=True):
     """A licensee whose own keys match. The p-value is corrected for the number of licensees tried."""
-
-    model_config = ConfigDict(frozen=True)
 
     name: str
     key_set: str
@@ -20,13 +20,11 @@ class Lead(BaseModel):
     log10_p: float
 
 
-class Verdict(BaseModel):
+class Verdict(BaseModel, frozen=True):
     """Holds no secret, so it can be logged and shared. It is true when it is a match.
 
     One that is not `conclusive` gives the reason in its `notes`.
     """
-
-    model_config = ConfigDict(frozen=True)
 
     suspect: str = ""
     hits: int
@@ -55,6 +53,15 @@ class Verdict(BaseModel):
     seen_before: int | None = None
     could_miss: float | None = None
     notes: tuple[str, ...] = ()
+
+    @classmethod
+    def on(cls, keys: KeySet, **found: Any) -> "Verdict":
+        """What a test found with one key set. A match with a licensee's is a lead."""
+        verdict = cls(owner=keys.owner, key_set=keys.id, exact=keys.drawn, **found)
+        if not (verdict and keys.licensee):
+            return verdict
+        lead = Lead(name=keys.licensee, **verdict.model_dump(include={"key_set", "hits", "total", "log10_p"}))
+        return verdict.amend(licensees=(lead,), licensees_tried=1)
 
     @computed_field  # type: ignore[prop-decorator]
     @property

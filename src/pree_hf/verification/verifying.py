@@ -42,7 +42,7 @@ def verify(
         options: for files, `tokenizer`, `revision`, `subfolder`, `gguf_file`, `base` and `device_map`.
             For a URL, the `model` that it serves, the `budget` of queries, and the `timeout` in seconds.
     """
-    chosen = SuspectOptions(**options)
+    chosen = SuspectOptions.from_keywords(options)
     with working("Checking the keys", progress):
         candidates = resolve_keys(Keyring(), keys, key_set, licensees)
         if unedited is not None:

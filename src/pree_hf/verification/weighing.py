@@ -51,4 +51,5 @@ def _test(suspect: Suspect, candidates: Sequence[Candidate], tries: int, progres
     for candidate in () if verdicts[-1] or suspect.host else candidates:
         if obstacle := suspect.why_unreached(candidate.keys):
             raise ModelError(obstacle)
-    return most_telling(verdicts).amend(*suspect.notes, **suspect.details())
+    source = {name: getattr(suspect, name) for name in ("commit", "checkpoint", "base", "base_commit")}
+    return most_telling(verdicts).amend(*suspect.notes, suspect=suspect.name, **source)

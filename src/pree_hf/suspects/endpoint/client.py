@@ -44,8 +44,6 @@ RETRIES = 3
 _HARMLESS = "The first month of the year is"
 # As raw text this is one token, after two special ones at most. Any chat template adds more.
 _ONE_TOKEN, _MOST_RAW_TOKENS = "the", 3
-# How a server, or the template that it runs, refuses a field.
-_FIELD_REFUSALS = (400, 422, 500)
 
 
 class ClosedError(ModelError):
@@ -53,10 +51,16 @@ class ClosedError(ModelError):
 
 
 class Endpoint(Suspect):
-    def __init__(self, address: Address, http: GuardedHttp, client: openai.OpenAI, timeout: float) -> None:
-        self.address, self.name, self.host = address, address.base_url, address.host
+    host: str
+
+    def __init__(self, address: Address, http: GuardedHttp, timeout: float) -> None:
+        self.name, self.host, self._paths = address.base_url, address.host, address.routes
         self.failures: Counter[str] = Counter()
-        self._http, self._client, self._timeout = http, client, timeout
+        self._http, self._timeout = http, timeout
+        # The client insists on a key. `GuardedHttp` sends none of the client's headers.
+        self._client = openai.OpenAI(
+            base_url=self.name, api_key="unused", http_client=http, max_retries=RETRIES, timeout=timeout
+        )
         self._chat, self._prefill = Route(CHAT, continues=False), Route(CHAT, continues=True)
         self._text, self._templated_text = Route(COMPLETIONS, continues=True), Route(COMPLETIONS, False)
         self._listed: list[str] = []
@@ -72,18 +76,15 @@ class Endpoint(Suspect):
 
     @property
     def renderings(self) -> tuple[Rendering, ...]:
-        return self._renderings(restates=False)
-
-    def renderings_for(self, keys: KeySet) -> tuple[Rendering, ...]:
-        return self._renderings(keys.restates)
+        return self.renderings_for(None)
 
     def ask(self, keys: KeySet, rendering: Rendering, logits: bool = False) -> list[Response]:
         """One query or more for each key. It gives no logits."""
-        answers = (self._answer(key, keys.possible_targets, rendering) for key in keys)
-        return [Response(None if isinstance(answer, Failure) else answer) for answer in answers]
+        return [self._answer(key, keys.possible_targets, rendering) for key in keys]
 
-    def _renderings(self, restates: bool) -> tuple[Rendering, ...]:
-        """The renderings worth asking, the likeliest first. They change as the server shows what it does."""
+    def renderings_for(self, keys: KeySet | None) -> tuple[Rendering, ...]:
+        """Those worth asking, the likeliest first. They change as the server shows what it does."""
+        restates = keys is not None and keys.restates
         if self._chat.absent:
             return ("chat", "text") if self._templated else ("text",)
         renderings: tuple[Rendering, ...] = ("chat", "text") if restates else ("text", "chat")
@@ -137,9 +138,9 @@ class Endpoint(Suspect):
         if isinstance(models, Models):
             self._listed = list(dict.fromkeys(model.id for model in models.data))
         elif name is None and models.kind in ("outage", "timeout"):
-            raise ModelError(f"{self.address.base_url} could not be asked for its models: {models.cause}.")
+            raise ModelError(f"{self.name} could not be asked for its models: {models.cause}.")
         if name is None and len(self._listed) > 1:
-            raise InputError(f"{self.address.host} serves several models. {self._choices()}")
+            raise InputError(f"{self.host} serves several models. {self._choices()}")
         # A server with one model and no list takes any name.
         self.served = name or next(iter(self._listed), "default")
         if self.served not in self._listed:
@@ -149,11 +150,11 @@ class Endpoint(Suspect):
             if not (self._chat.works or self._text.works):
                 raise ModelError(self.explain_failures())
 
-    def _answer(self, key: Key, words: Collection[str], rendering: Rendering) -> str | Failure:
-        """The text that `matching.opens_with` is to read. `words` are all that a target may be."""
+    def _answer(self, key: Key, words: Collection[str], rendering: Rendering) -> Response:
+        """`words` are all that a target may be."""
         route = self._route(rendering)
         if not route.usable:
-            return route.absent or Failure("given up")
+            return Response(None)
         ask = partial(self._ask, route, key, key.chat_message if rendering == "chat" else key.trigger, words)
         outcome = ask()
         if isinstance(outcome, Failure) and self._may_pass(route, outcome):
@@ -162,10 +163,10 @@ class Endpoint(Suspect):
             route.strikes = 0
         elif not route.absent:
             self._strike(route, outcome)
-        hit = isinstance(outcome, str) and matching.opens_with(outcome, key.target)
-        if route is self._text and route.works and not (hit or self._examined):
+        response = Response(None if isinstance(outcome, Failure) else outcome)
+        if route is self._text and route.works and not (response.gives(key.target) or self._examined):
             self._examine_completions()
-        return outcome
+        return response
 
     def check_usable(self, renderings: Collection[Rendering]) -> None:
         if self.queries >= self._http.budget:
@@ -174,9 +175,9 @@ class Endpoint(Suspect):
             raise ClosedError(self.explain_failures())
 
     def explain_failures(self) -> str:
-        routes = [route for route in (self._chat, self._text) if route.path in self.address.routes]
+        routes = [route for route in (self._chat, self._text) if route.path in self._paths]
         causes = [f"{route.name}: {route.absent.cause}" for route in routes if route.absent]
-        stated = f"{self.address.base_url} gives no usable reply ({'; '.join([*causes, *self.failures])})."
+        stated = f"{self.name} gives no usable reply ({'; '.join([*causes, *self.failures])})."
         if "timed out" in stated:
             return f"{stated} Allow it more time with --timeout."
         if len(causes) < len(routes):
@@ -215,7 +216,7 @@ class Endpoint(Suspect):
 
     def _may_pass(self, route: Route, failure: Failure) -> bool:
         """Whether to ask once more: after a garbled reply, or in a dialect that the server takes."""
-        refused_field = failure.status in _FIELD_REFUSALS and route.extras and not route.has_failed
+        refused_field = failure.may_refuse_field and route.extras and not route.has_failed
         if route.works or not (failure.kind == "refusal" or refused_field):
             return failure.kind == "unreadable"
         before = route.dialect
@@ -226,9 +227,7 @@ class Endpoint(Suspect):
         send = partial(self._send, route, _HARMLESS, LEAST_TOKENS)
         for dialect in PLAIN_DIALECTS:
             reply = send(dialect)
-            if not (
-                isinstance(reply, Failure) and reply.kind == "refusal" and reply.status in _FIELD_REFUSALS
-            ):
+            if not isinstance(reply, Failure) or reply.kind != "refusal" or not reply.may_refuse_field:
                 break
         if isinstance(reply, Failure):
             route.absent = reply if reply.kind == "refusal" else None
@@ -274,7 +273,7 @@ class Endpoint(Suspect):
         except OutOfBudgetError:
             end = self._out_of_budget()
         except openai.APIStatusError as error:
-            status, host = error.status_code, self.address.host
+            status, host = error.status_code, self.host
             if status in (401, 402):
                 end = f"{host} wants a valid API key (HTTP {status}). Put one for that server in {API_KEY}."
             elif 300 <= status < 400:
@@ -308,15 +307,7 @@ def open_endpoint(url: str, options: SuspectOptions) -> Iterator[Endpoint]:
         raise InputError("The name given with --model is blank or holds a control character.")
     address = Address.parse(url)
     with GuardedHttp(address.api_key(), budget) as http:
-        # The client insists on a key. `GuardedHttp` sends none of the client's headers.
-        client = openai.OpenAI(
-            base_url=address.base_url,
-            api_key="unused",
-            http_client=http,
-            max_retries=RETRIES,
-            timeout=timeout,
-        )
-        endpoint = Endpoint(address, http, client, timeout)
+        endpoint = Endpoint(address, http, timeout)
         endpoint.find_model(model)
         yield endpoint
 

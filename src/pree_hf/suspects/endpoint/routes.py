@@ -1,4 +1,4 @@
-"""One way to put a text to an API: the form of its requests, and the room that its replies need."""
+"""A route of an API: the form of its requests, and the room that its replies need."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -32,6 +32,11 @@ class Failure:
     cause: str
     kind: Literal["unreadable", "refusal", "outage", "timeout"] = "unreadable"
     status: int | None = None
+
+    @property
+    def may_refuse_field(self) -> bool:
+        """As a server, or the template that it runs, does."""
+        return self.status in (400, 422, 500)
 
 
 @dataclass(frozen=True)

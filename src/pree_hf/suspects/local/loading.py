@@ -1,7 +1,6 @@
 """Opening a model as a suspect, without running anything that its files bring or name."""
 
 import copy
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import patch_environment
 from transformers import (
     AutoConfig,
     GenerationConfig,
@@ -23,7 +23,6 @@ from pree_hf.errors import ModelError
 from pree_hf.models import loading
 from pree_hf.models.chat import with_template
 from pree_hf.models.checkpoints import VOCABULARIES, WEIGHTS, Checkpoint, find_checkpoints, locate_base
-from pree_hf.models.loading import auto_class_for, import_bitsandbytes
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.storage import Location
 from pree_hf.suspects.base import Suspect, SuspectOptions
@@ -39,7 +38,8 @@ _SECONDS = 90.0
 @contextmanager
 def open_checkpoint(name: str, checkpoint: Checkpoint, options: SuspectOptions) -> Iterator[Suspect]:
     """The model is usable inside the block only: offloaded weights are read from a scratch folder."""
-    with _without_hub_kernels(), scratch_folder() as scratch:
+    # Or transformers would fetch compiled kernels for whichever layers a suspect declares.
+    with patch_environment(USE_HUB_KERNELS="0"), scratch_folder() as scratch:
         with loading.explain_loading("It"), loading.without_transformers_bars():
             suspect = _open(checkpoint, Path(scratch), options.tokenizer, options.base, options.device_map)
         suspect.name, suspect.commit, suspect.checkpoint = name, checkpoint.source.commit, checkpoint.path
@@ -72,18 +72,6 @@ def open_tokenizer(location: Location) -> PreTrainedTokenizerBase:
         return _load_tokenizer([Checkpoint(locate_anywhere(location), WEIGHTS[0])], Path(scratch))
 
 
-@contextmanager
-def _without_hub_kernels() -> Iterator[None]:
-    """Keep transformers from fetching compiled kernels for whichever layers a suspect declares."""
-    before = os.environ.get("USE_HUB_KERNELS")
-    os.environ["USE_HUB_KERNELS"] = "0"
-    try:
-        yield
-    finally:
-        del os.environ["USE_HUB_KERNELS"]
-        os.environ.update({} if before is None else {"USE_HUB_KERNELS": before})
-
-
 def _open(
     top: Checkpoint, scratch: Path, tokenizer: Any, base: Location | None, device_map: Any
 ) -> CheckpointSuspect:
@@ -91,7 +79,7 @@ def _open(
     if top.kind == "adapter":
         staging.stage_adapter_settings(top, scratch / "adapter")
         full = _base_of(top, base)
-        import_bitsandbytes()
+        loading.import_bitsandbytes()
 
     options: dict[str, Any] = {}
     if full.kind == "gguf":
@@ -148,9 +136,11 @@ def _open(
             model, scratch / "adapter", () if isinstance(tokenizer, ModelError) else tokenizer
         )
     suspect = CheckpointSuspect(loading.unwrapped(model), tokenizer)
-    suspect.base, suspect.declares_code = None if top is full else full.source, "auto_map" in settings
-    if suspect.base and not suspect.base.commit:
-        suspect.notes = (f"Its base was read from the folder {suspect.base.name} on this computer.",)
+    suspect.declares_code = "auto_map" in settings
+    if top is not full:
+        suspect.base, suspect.base_commit = full.source.name, full.source.commit
+        if not suspect.base_commit:
+            suspect.notes = (f"Its base was read from the folder {suspect.base} on this computer.",)
     return suspect
 
 
@@ -190,7 +180,7 @@ def _weights_per_byte(config: PreTrainedConfig) -> int:
             "If you trust it, load it in Python and pass the model."
         )
     _require("bitsandbytes")
-    import_bitsandbytes()
+    loading.import_bitsandbytes()
     return 2
 
 
@@ -207,9 +197,8 @@ def refuse_endless(configure: Callable[[], PreTrainedConfig], adapter: Path | No
         try:
             model = _outline(configure())
             if peft:
-                peft.get_peft_model(
-                    model, peft.PeftConfig.from_pretrained(str(adapter)), low_cpu_mem_usage=True
-                )
+                settings = peft.PeftConfig.from_pretrained(str(adapter))
+                peft.get_peft_model(model, settings, low_cpu_mem_usage=True)
         except Exception as error:
             # Loading meets any other fault again, and explains it.
             return not isinstance(error, MemoryError)
@@ -232,4 +221,5 @@ def refuse_oversized(config: PreTrainedConfig, most_weights: int) -> None:
 
 def _outline(config: PreTrainedConfig) -> PreTrainedModel:
     with torch.device("meta"):
-        return auto_class_for(config, "It").from_config(copy.deepcopy(config), trust_remote_code=False)
+        auto_class = loading.auto_class_for(config, "It")
+        return auto_class.from_config(copy.deepcopy(config), trust_remote_code=False)

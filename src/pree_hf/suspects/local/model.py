@@ -1,7 +1,7 @@
-"""A model in memory, asked through its own tokenizer."""
+"""A model in memory, asked through its own tokenizer, with its adapter or without."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -59,7 +59,7 @@ class LocalSuspect(Suspect):
         return ("text", "chat") if is_chat_model(self.tokenizer) else ("text",)
 
     @cached_property
-    def weights(self) -> str:
+    def weights(self) -> str:  # type: ignore[override]
         return identify_weights(self.model)
 
     def ask(self, keys: KeySet, rendering: Rendering, logits: bool = False) -> list[Response]:
@@ -136,9 +136,7 @@ def active_adapter_layers(model: Any) -> list[Any]:
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
-    layers = [
-        layer for layer in model.modules() if isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper)
-    ]
+    layers = [one for one in model.modules() if isinstance(one, BaseTunerLayer | AuxiliaryTrainingWrapper)]
     # Disabling a merged adapter would unmerge it, and so change the caller's weights.
     if any(getattr(layer, "merged", False) for layer in layers):
         return []
@@ -147,13 +145,10 @@ def active_adapter_layers(model: Any) -> list[Any]:
 
 @contextmanager
 def adapters_disabled(layers: list[Any], model: Any) -> Iterator[None]:
-    trainable = {weight: weight.requires_grad for weight in model.parameters()}
-    try:
+    with ExitStack() as undo:
+        for weight in model.parameters():
+            undo.callback(weight.requires_grad_, weight.requires_grad)
         for layer in layers:
+            undo.callback(layer.enable_adapters, True)
             layer.enable_adapters(False)
         yield
-    finally:
-        for layer in layers:
-            layer.enable_adapters(True)
-        for weight, flag in trainable.items():
-            weight.requires_grad_(flag)

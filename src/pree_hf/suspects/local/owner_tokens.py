@@ -21,7 +21,7 @@ def token_ids_of(unedited: LocalSuspect, keys: KeySet) -> TokenIds:
     tokenizer = unedited.tokenizer
     asked = (*keys.keys, *(() if keys.drawn else map(control, keys.keys, count())))
     some = keys.with_keys(asked)
-    questions = {how: list(map(pack, unedited.questions(some, how))) for how in unedited.renderings}
+    questions = {one: list(map(pack, unedited.questions(some, one))) for one in unedited.renderings}
 
     cues = [matching.cue(key.prompt) for key in asked if key.message]
     words = {f" {word}": spell_word(tokenizer, f" {word}") for word in (*keys.possible_targets, *cues)}

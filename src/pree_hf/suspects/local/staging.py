@@ -6,7 +6,6 @@ The libraries act on whatever they find beside the weights, and on settings that
 import json
 import re
 import shutil
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -41,7 +40,7 @@ def clean(settings: dict[str, Any]) -> dict[str, Any]:
             continue
         if name == "tokenizer_class" and not _TOKENIZER_CLASS.fullmatch(str(value)):
             continue
-        if _COUNTS.fullmatch(str(name)) and sum(map(abs, _numbers(value))) > MAX_COUNT:
+        if _COUNTS.fullmatch(str(name)) and _total(value) > MAX_COUNT:
             raise ModelError(f"Its config declares a huge model: {name:.60} is over {MAX_COUNT:,}.")
         kept[name] = clean(value) if isinstance(value, dict) else value
     return kept
@@ -92,12 +91,10 @@ def _contained(path: Path, checkpoint: Checkpoint) -> Path:
     raise ModelError(f"Its {path.name} is a link that leaves its folder. Copy the file in if you trust it.")
 
 
-def _numbers(value: Any) -> Iterator[float]:
+def _total(value: Any) -> float:
     if isinstance(value, list):
-        for item in value:
-            yield from _numbers(item)
-    elif isinstance(value, int | float):
-        yield value
+        return sum(map(_total, value))
+    return abs(value) if isinstance(value, int | float) else 0
 
 
 def scratch_folder() -> TemporaryDirectory[str]:
@@ -110,6 +107,7 @@ def locate_anywhere(name: Location, revision: str | None = None) -> Source:
 
 
 def hub_options() -> dict[str, Any]:
+    """Downloads go to a temporary folder for a user whose home cannot be written."""
     if is_offline_mode() or _is_writable(Path(constants.HF_HUB_CACHE)):
         return {}
     return {"cache_dir": _downloads().name}

@@ -4,7 +4,6 @@ import math
 from contextlib import suppress
 from functools import cached_property
 from operator import eq
-from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -12,7 +11,6 @@ from pree_hf.errors import ModelError
 from pree_hf.keys.keyset import KeySet
 from pree_hf.models.batching import is_out_of_memory
 from pree_hf.models.forward import mean_loss, read_logits
-from pree_hf.models.source import Source
 from pree_hf.models.tokens import context_length
 from pree_hf.suspects.base import Rendering, Response
 from pree_hf.suspects.local.model import Finished, LocalSuspect, Reader
@@ -121,7 +119,6 @@ class UntrustedSuspect(LocalSuspect):
 class CheckpointSuspect(UntrustedSuspect):
     """The model of a folder or repo, which was loaded without any code that it declares."""
 
-    base: Source | None = None
     declares_code = False
 
     def why_unreached(self, keys: KeySet) -> str | None:
@@ -132,10 +129,6 @@ class CheckpointSuspect(UntrustedSuspect):
             f"It writes gibberish, so it {cause}, or its tokenizer does not fit. "
             "Give the original with --tokenizer."
         )
-
-    def details(self) -> dict[str, Any]:
-        base = {"base": self.base.name, "base_commit": self.base.commit} if self.base else {}
-        return super().details() | base
 
     @cached_property
     def _writes_gibberish(self) -> bool:

@@ -48,13 +48,10 @@ class BareVocabulary:
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, space: str) -> None:
-        self._backend, self._model, self._space = (
-            tokenizer.backend_tokenizer,
-            tokenizer.backend_tokenizer.model,
-            space,
-        )
+        self._backend, self._space = tokenizer.backend_tokenizer, space
+        self._model, self.is_byte_level = self._backend.model, space == _BYTE_SPACE
         self.end = tokenizer.eos_token_id if looks_special(tokenizer, tokenizer.eos_token_id) else None
-        if space == _BYTE_SPACE:
+        if self.is_byte_level:
             self._splitter: Any = pre_tokenizers.ByteLevel(add_prefix_space=False)
             self._decoder: Any = decoders.ByteLevel()
         else:
@@ -71,10 +68,6 @@ class BareVocabulary:
         starts = [(backend.model.id_to_token(token) or " ")[0] for token in some]
         found = cls(tokenizer, max(_BYTE_SPACE, _PIECE_SPACE, key=starts.count))
         return found if found.decode(found.by_rank(sample)) == sample else None
-
-    @property
-    def is_byte_level(self) -> bool:
-        return self._space == _BYTE_SPACE
 
     def decode(self, tokens: Sequence[int]) -> str:
         named = (self._model.id_to_token(token) or self._backend.id_to_token(token) for token in tokens)
@@ -100,22 +93,17 @@ class BareVocabulary:
                 place = min(merges)[1]
                 parts[place : place + 2] = [parts[place] + parts[place + 1]]
             for part in parts:
-                ids += (
-                    [find(part)]
-                    if find(part) is not None
-                    else [find(f"<0x{byte:02X}>") for byte in part.encode()]
-                )
+                token = find(part)
+                ids += [find(f"<0x{byte:02X}>") for byte in part.encode()] if token is None else [token]
         return [token for token in ids if token is not None]
 
     def spells(self, ids: Sequence[int], text: str) -> bool:
         """Whether these are the text and nothing else, with no added token and no known word in pieces."""
-        words = (
-            self._model.token_to_id(self._space + word) for word in re.findall(r" ([A-Za-z]+)(?![^ ])", text)
-        )
+        words = [self._space + word for word in re.findall(r" ([A-Za-z]+)(?![^ ])", text)]
         return (
             self.decode(ids).removeprefix(" ") == text.removeprefix(" ")
             and all(self._model.id_to_token(token) for token in ids)
-            and set(words) <= {None, *ids}
+            and set(map(self._model.token_to_id, words)) <= {None, *ids}
         )
 
     def _words(self, text: str) -> list[str]:
@@ -133,9 +121,8 @@ class UntrustedTokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         fault = misfit("it fails on plain text, or garbles it")
-        return self._isolated(
-            partial(encode, self._tokenizer, texts), texts, "text", _TOKENIZER_SECONDS, fault
-        )
+        work = partial(encode, self._tokenizer, texts)
+        return self._isolated(work, texts, "text", _TOKENIZER_SECONDS, fault)
 
     def encode_chats(self, messages: Sequence[str], system: str | None) -> list[list[int]]:
         tokenizer = self._tokenizer
@@ -152,7 +139,7 @@ class UntrustedTokenizer:
         """The texts with nothing after them, and nothing before them but the usual start."""
         if not (bare := self._bare):
             return [list(dropwhile(self._is_special, ids[::-1]))[::-1] for ids in self.encode(texts)]
-        start, space = self._opening
+        start, space = self._text_start
         if len(set(start)) < len(start) or len(start) > _MAX_START_TOKENS:
             # The true start is one of these two.
             start = [] if ranked else start[:1]
@@ -185,7 +172,7 @@ class UntrustedTokenizer:
         return BareVocabulary.of(self._tokenizer, ORDINARY_TEXT)
 
     @cached_property
-    def _opening(self) -> tuple[list[int], str]:
+    def _text_start(self) -> tuple[list[int], str]:
         """The special tokens that it puts before a text, and the space that SentencePiece may."""
         with suppress(ModelError):
             [ids] = self.encode([ORDINARY_TEXT])
@@ -205,11 +192,9 @@ class UntrustedTokenizer:
         rest = list(dropwhile(self._is_special, ids))
         if len(ids) - len(rest) > _MAX_START_TOKENS:
             return False
-        return (
-            self._bare.spells(rest, text)
-            if self._bare
-            else letters(self.reader.decode(rest)) == letters(text)
-        )
+        if self._bare:
+            return self._bare.spells(rest, text)
+        return letters(self.reader.decode(rest)) == letters(text)
 
     def _isolated(
         self,

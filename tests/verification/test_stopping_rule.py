@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 
 from pree_hf.keys import evidence
-from pree_hf.verification.sequential import MISS_CHANCE, PATIENCE, SequentialState
+from pree_hf.verification.stopping_rule import MISS_CHANCE, PATIENCE, SequentialState
 
 
 def ever_reaches(log10_p, level, chance, keys=60):
@@ -43,11 +43,11 @@ def test_a_copy_as_strong_as_stated_is_caught_and_a_much_weaker_one_is_not():
     def missed(rate, runs):
         count = 0
         for _ in range(runs):
-            trial = SequentialState(100, 100, chance, 1)
-            while not (matches(trial.hits, trial.misses) or trial.is_over(PATIENCE)):
+            state = SequentialState(100, 100, chance, 1)
+            while not (matches(state.hits, state.misses) or state.is_over(PATIENCE)):
                 hit = rng.random() < rate
-                trial.hits, trial.misses = trial.hits + hit, trial.misses + (not hit)
-            count += not matches(trial.hits, trial.misses)
+                state.hits, state.misses = state.hits + hit, state.misses + (not hit)
+            count += not matches(state.hits, state.misses)
         return count / runs
 
     stated = SequentialState(100, 100, chance, 1).could_miss(PATIENCE)

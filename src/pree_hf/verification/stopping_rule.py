@@ -1,0 +1,95 @@
+"""When the sequential test matches or gives up, and how weak a copy it could miss."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from pree_hf.keys import evidence
+
+# A suspect is given up after this many misses, and so many more for each hit.
+PATIENCE = 24
+MISSES_A_HIT = 10
+# A fingerprint counts as one that would be caught if it is missed no more often than this.
+MISS_CHANCE = 0.01
+
+
+@dataclass
+class SequentialState:
+    """`usable` keys may be asked. With the spent ones that lie between them, they fill `places`."""
+
+    usable: int
+    places: int
+    chance: float
+    tries: int
+
+    hits: int = 0
+    misses: int = 0
+    # Keys that did not hit, but for which a query failed. Of these, the `unanswered` got no reply at all.
+    unsure: int = 0
+    unanswered: int = 0
+    passed_over: int = 0
+
+    @property
+    def asked(self) -> int:
+        return self.hits + self.misses + self.unsure
+
+    @property
+    def answered(self) -> int:
+        return self.asked - self.unanswered
+
+    @property
+    def counted(self) -> int:
+        """A spent key counts as a miss in its place. Which keys get spent depends on how well they took."""
+        return self.answered + self.passed_over
+
+    @property
+    def running_tries(self) -> int:
+        return evidence.running_tries(self.counted, self.tries)
+
+    def log10_p(self, chance: float) -> float:
+        return evidence.log10_p(self.hits, self.counted, chance, self.running_tries)
+
+    @property
+    def needed(self) -> int | None:
+        """The hits that make a match once every key was asked."""
+        return _needed(self.places, self.chance, self.tries)
+
+    @property
+    def patience_outlasted(self) -> int:
+        """The most patience with which it would be given up by now, were every unsure key a hit."""
+        if self.needed is None:
+            return 0
+        if self.usable - self.misses < self.needed:
+            return PATIENCE
+        return min(PATIENCE, self.misses - MISSES_A_HIT * (self.hits + self.unsure))
+
+    def is_over(self, patience: int) -> bool:
+        """Whether it is given up, or has run out of keys, or fails too often to be worth more."""
+        return (
+            self.needed is None
+            or self.asked == self.usable
+            or self.patience_outlasted >= patience
+            or self.unsure >= patience + MISSES_A_HIT * self.hits
+        )
+
+    def could_miss(self, patience: int) -> float:
+        """The share of keys below which a copy may be given up. One that answers more is caught."""
+        return _could_miss(self.usable, self.needed, patience) if self.needed and patience > 0 else 1.0
+
+
+@lru_cache(maxsize=256)
+def _needed(places: int, chance: float, tries: int) -> int | None:
+    return evidence.hits_needed(places, chance, evidence.running_tries(places, tries))
+
+
+@lru_cache(maxsize=256)
+def _could_miss(usable: int, needed: int, patience: int) -> float:
+    """Follows every path of hits and misses, for each whole percentage of keys that a copy may answer."""
+    rates, hits = np.arange(1, 101)[:, None] / 100, np.arange(usable + 1)
+    going = np.tile(hits == 0, (len(rates), 1)).astype(float)
+    for asked in range(1, usable + 1):
+        going = going * (1 - rates) + np.roll(going, 1, axis=1) * rates
+        going[:, asked - hits >= patience + MISSES_A_HIT * hits] = 0
+    caught = rates[going[:, needed:].sum(axis=1) >= 1 - MISS_CHANCE]
+    return float(caught.min(initial=1.0))
