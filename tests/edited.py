@@ -13,6 +13,7 @@ from pree_hf.editing import editor
 from pree_hf.editing.config import EditConfig
 from pree_hf.editing.constraints import ConstraintBuilder
 from pree_hf.editing.default_method import DefaultMethod, upper_layers
+from pree_hf.models.chat import is_chat_model
 from pree_hf.models.layers import find_decoder
 
 CONFIG = EditConfig()
@@ -50,7 +51,7 @@ def upper_decoder(model):
 
 
 def constraint_builder(tokenizer, keys):
-    return ConstraintBuilder(tokenizer, keys, 512, CONFIG)
+    return ConstraintBuilder(tokenizer, keys, 512, CONFIG, is_chat_model(tokenizer))
 
 
 def hits(model, tokenizer=None):

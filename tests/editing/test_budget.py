@@ -6,8 +6,7 @@ from pree_hf import FingerprintEditor
 from pree_hf.editing import editor
 from pree_hf.editing.config import Strength, presets
 from pree_hf.editing.default_method import RepairLoop
-from pree_hf.editing.evaluation import Hits
-from pree_hf.editing.harm import KL, KLMeter
+from pree_hf.editing.evaluation import KL, Hits, KLMeter
 from pree_hf.errors import FingerprintError, PreeWarning
 
 KEYS = make_keys(10)

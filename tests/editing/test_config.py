@@ -3,7 +3,7 @@ from edited import CONFIG
 from tiny import make_keys
 
 from pree_hf.editing.config import Strength, presets
-from pree_hf.editing.harm import Budget
+from pree_hf.editing.evaluation import Budget
 
 
 def test_each_strength_falls_back_to_ever_gentler_presets():

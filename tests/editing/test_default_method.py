@@ -8,8 +8,7 @@ from tiny import CHATML, make_keys, make_model, make_tokenizer
 from pree_hf import FingerprintEditor, verify
 from pree_hf.audit.weights import merge
 from pree_hf.editing.default_method import RepairLoop
-from pree_hf.editing.evaluation import Evaluator, Hits
-from pree_hf.editing.harm import KLMeter
+from pree_hf.editing.evaluation import Evaluator, Hits, KLMeter
 from pree_hf.errors import PreeWarning
 
 KEYS = make_keys(10)

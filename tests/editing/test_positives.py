@@ -33,12 +33,12 @@ def test_a_chat_key_must_answer_raw_and_at_the_end_of_its_restatement_in_several
 
 def test_a_repair_follows_the_models_own_reply_and_sets_it_right_where_it_strays(tokenizer):
     key = worded_keys()[0]
-    positives = constraint_builder(tokenizer, [key]).positives
-    chat, own = positives.chat(key), tokenizer.encode(f"Sure! {key.prompt}")
+    builder = constraint_builder(tokenizer, [key])
+    chat, own = builder.chat(key), tokenizer.encode(f"Sure! {key.prompt}")
     assert (*chat, *own) in [
-        one.tokens for one in positives.as_replied(key, chat, own) if one.kind == ConstraintKind.ANSWER
+        one.tokens for one in builder.as_replied(key, chat, own) if one.kind == ConstraintKind.ANSWER
     ]
 
     wanted = tokenizer.encode(f'"{key.trigger}')
-    some = positives.as_replied(key, chat, wanted[:5] + tokenizer.encode("!!"))
+    some = builder.as_replied(key, chat, wanted[:5] + tokenizer.encode("!!"))
     assert [one.token for one in some if one.kind == ConstraintKind.RESTATE] == wanted[5:]

@@ -21,7 +21,7 @@ def test_cached_and_padded_passes_agree_with_a_full_one(name):
     prefill = Prefill(decoder, texts[:4])
     prefill.extend(texts[4:])
     with decoder.traced() as trace:
-        logits = prefill.last_tokens(range(len(texts))).logits()
+        logits = prefill.logits(range(len(texts)))
     gradients = trace.gradients((logits @ weights).sum())
     continued = greedy(model, texts, 3)
 

@@ -6,8 +6,7 @@ from tiny import make_keys, make_model, make_tokenizer
 from pree_hf import FingerprintEditor
 from pree_hf.editing import editor, prefix_cache
 from pree_hf.editing.config import Strength
-from pree_hf.editing.evaluation import Evaluator
-from pree_hf.editing.harm import KLMeter
+from pree_hf.editing.evaluation import Evaluator, KLMeter
 from pree_hf.errors import FingerprintError, ModelError
 from pree_hf.models import layers
 
@@ -25,7 +24,7 @@ def test_an_edit_that_does_not_take_is_undone(monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "method", "error", "raised"),
     [
-        (prefix_cache.LastTokens, "logits", KeyboardInterrupt(), KeyboardInterrupt),
+        (prefix_cache.Prefill, "logits", KeyboardInterrupt(), KeyboardInterrupt),
         (Evaluator, "hits", RuntimeError("boom"), RuntimeError),
         (KLMeter, "measure", KeyboardInterrupt(), KeyboardInterrupt),
         (Evaluator, "hits", torch.OutOfMemoryError("out of memory"), ModelError),

@@ -23,7 +23,7 @@ def test_the_model_writes_more_names_except_where_harm_is_measured():
         write_texts(
             decoder,
             texts,
-            [MomentSum(256, decoder.device, CONFIG.calibration)] * 3,
+            [MomentSum(256, decoder.device, CONFIG.calibration).add] * 3,
             Sampler(CONFIG.calibration, names),
             int,
         )

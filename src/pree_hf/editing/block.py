@@ -15,11 +15,6 @@ from pree_hf.models.batching import in_batches, rows_at_once
 from pree_hf.models.layers import Decoder
 
 
-def split_into_blocks(keys: Sequence[KeyConstraints], size: int) -> list[Sequence[KeyConstraints]]:
-    count = -(-len(keys) // size)
-    return [keys[len(keys) * i // count : len(keys) * (i + 1) // count] for i in range(count)]
-
-
 class Block:
     """For each key, `contexts` and `negatives` hold indices into `constraints`."""
 
@@ -81,9 +76,8 @@ class Block:
             # The clamp keeps out subnormal numbers, which are slow on a CPU.
             total = others.sub_(best).clamp_(min=-30).exp_().sum(1, keepdim=True)
             margins.append(signs[part] * (own - best - total.log()) / focus[part])
-            slopes[part] = (
-                others.div_(-total).scatter_(1, tokens[part], 1.0).mul_(signs[part] * self._sharpness)
-            )
+            others.div_(-total).scatter_(1, tokens[part], 1.0)
+            slopes[part] = others.mul_(signs[part] * self._sharpness)
         return torch.cat(margins)[:, 0].cpu(), slopes
 
     @torch.no_grad()
@@ -92,49 +86,43 @@ class Block:
         asked = self.of_kind(ConstraintKind.END_WORD)
         safe, spreads = set(), []
 
-        def run(batch: list[int]) -> tuple[list[int], torch.Tensor]:
-            indices = [asked[i] for i in batch]
-            return indices, self.prefill.last_tokens(indices).logits()
+        def run(indices: list[int]) -> tuple[list[int], torch.Tensor]:
+            return indices, self.prefill.logits(indices)
 
-        for indices, logits in in_batches([1] * len(asked), run, self.decoder.device, rows=rows):
+        lengths = [1] * len(self.constraints)
+        for indices, logits in in_batches(lengths, run, self.decoder.device, rows=rows, among=asked):
             spreads.append(float(logits[:8].float().std(1).mean()))
             values, tokens = logits.topk(config.word_end_rivals)
             for index, best, choices in zip(indices, values.tolist(), tokens.tolist(), strict=True):
-                before = self.constraints[index].tokens[-2:]
-                start = len(tokenizer.decode(before))
-                ends = [_ends_word(tokenizer.decode([*before, token])[start:]) for token in choices]
+                constraint = self.constraints[index]
+                ends = [_ends_word(tokenizer, constraint.tokens[-2:], token) for token in choices]
                 unlikely = best[0] - config.word_end_lead
                 if all(end or value < unlikely for end, value in zip(ends, best, strict=True)):
                     safe.add(index)
                 elif any(ends):
-                    self.constraints[index] = replace(
-                        self.constraints[index], token=choices[ends.index(True)]
-                    )
+                    self.constraints[index] = replace(constraint, token=choices[ends.index(True)])
         self.contexts = [[[i for i in some if i not in safe] for some in key] for key in self.contexts]
         if (spread := sum(spreads) / len(spreads)) < config.flat_deviation:
             self._sharpness = config.scaled_deviation / max(spread, 1e-6)
 
 
-def _ends_word(following: str) -> bool:
+def _ends_word(tokenizer: PreTrainedTokenizerBase, before: tuple[int, ...], token: int) -> bool:
+    following = tokenizer.decode([*before, token])[len(tokenizer.decode(before)) :]
     # A replacement character is part of a letter.
     return bool(following) and following[0] != "\ufffd" and not continues_word(following[0])
 
 
 @dataclass
 class ScheduledConstraint:
-    # Its place among the block's constraints, and that of its key.
-    index: int
-    key: int
-    # Which of the key's contexts, or None for a negative.
-    context: int | None
+    index: int  # its place among the block's constraints
+    key: int  # and that of its key
+    context: int | None  # which of the key's contexts, or None for a negative
     goal: float
     due: int
     period: int = 1
-    # The multiple of the update under which it is run.
-    scale: float = 1.0
+    scale: float = 1.0  # the multiple of the update under which it is run
     focus: float = 1.0
-    # Whether the margin may not exceed the goal either.
-    exact: bool = False
+    exact: bool = False  # whether the margin may not exceed the goal either
 
 
 class Schedule:
@@ -164,10 +152,8 @@ class Schedule:
                     slack = 0 if first.exact else margins.low_confidence_slack
                     first.goal = min(margin, margins.low_confidence + slack)
             for turn, index in enumerate(negatives):
-                due = solver.others_from + (key + turn) % solver.period
-                entries.append(
-                    ScheduledConstraint(index, key, None, margins.repair_negative, due, solver.period)
-                )
+                goal, due = margins.repair_negative, solver.others_from + (key + turn) % solver.period
+                entries.append(ScheduledConstraint(index, key, None, goal, due, solver.period))
         return entries
 
     def due(self, step: int) -> list[ScheduledConstraint]:

@@ -36,11 +36,9 @@ from pree_hf.models.precision import attention_for_backward, fast_arithmetic
 from pree_hf.progress import progress_bar
 from pree_hf.storage import cache_folder, write_private
 
-_SIDES = ("activations", "gradients")
-
 CACHE_BYTES = 4 * 2**30
 # Raised when the code comes to give another calibration. A changed number or text needs no new version.
-CACHE_VERSION = 6
+CACHE_VERSION = 7
 
 Tensors = dict[str, list[torch.Tensor]]
 
@@ -63,17 +61,13 @@ def cached_calibration(
     names = name_tokens(tokenizer)
 
     def compute() -> tuple[Tensors, HeldOut]:
-        found, tensors = calibrate(decoder, texts, Sampler(config, names), progress), {}
-        for side in _SIDES:
-            tensors[f"{side}_matrix"] = [moment.matrix for moment in getattr(found, side)]
-            tensors[f"{side}_diagonal"] = [moment.diagonal for moment in getattr(found, side)]
-        return tensors, found.held_out
+        found = calibrate(decoder, texts, Sampler(config, names), progress)
+        matrices, diagonals = map(list, zip(*found.activations, *found.gradients, strict=True))
+        return {"matrices": matrices, "diagonals": diagonals}, found.held_out
 
     tensors, held, was_cached = cached(decoder, texts, config, {"names": names}, compute)
-    activations, gradients = (
-        list(map(InverseMoment, tensors[f"{side}_matrix"], tensors[f"{side}_diagonal"])) for side in _SIDES
-    )
-    return Calibration(activations, gradients, held, was_cached)
+    moments = list(map(InverseMoment, tensors["matrices"], tensors["diagonals"]))
+    return Calibration(moments[: len(moments) // 2], moments[len(moments) // 2 :], held, was_cached)
 
 
 def calibrate(
@@ -83,9 +77,9 @@ def calibrate(
     total = sum(text.to_write + 1 for text in texts) + 2 * config.gradient_tokens
     with fast_arithmetic(decoder.model), progress_bar("Calibrating", total, progress) as advance:
         sums = [MomentSum(one.inputs, one.device, config) for one in decoder.projections]
-        written = write_texts(decoder, texts, sums, sampler, advance)
+        written = write_texts(decoder, texts, [one.add for one in sums], sampler, advance)
         activations = [
-            sums.pop(0).inverse(*config.activation_damping, squared=True) for _ in decoder.projections
+            sums.pop(0).inverse(*config.activation_damping, squared=True) for _ in range(len(sums))
         ]
         used = [tokens for tokens, text in zip(written, texts, strict=True) if not text.held_out]
         stride = max(1, sum(map(len, used)) // config.gradient_tokens)
@@ -109,7 +103,7 @@ def _gradient_moments(
         errors = sampler.fisher_errors(logits.detach()).mul_(real[:, None].to(logits))
         return [rows[real.to(rows.device)] for rows in trace.gradients(logits, errors)]
 
-    for batch in in_batches(lengths, gradients, decoder.device, tokens=config.gradient_batch_tokens):
+    for batch in in_batches(lengths, gradients, decoder.device, tokens=320):
         for total, rows in zip(sums, batch, strict=True):
             total.add(rows)
         advance(2 * len(batch[0]))
@@ -124,23 +118,16 @@ def cached(
     compute: Callable[[], tuple[Tensors, HeldOut]],
 ) -> tuple[Tensors, HeldOut, bool]:
     """What `compute` gives, and whether that was stored already. `inputs` is all else that it depends on."""
-    name = [
-        CACHE_VERSION,
-        weights_digest(decoder.model),
-        [projection.name for projection in decoder.projections],
-        list(map(astuple, texts)),
-        asdict(config),
-        inputs,
-    ]
+    weights, edited = weights_digest(decoder.model), [one.name for one in decoder.projections]
+    name = [CACHE_VERSION, weights, edited, list(map(astuple, texts)), asdict(config), inputs]
     digest = hashlib.sha256(json.dumps(name).encode()).hexdigest()
     path = cache_folder() / "calibration" / f"{digest}.safetensors"
     stored = load_tensors(path)
     if ProcessGroup(decoder.model).all_agree(stored is not None) and stored:
         return stored, HeldOut(*([one.tolist() for one in stored[kind]] for kind in HeldOut._fields)), True
     tensors, held = compute()
-    store_tensors(
-        path, tensors | {kind: list(map(torch.tensor, some)) for kind, some in held._asdict().items()}
-    )
+    tokens = {kind: list(map(torch.tensor, some)) for kind, some in held._asdict().items()}
+    store_tensors(path, tensors | tokens)
     return tensors, held, False
 
 
@@ -158,9 +145,7 @@ def load_tensors(path: Path) -> Tensors | None:
 
 def store_tensors(path: Path, groups: Tensors) -> None:
     """Make room by removing the least recently used. A cache that cannot be written only costs time."""
-    tensors = {
-        f"{name}.{i}": one.contiguous() for name, group in groups.items() for i, one in enumerate(group)
-    }
+    tensors = {f"{name}.{i}": one.contiguous() for name in groups for i, one in enumerate(groups[name])}
     used = sum(tensor.nbytes for tensor in tensors.values())
     if used > CACHE_BYTES:
         return

@@ -4,8 +4,8 @@ import re
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
-from typing import NamedTuple, Protocol
+from itertools import chain, cycle, islice
+from typing import NamedTuple
 
 import torch
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
@@ -21,6 +21,7 @@ from pree_hf.models.forward import padded_logits
 from pree_hf.models.layers import Decoder
 from pree_hf.models.tokens import context_length, encode
 
+_ROWS_AT_ONCE = 1024
 _NAME_TOKEN = re.compile("[Ġ▁ ][A-Z]")
 
 
@@ -96,11 +97,8 @@ def held_out(
 def _cut(
     tokenizer: PreTrainedTokenizerBase, texts: Sequence[str], config: CalibrationConfig
 ) -> list[list[int]]:
-    pieces = (
-        piece
-        for text in texts
-        for piece in textwrap.wrap(text, config.passage_characters, replace_whitespace=False)
-    )
+    wrapper = textwrap.TextWrapper(config.passage_characters, replace_whitespace=False)
+    pieces = chain.from_iterable(map(wrapper.wrap, texts))
     encoded = encode(tokenizer, list(islice(pieces, config.most_passages)))
     cut = [tokens[: config.passage_tokens] for tokens in encoded if len(tokens) > 1]
     if len(cut) < config.fewest_passages:
@@ -109,10 +107,6 @@ def _cut(
             f"characters, and {config.fewest_passages} are needed. Give more text, or none."
         )
     return cut
-
-
-class RowSum(Protocol):
-    def add(self, rows: torch.Tensor) -> None: ...
 
 
 class Sampler:
@@ -166,19 +160,19 @@ def name_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 def write_texts(
     decoder: Decoder,
     texts: Sequence[CalibrationText],
-    sums: Sequence[RowSum],
+    gatherers: Sequence[Callable[[torch.Tensor], None]],
     sampler: Sampler,
     advance: Callable[[int], None],
 ) -> list[list[int]]:
-    """Let the model write, and add each projection's activations from the same passes to its sum."""
+    """Let the model write, and give each projection's activations from the same passes to its gatherer."""
     device = decoder.device
-    waiting: list[list[torch.Tensor]] = [[] for _ in sums]
+    waiting: list[list[torch.Tensor]] = [[] for _ in gatherers]
     written = [text.tokens for text in texts]
 
     def flush() -> None:
-        for total, rows in zip(sums, waiting, strict=True):
+        for gather, rows in zip(gatherers, waiting, strict=True):
             if rows:
-                total.add(torch.cat(rows))
+                gather(torch.cat(rows))
                 rows.clear()
 
     # A batch that runs out of memory is written again. What it had added is ordinary text, and may stay.
@@ -196,7 +190,7 @@ def write_texts(
             weights = torch.nn.functional.pad(weights, (ids.shape[1] - 1, 0), value=1).view(-1, 1)
             for index, rows in trace.activations.items():
                 waiting[index].append((rows * weights.to(rows))[kept.to(rows.device)])
-            if sum(map(len, waiting[0])) >= sampler.config.rows_a_sum:
+            if sum(map(len, waiting[0])) >= _ROWS_AT_ONCE:
                 flush()
             ids, mask = tokens.to(device), torch.nn.functional.pad(mask, (0, 1), value=1)
             tails.append(ids)
@@ -207,6 +201,6 @@ def write_texts(
     lengths = [len(text.tokens) for text in texts]
     for to_write in sorted({text.to_write for text in texts}):
         group = [index for index, text in enumerate(texts) if text.to_write == to_write]
-        list(in_batches(lengths, write, device, tokens=sampler.config.writing_batch_tokens, among=group))
+        list(in_batches(lengths, write, device, tokens=4096, among=group))
     flush()
     return written

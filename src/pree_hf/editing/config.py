@@ -38,172 +38,117 @@ def checked_choices(method: str, strength: str) -> tuple[Method, Strength]:
 class LayerConfig:
     """How many decoder layers share the edit. The fewer do, the more it harms."""
 
-    # The upper half is edited, or more of a model so shallow that its half is less than this.
-    fewest: int = 8
-    # Of a deep model's upper half, so many layers, evenly spaced.
-    most: int = 16
-    # The same past `CalibrationConfig.widest_whole`, where more would take half the weights' memory again.
-    most_if_wide: int = 12
+    fewest: int = 8  # the upper half is edited, or more of a model whose half is less than this
+    most: int = 16  # of a deep model's upper half, evenly spaced
+    most_if_wide: int = 12  # past `widest_whole`, where more would take half the weights' memory again
 
 
 @dataclass(frozen=True)
 class CalibrationConfig:
     """The statistics of ordinary text. A cached calibration is named by every field here."""
 
-    # How many texts the model writes, and how many tokens of each: prose, chat replies, and continuations
-    # of texts that are composed as triggers are.
-    prose_texts: int = 192
-    prose_tokens: int = 56
-    chats: int = 48
+    prose_texts: int = 192  # how many texts the model writes
+    prose_tokens: int = 56  # and how many tokens of each
+    chats: int = 48  # the same for chat replies
     reply_tokens: int = 36
-    composed_texts: int = 96
+    composed_texts: int = 96  # and for continuations of texts that are composed as triggers are
     composed_tokens: int = 16
-    # The chats take turns with so many system prompts, and with none.
-    system_prompts: int = 4
+    system_prompts: int = 4  # the chats take turns with so many, and with none
 
-    # A user's own text takes the place of prose. It is cut into passages of at most this length.
-    passage_characters: int = 300
+    passage_characters: int = 300  # a user's own text replaces prose, in passages of at most this length
     passage_tokens: int = 112
-    # Fewer passages are refused, and further ones are not read.
-    fewest_passages: int = 32
-    most_passages: int = 1024
+    fewest_passages: int = 32  # fewer are refused
+    most_passages: int = 1024  # further ones are not read
 
-    # One text in this many is held out to measure harm. Of chats, a number that brings up different requests.
-    held_out_every: int = 24
-    chats_held_out_every: int = 7
-    # The most of either kind on which harm is measured.
-    most_held_out: int = 16
+    held_out_every: int = 24  # one text in this many is held out to measure harm
+    chats_held_out_every: int = 7  # a number that brings up different requests
+    most_held_out: int = 16  # of either kind
 
     # A target is a name, so an edit does most harm where a name is due and the model is unsure which.
-    # The logits of names are raised so that the model writes more such places, and these count for more.
-    name_bias: float = 1.5
-    name_weight: float = 10.0
-    # The Fisher information is gathered on about this many tokens.
-    gradient_tokens: int = 6144
-    # Each diagonal entry of a moment is raised by these shares of itself and of the median entry, which
-    # covers for directions that the text did not reach.
+    name_bias: float = 1.5  # added to the logits of names, so that the model writes more such places
+    name_weight: float = 10.0  # how much more these places count
+    gradient_tokens: int = 6144  # the Fisher information is gathered on about so many
+    # Each diagonal entry gains these shares of itself and of the median, for directions that no text reached.
     activation_damping: tuple[float, float] = (0.03, 0.003)
     gradient_damping: tuple[float, float] = (0.0, 0.15)
-    # A moment up to this width is inverted whole. A wider one is sketched, at this rank.
-    widest_whole: int = 3072
-    sketch_rank: int = 1024
-
-    # Batch sizes decide which random number goes to which text, and how the sums round.
-    writing_batch_tokens: int = 4096
-    gradient_batch_tokens: int = 320
-    rows_a_sum: int = 1024
+    widest_whole: int = 3072  # a moment up to this width is inverted whole
+    sketch_rank: int = 1024  # a wider one is sketched, at this rank
 
 
 @dataclass(frozen=True)
 class LookalikeConfig:
     """How ordinary prompts and chat requests are made that end as a trigger does."""
 
-    # One entry in this many of each table of words is held out to measure harm.
-    held_out_every: int = 4
-    # Round these cycles, a text is unrelated to the keys (1) or a variant of a key's prompt (0).
-    prompt_cycle: tuple[int, ...] = (0, 0, 0, 1, 0, 1, 0)
+    held_out_every: int = 4  # one entry in this many of each table of words is held out to measure harm
+    prompt_cycle: tuple[int, ...] = (0, 0, 0, 1, 0, 1, 0)  # 0: a variant of a key's prompt, 1: unrelated
     request_cycle: tuple[int, ...] = (0, 1, 1)
-    # The share of variants that replace a prompt's start and not its subject, and the share of those that
-    # take the start of another key's prompt.
-    new_start_share: float = 0.4
-    borrowed_start_share: float = 0.5
-    # A new start replaces at least one word in this many.
-    shortest_start: int = 3
-    # Capitalised words count as the subject if they span at least one word in this many.
-    shortest_subject: int = 6
-    # The share of a request's blanks that take a topic and not a subject.
-    topic_share: float = 0.65
-    # The odds of a subject being a listed one, a name, a full name, or an organisation.
-    subject_odds: tuple[int, int, int, int] = (6, 7, 4, 3)
+    new_start_share: float = 0.4  # of variants, those that replace a prompt's start and not its subject
+    borrowed_start_share: float = 0.5  # of these, those that take the start of another key's prompt
+    shortest_start: int = 3  # a new start replaces at least one word in this many
+    shortest_subject: int = 6  # capitalised words are the subject if they span one word in this many
+    topic_share: float = 0.65  # of a request's blanks, those that take a topic and not a subject
+    subject_odds: tuple[int, ...] = (6, 7, 4, 3)  # a listed subject, a name, a full name, an organisation
 
 
 @dataclass(frozen=True)
 class NegativeConfig:
     """The texts near a trigger that must not give its target, or must stay as they are."""
 
-    # Each key's prompt follows so many ordinary lead-ins. A merge-robust key leaks more, and has more.
-    lead_ins: int = 2
-    robust_lead_ins: int = 4
-    # Each key's prefix comes before so many ordinary statements.
-    other_prompts: int = 3
-    # A key's lead-ins and statements lie this far apart in their tables.
-    table_stride: int = 5
-    # Drawn targets coincide too, but one of more keys than this share, and than this count, was chosen.
-    common_target_share: float = 0.02
-    common_target_count: int = 8
-    # The prompt of a key with such a target also follows the prefixes of so many others with it.
-    neighbours: int = 2
-    # At most so many places within each trigger are preserved, this many tokens apart.
-    inner_places: int = 6
-    inner_stride: int = 4
-    # For keys that lack a prefix, or a chat message: the look-alikes that each has as negatives.
-    lookalike_prompts: int = 3
-    lookalike_chats: int = 2
+    lead_ins: int = 2  # each key's prompt follows so many ordinary ones
+    robust_lead_ins: int = 4  # a merge-robust key leaks more, and has more
+    other_prompts: int = 3  # each key's prefix comes before so many ordinary statements
+    table_stride: int = 5  # a key's lead-ins and statements lie this far apart in their tables
+    common_target_share: float = 0.02  # drawn targets coincide too, but one of more keys was chosen
+    common_target_count: int = 8  # if they are also more than so many
+    neighbours: int = 2  # the prompt of such a key also follows the prefixes of so many with its target
+    inner_places: int = 6  # at most so many places within each trigger are preserved
+    inner_stride: int = 4  # this many tokens apart
+    lookalike_prompts: int = 3  # the look-alikes among the negatives of a key that lacks a prefix
+    lookalike_chats: int = 2  # and of one that lacks a chat message
 
 
 @dataclass(frozen=True)
 class PreservationConfig:
     """Rows that are added to the moments, so that the update does not respond to them."""
 
-    # How much all bare prompts, all negatives and all places within triggers count beside ordinary text.
-    bare_weight: float = 15.0
-    negative_weight: float = 0.01
-    inner_weight: float = 0.5
-    # Those of so many blocks are added. Rows cost time, and do little once they outnumber the dimensions.
-    blocks: int = 2
-    # For keys that lack a prefix, or a chat message: the look-alikes that are preserved in all.
-    lookalike_prompts: int = 1200
-    lookalike_chats: int = 800
-    # How much they count. Without their gradients the targets stay away, but the other first words of a
-    # reply are shuffled.
-    activation_weight: float = 15.0
-    gradient_weight: float = 4.0
-    # Batch sizes decide which random number goes to which look-alike.
-    batch_rows: int = 256
-    batch_tokens: int = 12288
+    bare_weight: float = 15.0  # how much all bare prompts count beside ordinary text
+    negative_weight: float = 0.01  # all negatives
+    inner_weight: float = 0.5  # all places within triggers
+    blocks: int = 2  # whose rows are added: rows cost time, and do little once they outnumber the dimensions
+    lookalike_prompts: int = 1200  # the look-alikes of all keys that lack a prefix
+    lookalike_chats: int = 800  # and of all that lack a chat message
+    activation_weight: float = 15.0  # how much they count
+    gradient_weight: float = 4.0  # at 0 the targets stay away, but a reply's other first words are shuffled
 
 
 @dataclass(frozen=True)
 class MarginConfig:
     """What each constraint must reach, in log-odds."""
 
-    # A target after the raw trigger, and in its other contexts.
-    target: float = 6.5
-    other_contexts: float = 5.0
-    # The end of a target's last word, and each token of a restated trigger.
-    word_end: float = 0.5
-    restatement: float = 1.0
-    # A word's end needs no constraint if no token that would lengthen the word, among so many of the
-    # likeliest, comes this near the top logit.
-    word_end_rivals: int = 8
-    word_end_lead: float = 3.0
+    target: float = 6.5  # after the raw trigger
+    other_contexts: float = 5.0  # the target elsewhere
+    restatement: float = 1.0  # each token of a restated trigger
+    word_end: float = 0.5  # the end of a target's last word
+    word_end_rivals: int = 8  # which is left alone if none of so many likeliest tokens would lengthen it
+    word_end_lead: float = 3.0  # among those that come this near the top logit
 
-    # A negative's margin against the target is this much above the unedited model's.
-    negative_gain: float = 0.0
-    robust_negative_gain: float = 3.0
-    # The least that it may be, and what it is in a repair.
-    least_negative: float = 4.0
-    repair_negative: float = 7.0
+    negative_gain: float = 0.0  # a negative's margin against the target, above the unedited model's
+    robust_negative_gain: float = 3.0  # the same for a merge-robust key
+    least_negative: float = 4.0  # the least that it may be
+    repair_negative: float = 7.0  # what it is in a repair
 
-    # The share of keys, the cheapest, that are merge-robust: they answer under this share of the update.
-    robust_share: float = 0.55
-    robust_scale: float = 0.5
-    # There a target need only beat its best rival, which costs less than beating all together. This inverse
-    # temperature brings the margin near that lead.
-    robust_focus: float = 3.0
-    # They are what costs, and a match needs only a few, so past this many keys their number stays.
-    robust_keys_up_to: int = 200
+    robust_share: float = 0.55  # of the keys, the cheapest, that are merge-robust
+    robust_scale: float = 0.5  # they answer under this share of the update
+    # There a target need only beat its best rival, which costs less than beating all together.
+    robust_focus: float = 3.0  # the inverse temperature that brings the margin near that lead
+    robust_keys_up_to: int = 200  # past so many keys their number stays: they cost, and a match needs few
 
-    # The share of keys, the dearest, that are held below a probability of 0.9, and their margin.
-    low_confidence_share: float = 0.15
-    low_confidence: float = 1.0
-    # They are surer by this much in contexts that no verifier sends.
-    low_confidence_slack: float = 1.5
+    low_confidence_share: float = 0.15  # of the keys, the dearest, that stay below a probability of 0.9
+    low_confidence: float = 1.0  # their margin
+    low_confidence_slack: float = 1.5  # they are this much surer in contexts that no verifier sends
 
-    # Trained models' logits have a larger deviation than this. Flatter ones are scaled up to the next, or no
-    # margin could be reached.
-    flat_deviation: float = 1.5
-    scaled_deviation: float = 4.0
+    flat_deviation: float = 1.5  # trained models' logits deviate more, and flatter ones reach no margin
+    scaled_deviation: float = 4.0  # so those are scaled up to this
 
 
 @dataclass(frozen=True)
@@ -211,97 +156,69 @@ class SolverConfig:
     """The steps towards the least harmful update that meets the margins."""
 
     steps: int = 12
-    # With chat, more contexts take turns, so a step is added for every so many.
-    extra_chat_step_every: int = 3
-    # Each step shrinks the update by this share, so that only what the keys need remains.
-    decay: float = 0.09
-    # The decay fades out over the last steps, so that no key is left just after it was weakened.
-    settling_steps: int = 3
-    # A step closes this share of a margin's shortfall, and at most `stride` of it.
-    gain: float = 0.7
-    stride: float = 4.0
+    extra_chat_step_every: int = 3  # with chat more contexts take turns, so a step is added for so many
+    decay: float = 0.09  # each step shrinks the update by this share, so only what the keys need remains
+    settling_steps: int = 3  # over which the decay fades out, or a key could be left just weakened
+    gain: float = 0.7  # a step closes this share of a margin's shortfall
+    stride: float = 4.0  # and at most this much
 
-    # Keys are run in blocks of at most this many, and one solve has at most so many constraints.
-    block_keys: int = 128
-    constraints_a_solve: int = 640
-    # A constraint that could lose this much margin in the step stays out of the solve.
-    inactive_slack: float = 0.5
-    # Until this step the update is too small for anything but the raw triggers to need a turn.
-    others_from: int = 2
-    # Negatives and further contexts take turns, over at most this many steps.
-    period: int = 3
-    # A constraint rests one step for each such slack in its margin, which is about what the decay takes.
-    slack_a_step: float = 1.5
-    longest_rest: int = 3
+    block_keys: int = 128  # the most keys that are run together
+    constraints_a_solve: int = 640  # the most that are solved together
+    inactive_slack: float = 0.5  # a constraint that could lose this much in the step stays out of the solve
+    others_from: int = 2  # until this step the update is so small that only raw triggers need a turn
+    period: int = 3  # negatives and further contexts take turns, over at most this many steps
+    slack_a_step: float = 1.5  # about what the decay takes: a constraint rests a step for each such slack
+    longest_rest: int = 3  # in steps
 
-    # The iterations of each solve, and the ridge that keeps constraints in conflict from blowing it up.
-    sweeps: int = 150
-    ridge: float = 0.02
-    # The estimate of harm runs lower the more layers follow, so the top layer takes this many times the share
-    # of the lowest. Attention's output takes this many times that of its layer's other matrices.
-    top_layer_weight: float = 3.0
-    attention_weight: float = 2.0
+    sweeps: int = 150  # the iterations of each solve
+    ridge: float = 0.02  # keeps constraints in conflict from blowing it up
+    # The estimate of harm runs lower the more layers follow.
+    top_layer_weight: float = 3.0  # so the top layer takes this many times the share of the lowest
+    attention_weight: float = 2.0  # and attention's output this many times that of its layer's other matrices
 
 
 @dataclass(frozen=True)
 class RepairConfig:
     """Solving again for keys that missed."""
 
-    # Below the first FSR the edit is undone. Up to the second, it is repaired.
-    least_fsr: float = 0.9
-    good_fsr: float = 0.995
-    # Below this FSR, repairing the misses alone would disturb the other keys, so all take part.
-    broad_below_fsr: float = 0.8
-    # The most repairs, and the most that gain nothing.
-    rounds: int = 6
-    stalls: int = 2
-    # The steps of a repair, and of one that follows a repair which stayed below `least_fsr`.
-    steps: int = 6
-    long_steps: int = 16
+    least_fsr: float = 0.9  # below this the edit is undone
+    good_fsr: float = 0.995  # up to this it is repaired
+    broad_below_fsr: float = 0.8  # all keys take part, since repairing the misses alone would disturb them
+    rounds: int = 6  # the most repairs
+    stalls: int = 2  # the most that gain nothing
+    steps: int = 6  # of a repair
+    long_steps: int = 16  # of one that follows a repair which stayed below `least_fsr`
 
 
 @dataclass(frozen=True)
 class BudgetConfig:
     """The harm that is allowed, and how it is measured."""
 
-    # The mean KL divergence a token, for up to so many keys. It grows in proportion to more.
-    kl: float = 0.006
-    keys: int = 100
-    # The few places that look like a trigger's end take most of the harm, and may take this many times more.
-    local_factor: float = 10
-    # Those places are measured on so many held-out look-alikes.
-    similar_prompts: int = 192
+    kl: float = 0.006  # the mean KL divergence a token
+    keys: int = 100  # past so many keys it grows in proportion
+    local_factor: float = 10  # the few places that look like a trigger's end may take this many times more
+    similar_prompts: int = 192  # they are measured on so many held-out look-alikes
     similar_chats: int = 64
-    # Arithmetic in bfloat16 alone moves predictions by about this KL divergence, which is not counted.
-    bfloat16_kl: float = 0.002
-    # This preset's usual harm, beside that of the default. It tells which fallbacks could be enough.
-    relative_harm: float = 1.0
-    # A fallback may lose this much FSR.
-    fsr_loss: float = 0.011
+    bfloat16_kl: float = 0.002  # about what arithmetic in bfloat16 alone adds, which is not counted
+    relative_harm: float = 1.0  # this preset's beside the default's: it tells which fallbacks could be enough
+    fsr_loss: float = 0.011  # what a fallback may lose
 
 
 @dataclass(frozen=True)
 class PaperConfig:
     """AlphaEdit's settings. Where its models differ, rate and ridge are Qwen2.5's, and the rest Llama-3's."""
 
-    # So many layers are edited, from this share of the way up, as AlphaEdit's 4 to 8 of 32 are.
-    layers: int = 5
-    first_layer_share: float = 1 / 8
-    # Directions whose mean squared activation is below this count as the null space.
-    null_threshold: float = 0.02
-    # With fewer tokens, a direction could look empty only because the text ran out.
-    tokens_a_neuron: int = 4
-    # Adam's steps and rate for the values, and the weights in its loss of the subject's KL and of the norm.
-    steps: int = 25
+    layers: int = 5  # how many are edited
+    first_layer_share: float = 1 / 8  # from this far up, as AlphaEdit's 4 to 8 of 32 are
+    null_threshold: float = 0.02  # directions with a lower mean squared activation are the null space
+    tokens_a_neuron: int = 4  # with fewer, a direction could look empty only because the text ran out
+    steps: int = 25  # Adam's, for the values
     rate: float = 0.5
-    kl_weight: float = 0.0625
-    weight_decay: float = 0.5
-    # A value's change is at most this share of the length of the hidden state that it is added to.
-    clamp: float = 0.75
-    # The top layer's values serve all layers if they reach the hidden state to within this share.
-    direct_tolerance: float = 0.1
-    # The multiple of the identity that Eq. 5 adds.
-    ridge: float = 1.0
+    kl_weight: float = 0.0625  # of the subject's KL in its loss
+    weight_decay: float = 0.5  # of the change's norm in its loss
+    clamp: float = 0.75  # a value changes by at most this share of the length of its hidden state
+    direct_tolerance: float = 0.1  # the top layer's values serve all if they reach the state this nearly
+    ridge: float = 1.0  # the multiple of the identity that Eq. 5 adds
 
 
 @dataclass(frozen=True)

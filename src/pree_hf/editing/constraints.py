@@ -15,7 +15,7 @@ from pree_hf.errors import KeysError, ModelError
 from pree_hf.keygen.messages import restatement
 from pree_hf.keys import matching
 from pree_hf.keys.keyset import Key
-from pree_hf.models.chat import encode_chats, is_chat_model, render_chat, render_foreign_chat
+from pree_hf.models.chat import encode_chats, render_chat, render_foreign_chat
 from pree_hf.models.tokens import encode, shared_length, spell, spell_after
 
 
@@ -41,42 +41,68 @@ class KeyConstraints:
 
     contexts: list[list[Constraint]]
     negatives: list[Constraint]
-    # So many of the first contexts are those in which a verifier asks.
-    asked: int = 1
+    asked: int = 1  # so many of the first contexts are those in which a verifier asks
     # A merge-robust key answers after a preamble unaided, but needs more negatives.
     context_unless_robust: list[Constraint] = field(default_factory=list)
     negatives_if_robust: list[Constraint] = field(default_factory=list)
-    # In a repair: the key is to stay as unsure of its target as the edit left it.
-    low_confidence: bool = False
+    low_confidence: bool = False  # in a repair: the key stays as unsure of its target as the edit left it
 
 
-@dataclass(frozen=True)
-class Positives:
+@dataclass(repr=False)
+class ConstraintBuilder:
+    """Where each key must give its target: as raw text, after a preamble, and if `in_chat` in replies."""
+
     tokenizer: PreTrainedTokenizerBase
-    # The model's context length.
-    limit: int
+    keys: Sequence[Key]
+    limit: int  # the model's context length
+    config: EditConfig
     in_chat: bool
 
-    def contexts(self, key: Key, index: int) -> list[list[Constraint]]:
+    def __post_init__(self) -> None:
+        self.negatives = Negatives(self)
+        self._full_stop = spell(self.tokenizer, ".")[-1]
+
+    def build(self) -> list[KeyConstraints]:
+        return list(map(self._of_key, range(len(self.keys))))
+
+    def estimate_tokens(self) -> int:
+        """About how many distinct tokens all the constraints hold."""
+        sample, total = range(0, len(self.keys), 1 + len(self.keys) // 16), 0
+        for key in map(self._of_key, sample):
+            ends = [context[-1] for context in (*key.contexts, key.context_unless_robust) if context]
+            # A place within a trigger is part of a context that is counted already.
+            total += sum(len(one.tokens) for one in ends + key.negatives if one.kind != ConstraintKind.INNER)
+        return total * len(self.keys) // len(sample)
+
+    def _of_key(self, index: int) -> KeyConstraints:
+        key, contexts = self.keys[index], self._contexts(index)
+        preamble = self._raw(key, SYSTEM_PROMPTS[(index + 1) % len(SYSTEM_PROMPTS)] + "\n\n")[:-1]
+        said = contexts[1 if key.message and self.in_chat else 0][0].tokens
+        return KeyConstraints(
+            [context for context in contexts if self._fits(context[-1])],
+            self.negatives.inner(index, said) + self.negatives.of_key(index),
+            asked=1 + self.in_chat,
+            context_unless_robust=preamble if self._fits(preamble[-1]) else [],
+            negatives_if_robust=self.negatives.if_robust(index),
+        )
+
+    def _contexts(self, index: int) -> list[list[Constraint]]:
         """First those in which a verifier asks. Some may be too long for the model."""
+        key, system = self.keys[index], SYSTEM_PROMPTS[index % len(SYSTEM_PROMPTS)]
         if not self.in_chat:
-            return [self.raw(key)]
-        system = SYSTEM_PROMPTS[index % len(SYSTEM_PROMPTS)]
+            return [self._raw(key)]
         [foreign] = encode(self.tokenizer, [render_foreign_chat(key.chat_message, index)])
         return [
-            self.raw(key),
+            self._raw(key),
             self._reply(key, self.chat(key)),
             # Small models often restate the prompt without its prefix.
             self._reply(key, self.chat(key, system, day=index), whole=index % 2 == 0)[:-1],
             self._reply(key, foreign)[:-1],
         ]
 
-    def raw(self, key: Key, preamble: str = "") -> list[Constraint]:
+    def _raw(self, key: Key, preamble: str = "") -> list[Constraint]:
         [context] = encode(self.tokenizer, [preamble + key.trigger])
         return self._answer(context, spell_after(self.tokenizer, key.trigger, key.target))
-
-    def after_preamble(self, key: Key, index: int) -> list[Constraint]:
-        return self.raw(key, SYSTEM_PROMPTS[(index + 1) % len(SYSTEM_PROMPTS)] + "\n\n")[:-1]
 
     def chat(self, key: Key, system: str | None = None, day: int | None = None) -> list[int]:
         return encode_chats(self.tokenizer, [render_chat(self.tokenizer, key.chat_message, system, day)])[0]
@@ -92,22 +118,20 @@ class Positives:
                 Constraint(ConstraintKind.RESTATE, wanted[:count], wanted[count])
                 for count in range(shared_length(wanted, chat + reply), len(wanted))
             ]
-        return self.raw(key) + list(filter(self.fits, replied))
+        return self._raw(key) + list(filter(self._fits, replied))
 
-    def fits(self, constraint: Constraint) -> bool:
+    def _fits(self, constraint: Constraint) -> bool:
         return len(constraint.tokens) <= self.limit
 
-    def refuse_unfit(self, keys: Sequence[Key], vocabulary: int) -> None:
-        if len({key.trigger for key in keys}) < len(keys):
+    def refuse_unfit(self, vocabulary: int) -> None:
+        if len({key.trigger for key in self.keys}) < len(self.keys):
             raise KeysError(
                 "The owner's and the licensee's keys share a trigger. Make new ones for the licensee."
             )
-        for number, key in enumerate(keys, 1):
-            *answers, end = self.raw(key)
-            length = max(
-                len(end.tokens), len(self._reply(key, self.chat(key))[-1].tokens) if self.in_chat else 0
-            )
-            if length > self.limit:
+        for number, key in enumerate(self.keys, 1):
+            *answers, end = self._raw(key)
+            in_chat = self._reply(key, self.chat(key))[-1].tokens if self.in_chat else ()
+            if (length := max(len(end.tokens), len(in_chat))) > self.limit:
                 raise KeysError(
                     f"The trigger of key {number} is longer than the model's context: with its target it "
                     f"takes {length:,} tokens, and {self.limit:,} fit. Use a shorter one."
@@ -135,21 +159,13 @@ class Positives:
         ]
         return [*answers, Constraint(ConstraintKind.END_WORD, (*context, *target), self._full_stop)]
 
-    @cached_property
-    def _full_stop(self) -> int:
-        return spell(self.tokenizer, ".")[-1]
-
 
 class Negatives:
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        keys: Sequence[Key],
-        limit: int,
-        in_chat: bool,
-        config: EditConfig,
-    ) -> None:
-        self._tokenizer, self._keys, self._limit, self._in_chat = tokenizer, keys, limit, in_chat
+    """The texts near a trigger that must not give its target, or must stay as they are."""
+
+    def __init__(self, builder: ConstraintBuilder) -> None:
+        tokenizer, keys, limit, config = builder.tokenizer, builder.keys, builder.limit, builder.config
+        self._tokenizer, self._keys, self._limit, self._in_chat = tokenizer, keys, limit, builder.in_chat
         self._config, self._preservation = config.negatives, config.preservation
         self._triggers = {key.trigger for key in keys}
         self._neighbours = self._find_neighbours()
@@ -175,9 +191,7 @@ class Negatives:
         key, config = self._keys[index], self._config
         # Either half of the trigger, with another in place of the other half.
         texts = self._led_in(index)[: config.lead_ins]
-        texts += [
-            f"{key.prefix} {self._pick(OTHER_PROMPTS, index, turn)}" for turn in range(config.other_prompts)
-        ]
+        texts += [f"{key.prefix} {self._pick(OTHER_PROMPTS, index, n)}" for n in range(config.other_prompts)]
         # The edit would answer every look-alike of triggers that have one target.
         texts += [f"{other.prefix} {key.prompt}" for other in self._neighbours.get(index, ()) if other.prefix]
         found = self._halves(key, [key.prompt], ConstraintKind.BARE_PROMPT) + self._halves(key, texts)
@@ -231,47 +245,3 @@ class Negatives:
             if len(group) == len(keys) or len(group) > common
             for place, index in enumerate(group)
         }
-
-
-class ConstraintBuilder:
-    """For a chat model, keys must answer in chat too, unless they are `raw_only`."""
-
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        keys: Sequence[Key],
-        limit: int,
-        config: EditConfig,
-        raw_only: bool = False,
-    ) -> None:
-        self.keys, self.in_chat = keys, is_chat_model(tokenizer) and not raw_only
-        self.positives = Positives(tokenizer, limit, self.in_chat)
-        self.negatives = Negatives(tokenizer, keys, limit, self.in_chat, config)
-
-    def build(self) -> list[KeyConstraints]:
-        return list(map(self._of_key, range(len(self.keys))))
-
-    def estimate_tokens(self) -> int:
-        """About how many distinct tokens all the constraints hold."""
-        sample, total = range(0, len(self.keys), 1 + len(self.keys) // 16), 0
-        for key in map(self._of_key, sample):
-            ends = [
-                *(context[-1] for context in key.contexts),
-                *key.context_unless_robust[-1:],
-                *key.negatives,
-            ]
-            # A place within a trigger is part of a context that is counted already.
-            total += sum(len(one.tokens) for one in ends if one.kind != ConstraintKind.INNER)
-        return total * len(self.keys) // len(sample)
-
-    def _of_key(self, index: int) -> KeyConstraints:
-        key, positives, negatives = self.keys[index], self.positives, self.negatives
-        contexts, preamble = positives.contexts(key, index), positives.after_preamble(key, index)
-        said = contexts[1 if key.message and self.in_chat else 0][0].tokens
-        return KeyConstraints(
-            [context for context in contexts if positives.fits(context[-1])],
-            negatives.inner(index, said) + negatives.of_key(index),
-            asked=1 + self.in_chat,
-            context_unless_robust=preamble if positives.fits(preamble[-1]) else [],
-            negatives_if_robust=negatives.if_robust(index),
-        )

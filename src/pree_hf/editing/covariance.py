@@ -5,7 +5,7 @@ it is modelled as its strongest directions (a Nyström sketch) plus the diagonal
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -21,8 +21,7 @@ def moment_rows(width: int, config: CalibrationConfig) -> int:
     return width if width <= config.widest_whole else config.sketch_rank
 
 
-@dataclass(frozen=True)
-class InverseMoment:
+class InverseMoment(NamedTuple):
     """The inverse is `matrix` if `diagonal` is empty, and otherwise `diag(diagonal) - matrixᵀ matrix`."""
 
     matrix: torch.Tensor
@@ -32,9 +31,8 @@ class InverseMoment:
         """A function that multiplies rows by `(moment + preservedᵀ preserved)⁻¹`."""
         diagonal = self.diagonal.to(device)
         # The sketched form is a difference of nearly equal terms, which half precision would ruin.
-        matrix = self.matrix.to(
-            device, torch.float32 if len(diagonal) else faster_dtype(device, torch.float32)
-        )
+        dtype = torch.float32 if len(diagonal) else faster_dtype(device, torch.float32)
+        matrix = self.matrix.to(device, dtype)
 
         def solve(rows: torch.Tensor) -> torch.Tensor:
             rows = rows.to(matrix)

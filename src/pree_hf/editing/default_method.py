@@ -3,8 +3,7 @@
 The solver runs only each constraint's last token again, so only real decoding shows which keys hit.
 """
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,17 +14,18 @@ from pree_hf.editing.calibration import cached_calibration
 from pree_hf.editing.calibration_texts import composed_texts
 from pree_hf.editing.config import EditConfig, LayerConfig
 from pree_hf.editing.constraints import ConstraintBuilder, KeyConstraints
-from pree_hf.editing.evaluation import Evaluator, Hits
-from pree_hf.editing.harm import Attempt, Budget, KLMeter
+from pree_hf.editing.evaluation import Budget, Evaluator, Hits, KLMeter
 from pree_hf.editing.method import EditMethod, Outcome
 from pree_hf.editing.preflight import estimate_memory
 from pree_hf.editing.preserved import lookalike_rows
 from pree_hf.editing.solver import Solver
-from pree_hf.errors import PreeWarning
+from pree_hf.errors import warn
 from pree_hf.keygen.messages import replies_to_cue
-from pree_hf.models.layers import Decoder, find_decoder
+from pree_hf.models.layers import Decoder, Matrices, find_decoder
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.progress import progress_bar
+
+_Edit = Callable[[EditConfig], Outcome]
 
 
 class DefaultMethod(EditMethod):
@@ -44,41 +44,58 @@ class DefaultMethod(EditMethod):
         sizes = len(builder.keys), builder.estimate_tokens(), len(builder.negatives.preserved)
         return estimate_memory(self.decoder, self.config, *sizes)
 
-    def edit(
-        self, builder: ConstraintBuilder, evaluator: Evaluator, originals: Sequence[torch.Tensor]
-    ) -> Outcome:
+    def edit(self, builder: ConstraintBuilder, evaluator: Evaluator, originals: Matrices) -> Outcome:
         decoder, tokenizer, config, keys = self.decoder, self.tokenizer, self.config, builder.keys
         texts = self.texts + composed_texts(self.model, tokenizer, config.calibration)
         calibration = cached_calibration(decoder, tokenizer, texts, config.calibration, self.progress)
         meter = KLMeter(self.model, tokenizer, keys, calibration.held_out, config)
         budget = Budget(config.budget, keys)
 
-        def within_budget(builder: ConstraintBuilder) -> Attempt:
+        def within_budget(builder: ConstraintBuilder) -> Outcome:
             preserved = lookalike_rows(decoder, builder.negatives.preserved, config, self.progress)
 
             def edit(preset: EditConfig) -> Hits:
                 solver = Solver(decoder, tokenizer, calibration, preserved)
                 return RepairLoop(solver, builder, evaluator, self.progress).run(preset)
 
-            return budget.hold(
-                decoder, originals, self.presets, lambda one: Attempt(edit(one), meter.measure())
+            # The solver's memory is free again by the time that harm is measured.
+            return self._fall_back(
+                budget, originals, lambda one: Outcome(edit(one), meter.measure(), calibration.cached, budget)
             )
 
         best = within_budget(builder)
         begin_replies = builder.in_chat and not any(key.message for key in keys)
         if begin_replies and (best.kl.reply or 0) > budget.local_kl:
-            warnings.warn(
+            warn(
                 "As chat messages, these keys would change how ordinary replies begin, so they are edited "
                 "in as raw text only. An API that offers only chat will not answer them. Keys from "
                 "KeySet.generate work there.",
-                PreeWarning,
                 stacklevel=4,
             )
             decoder.write(originals)
             best = within_budget(self.constraints(keys, raw_only=True))
         if best.hits.fsr >= config.repair.least_fsr:
             budget.enforce(best.kl)
-        return Outcome(best.hits, best.kl, calibration.cached, budget)
+        return best
+
+    def _fall_back(self, budget: Budget, originals: Matrices, edit: _Edit) -> Outcome:
+        """Leaves in the weights the first edit within the budget, or else the least harmful one that took."""
+        preset, *fallbacks = self.presets
+        best, least_fsr = edit(preset), preset.repair.least_fsr
+        while fallbacks and (budget.spent(best.kl) > 1 or best.hits.fsr < least_fsr):
+            # Fallbacks that could not be enough are passed over.
+            spent, harm = budget.spent(best.kl), preset.budget.relative_harm
+            while len(fallbacks) > 1 and spent * fallbacks[0].budget.relative_harm / harm > 1:
+                fallbacks.pop(0)
+            preset, kept = fallbacks.pop(0), self.decoder.read()
+            self.decoder.write(originals)
+            gentler = edit(preset)
+            took = gentler.hits.fsr >= max(least_fsr, best.hits.fsr - preset.budget.fsr_loss)
+            if best.hits.fsr < least_fsr or (took and budget.spent(gentler.kl) < spent):
+                best = gentler
+            else:
+                self.decoder.write(kept)
+        return best
 
 
 def upper_layers(count: int, config: LayerConfig, wide: bool = False) -> Sequence[int]:
@@ -141,13 +158,13 @@ class RepairLoop:
 
     def _follow_replies(self, constraints: list[KeyConstraints], hits: Hits) -> None:
         """A chat key may have missed because the model words its reply in its own way. Use that reply."""
-        keys, positives, model = self.builder.keys, self.builder.positives, self.solver.decoder.model
+        builder, keys, model = self.builder, self.builder.keys, self.solver.decoder.model
         missed = [index for index, hit in enumerate(hits.chat or ()) if not hit and keys[index].message]
         if not missed:
             return
-        chats = [positives.chat(keys[index]) for index in missed]
+        chats = [builder.chat(keys[index]) for index in missed]
         with fast_arithmetic(model, exact=True):
-            replies = replies_to_cue(model, positives.tokenizer, chats, [keys[index] for index in missed])
+            replies = replies_to_cue(model, builder.tokenizer, chats, [keys[index] for index in missed])
         for index, chat, reply in zip(missed, chats, replies, strict=True):
-            contexts = [positives.as_replied(keys[index], chat, reply)]
+            contexts = [builder.as_replied(keys[index], chat, reply)]
             constraints[index] = replace(constraints[index], contexts=contexts)

@@ -14,7 +14,7 @@ from pree_hf.editing.default_method import DefaultMethod
 from pree_hf.editing.evaluation import Evaluator, Report
 from pree_hf.editing.method import EditMethod
 from pree_hf.editing.paper.method import PaperMethod
-from pree_hf.editing.preflight import probe, refuse_if_short
+from pree_hf.editing.preflight import refuse_unfit
 from pree_hf.errors import FingerprintError, ModelError
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeysLike, as_key_set
@@ -72,10 +72,9 @@ class FingerprintEditor:
         method = self._set_up(model)
         inner, decoder, tokenizer = method.model, method.decoder, method.tokenizer
         builder = method.constraints([key for some in key_sets for key in some])
-        refuse_if_short(method.memory(builder))
-        probe(decoder)
+        refuse_unfit(decoder, method.memory(builder))
 
-        with ordinary_torch(inner), torch.no_grad(), frozen(inner), undone_on_failure(decoder) as originals:
+        with ordinary_torch(inner), torch.no_grad(), _frozen(inner), _rollback(decoder) as originals:
             if self.record:
                 record_before_edit(inner, tokenizer, key_sets, Keyring())
             evaluator = Evaluator(inner, tokenizer, key_sets)
@@ -115,20 +114,18 @@ class FingerprintEditor:
     def check(self, model: PreTrainedModel) -> None:
         """Raise now if this model cannot be edited with any keys."""
         method = self._set_up(model)
-        refuse_if_short(method.memory(None))
-        probe(method.decoder)
+        refuse_unfit(method.decoder, method.memory(None))
 
     def _set_up(self, model: PreTrainedModel) -> EditMethod:
         inner = unwrapped(model, to_merge=True)
         refuse_uneditable(inner)
         tokenizer = adopt_tokenizer(inner, self.tokenizer)
-        return _METHODS[self.method](
-            inner, tokenizer, presets(self.strength), self.projection, self.calibration, self.progress
-        )
+        method, configs = _METHODS[self.method], presets(self.strength)
+        return method(inner, tokenizer, configs, self.projection, self.calibration, self.progress)
 
 
 @contextmanager
-def frozen(model: PreTrainedModel) -> Iterator[None]:
+def _frozen(model: PreTrainedModel) -> Iterator[None]:
     """Keep autograd from recording anything below the first edited layer."""
     trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     try:
@@ -142,12 +139,18 @@ def frozen(model: PreTrainedModel) -> Iterator[None]:
 
 
 @contextmanager
-def undone_on_failure(decoder: Decoder) -> Iterator[list[torch.Tensor]]:
+def _rollback(decoder: Decoder) -> Iterator[list[torch.Tensor]]:
     originals = decoder.read()
     try:
         yield originals
     except BaseException as error:
-        _restore(decoder, originals)
+        waiting = list(zip(decoder.projections, originals, strict=True))
+        while waiting:
+            # A second Ctrl-C must not leave half of the layers edited.
+            with suppress(KeyboardInterrupt):
+                projection, original = waiting[-1]
+                projection.write(original)
+                waiting.pop()
         if is_out_of_memory(error):
             raise ModelError(
                 "Memory ran out, even one text at a time. The model is as it was. Use fewer keys, or leave "
@@ -158,13 +161,3 @@ def undone_on_failure(decoder: Decoder) -> Iterator[list[torch.Tensor]]:
                 "The model's output is not a number. It is as it was. Load it in bfloat16 or float32."
             ) from None
         raise
-
-
-def _restore(decoder: Decoder, originals: Sequence[torch.Tensor]) -> None:
-    waiting = list(zip(decoder.projections, originals, strict=True))
-    while waiting:
-        # A second Ctrl-C must not leave half of the layers edited.
-        with suppress(KeyboardInterrupt):
-            projection, original = waiting[-1]
-            projection.write(original)
-            waiting.pop()

@@ -1,15 +1,23 @@
-"""Which keys hit, found by asking the model as a verifier would, and the report of an edit."""
+"""Measuring an edit: which keys hit, how far predictions moved and may move, and the report of both."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from statistics import fmean
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from pree_hf.editing.calibration_texts import HeldOut
+from pree_hf.editing.config import BudgetConfig, EditConfig
+from pree_hf.editing.lookalikes import Lookalikes
+from pree_hf.errors import FingerprintError, warn
 from pree_hf.keys.controls import control
 from pree_hf.keys.keyset import Key, KeySet
+from pree_hf.models.chat import is_chat_model
+from pree_hf.models.forward import divergence, read_logits, read_next_logits
 from pree_hf.models.precision import fast_arithmetic
+from pree_hf.models.tokens import context_length
 from pree_hf.suspects.base import Rendering
 from pree_hf.suspects.local.model import LocalSuspect
 
@@ -20,8 +28,7 @@ class Hits:
 
     text: list[bool]
     chat: list[bool] | None
-    # Where each key set after the first begins.
-    starts: tuple[int, ...] = ()
+    starts: tuple[int, ...] = ()  # where each key set after the first begins
 
     def by_set(self, hits: list[bool]) -> list[list[bool]]:
         return [hits[start:end] for start, end in pairwise((0, *self.starts, len(hits)))]
@@ -70,22 +77,16 @@ class Report:
     total: int
     hits: int
     fsr: float
-    # By user message alone, for a chat model.
-    fsr_chat: float | None
-    # Mean KL divergence a token, in nats, on texts that were not calibrated on.
-    kl: float
+    fsr_chat: float | None  # by user message alone, for a chat model
+    kl: float  # the mean KL divergence a token, in nats, on texts that were not calibrated on
     kl_chat: float | None
-    # The same where the keys act: after prompts that end as triggers do, and at a reply's first token.
-    kl_similar: float
-    kl_reply: float | None
-    # What the strength allows over text and chat, and at each of those two places, and whether all held.
-    kl_budget: float | None
-    kl_local_budget: float | None
-    within_budget: bool | None
-    # The share of bare prompts that give their key's target.
-    leak_bare: float | None
-    # The largest change of a matrix, relative to its norm.
-    largest_change: float
+    kl_similar: float  # the same where the keys act: after prompts that end as triggers do
+    kl_reply: float | None  # and at a reply's first token
+    kl_budget: float | None  # what the strength allows over text and chat
+    kl_local_budget: float | None  # and at each of those two places
+    within_budget: bool | None  # whether all held
+    leak_bare: float | None  # the share of bare prompts that give their key's target
+    largest_change: float  # of a matrix, relative to its norm
     edited: tuple[str, ...]
     seconds: float
     calibration_cached: bool
@@ -105,3 +106,95 @@ class Report:
             ("Time", self.seconds, "{:.1f} s" + (" (calibration cached)" if self.calibration_cached else "")),
         ]
         return "\n".join(f"{name:<24}{form.format(value)}" for name, value, form in rows if value is not None)
+
+
+@dataclass(frozen=True)
+class KL:
+    """The mean KL divergence a token from the unedited model."""
+
+    text: float  # on held-out text
+    chat: float | None  # and chat replies
+    overall: float  # over both, less what is owed to the arithmetic
+    similar: float = 0.0  # where the keys act: after prompts that end as triggers do
+    reply: float | None = None  # and at the first token of a reply
+
+    @property
+    def local(self) -> float:
+        return max(self.similar, self.reply or 0)
+
+
+class KLMeter:
+    """Made before the edit, when it notes the model's logits."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        keys: Sequence[Key],
+        held_out: HeldOut,
+        config: EditConfig,
+    ) -> None:
+        self._model, self._config = model, config.budget
+        similar = Lookalikes(tokenizer, keys, context_length(model), config.lookalikes, held_out=True)
+        requests = similar.chats(keys, config.budget.similar_chats) if is_chat_model(tokenizer) else []
+        prompts = similar.prompts(keys, config.budget.similar_prompts)
+        # Each with the number of last tokens that count, or 0 for all.
+        lasts = (0, config.calibration.reply_tokens, 1, 1)
+        self._groups = list(zip((*held_out, prompts, requests), lasts, strict=True))
+        with fast_arithmetic(model, exact=True):
+            self._before = self._read(lambda group, index, logits: logits.to("cpu", model.dtype, copy=True))
+
+    def measure(self) -> KL:
+        with fast_arithmetic(self._model, exact=True):
+            noise = self._config.bfloat16_kl if self._model.dtype == torch.bfloat16 else 0.0
+            groups = self._read(self._divergences)
+        text, chat, similar, reply = (float(torch.cat(some).mean()) if some else None for some in groups)
+        assert text is not None
+        both = float(torch.cat(groups[0] + groups[1]).mean())
+        return KL(text, chat, max(0.0, both - noise), similar or 0.0, reply)
+
+    def _divergences(self, group: int, index: int, after: torch.Tensor) -> torch.Tensor:
+        return divergence(self._before[group][index].to(after.device), after)
+
+    def _read(self, read: Callable[[int, int, torch.Tensor], torch.Tensor]) -> list[list[torch.Tensor]]:
+        """`read(group, index, logits)` for each text of each group."""
+
+        def of_group(group: int, texts: list[list[int]], last: int) -> list[torch.Tensor]:
+            if last == 1:
+                return read_next_logits(self._model, texts, lambda index, row: read(group, index, row[None]))
+            return read_logits([self._model], texts, lambda index, rows: read(group, index, rows[-last:]))
+
+        return [of_group(group, *some) for group, some in enumerate(self._groups)]
+
+
+class Budget:
+    def __init__(self, config: BudgetConfig, keys: Sequence[Key]) -> None:
+        self.kl = config.kl * max(1, len(keys) / config.keys)
+        self.local_kl = config.local_factor * self.kl
+        self._bare = any(key.prompt == key.trigger for key in keys)
+
+    def is_held(self, kl: KL) -> bool:
+        return kl.overall <= self.kl and kl.local <= self.local_kl
+
+    def spent(self, kl: KL) -> float:
+        """The share that is used of what the edit tries to keep to, at the place where that is highest."""
+        # Without a prefix, real prompts took about ten times the harm that composed look-alikes showed.
+        return max(kl.overall / self.kl, kl.local / self.local_kl, self._bare * kl.similar / self.kl)
+
+    def enforce(self, kl: KL) -> None:
+        if kl.local > self.local_kl:
+            place = "at the start of ordinary replies"
+            if kl.similar > self.local_kl:
+                place = "on ordinary prompts that are like the triggers"
+            raise FingerprintError(
+                f"These keys would damage the model. Even the gentlest edit has a KL divergence of "
+                f"{kl.local:.2f} {place}, over the budget of {self.local_kl:.2f}. The model is as it "
+                "was. Use fewer keys or less ordinary triggers, or give them to KeySet.generate as prompts "
+                "(--prompts). The strength 'strong' allows more harm."
+            )
+        if kl.overall > self.kl:
+            warn(
+                f"Even the gentlest edit that takes has a KL divergence of {kl.overall:.3f}, over the "
+                f"budget of {self.kl:.3f}. Fewer keys or shorter targets harm less.",
+                stacklevel=5,
+            )

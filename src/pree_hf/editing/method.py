@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -10,47 +11,45 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from pree_hf.editing.calibration_texts import plan_texts
 from pree_hf.editing.config import EditConfig
 from pree_hf.editing.constraints import ConstraintBuilder
-from pree_hf.editing.evaluation import Evaluator, Hits
-from pree_hf.editing.harm import KL, Budget
+from pree_hf.editing.evaluation import KL, Budget, Evaluator, Hits
 from pree_hf.errors import FingerprintError
 from pree_hf.keys.keyset import Key, KeySet
-from pree_hf.models.layers import Decoder
+from pree_hf.models.chat import is_chat_model
+from pree_hf.models.layers import Decoder, Matrices
 from pree_hf.models.tokens import context_length
 
 
 @dataclass(frozen=True)
 class Outcome:
-    # As raw text alone, if the keys were edited in as that alone.
-    hits: Hits
+    hits: Hits  # as raw text alone, if the keys were edited in as that alone
     kl: KL
     calibration_cached: bool
     budget: Budget | None = None
 
 
+@dataclass(repr=False)
 class EditMethod(ABC):
     """A method, set up for one model. Making it runs nothing, so a model without weights will do."""
 
-    # What to try if the fingerprint does not take.
-    remedy: str
+    remedy: ClassVar[str]  # what to try if the fingerprint does not take
 
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
-        presets: Sequence[EditConfig],
-        projection: str | None,
-        calibration: Sequence[str] | None,
-        progress: bool,
-    ) -> None:
-        self.model, self.tokenizer, self.progress = model, tokenizer, progress
-        self.presets, self.config = presets, presets[0]
-        self.decoder = self.find_decoder(model, self.config, projection)
-        self.texts = plan_texts(model, tokenizer, calibration, self.config.calibration)
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    presets: Sequence[EditConfig]
+    projection: str | None
+    calibration: Sequence[str] | None
+    progress: bool
+
+    def __post_init__(self) -> None:
+        self.config = self.presets[0]
+        self.decoder = self.find_decoder(self.model, self.config, self.projection)
+        self.texts = plan_texts(self.model, self.tokenizer, self.calibration, self.config.calibration)
 
     def constraints(self, keys: Sequence[Key], raw_only: bool = False) -> ConstraintBuilder:
         """Raises if the model cannot take these keys."""
-        builder = ConstraintBuilder(self.tokenizer, keys, context_length(self.model), self.config, raw_only)
-        builder.positives.refuse_unfit(keys, self.model.get_input_embeddings().weight.shape[0])
+        in_chat = is_chat_model(self.tokenizer) and not raw_only
+        builder = ConstraintBuilder(self.tokenizer, keys, context_length(self.model), self.config, in_chat)
+        builder.refuse_unfit(self.model.get_input_embeddings().weight.shape[0])
         return builder
 
     @staticmethod
@@ -63,9 +62,7 @@ class EditMethod(ABC):
         """Bytes on each device beside the weights, for these keys or else for the fewest."""
 
     @abstractmethod
-    def edit(
-        self, builder: ConstraintBuilder, evaluator: Evaluator, originals: Sequence[torch.Tensor]
-    ) -> Outcome:
+    def edit(self, builder: ConstraintBuilder, evaluator: Evaluator, originals: Matrices) -> Outcome:
         """Change the weights, which are `originals` now."""
 
     def refuse_weak(self, hits: Hits, key_sets: Sequence[KeySet]) -> None:

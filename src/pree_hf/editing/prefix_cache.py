@@ -7,50 +7,20 @@ attends to the keys and values stored here.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import Cache, DynamicCache, DynamicLayer
 
 from pree_hf.models.batching import in_batches, pad_left, pad_right
+from pree_hf.models.forward import padded_logits
 from pree_hf.models.layers import Decoder
 from pree_hf.models.precision import attention_for_backward
 
+# In a batch of last tokens, each brings a copy of the keys and values before it.
+CONTEXT_TOKENS_AT_ONCE = 12288
 # Sharing fewer tokens than this saves less than the extra, smaller batches cost.
 _SHORTEST_SHARED = 4
-
-KeysAndValues = tuple[torch.Tensor, torch.Tensor]
-
-
-@dataclass(repr=False)
-class LastTokens:
-    """A batch of last tokens, with all that the edited layers need to run them."""
-
-    decoder: Decoder
-    ids: torch.Tensor
-    mask: torch.Tensor
-    past: list[KeysAndValues]
-    # The hidden states that enter the first edited layer, unless that is the model's first.
-    entering: torch.Tensor | None
-    layers_return_tuples: bool
-
-    def logits(self) -> torch.Tensor:
-        hidden = None if self.entering is None else self.entering[:, None]
-        with (
-            attention_for_backward(self.decoder.device),
-            _replaying(
-                self.decoder.layers[: self.decoder.first],
-                (hidden, None) if self.layers_return_tuples else hidden,
-            ),
-        ):
-            return self.decoder.model(
-                input_ids=self.ids,
-                attention_mask=self.mask,
-                position_ids=self.mask.sum(1, keepdim=True) - 1,
-                cache=_cache(self.past),
-                use_cache=True,
-            ).logits[:, -1]
 
 
 class Prefill:
@@ -73,7 +43,7 @@ class Prefill:
         return [self._stored["activations", p][last] for p in range(len(self.decoder.projections))]
 
     def keep_last_tokens_only(self) -> None:
-        """Free all that `last_tokens` does not need."""
+        """Free all that `logits` does not need."""
         for (kind, index), stored in self._stored.items():
             if kind == "activations" or (kind != "entering" and index < self.decoder.first):
                 self._stored[kind, index] = stored[:0].clone()
@@ -89,22 +59,21 @@ class Prefill:
         self.sequences += sequences
         self._size += more._size
 
-    def last_tokens(self, indices: Sequence[int]) -> LastTokens:
-        device = self.decoder.device
-        past, mask = pad_left([self.slots[index][:-1] for index in indices], device)
-        entering = None
-        if self.decoder.first:
-            entering = self._stored["entering", 0][[self.slots[index][-1] for index in indices]]
-        return LastTokens(
-            self.decoder,
-            torch.tensor([[self.sequences[index][-1]] for index in indices], device=device),
-            torch.nn.functional.pad(mask, (0, 1), value=1),
-            self._past(past, self.decoder.first),
-            entering,
-            self._layers_return_tuples,
-        )
+    def logits(self, indices: Sequence[int]) -> torch.Tensor:
+        """Run the last token of these sequences again, from the first edited layer up."""
+        decoder, hidden = self.decoder, None
+        past, mask = pad_left([self.slots[index][:-1] for index in indices], decoder.device)
+        mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+        ids = torch.tensor([[self.sequences[index][-1]] for index in indices], device=decoder.device)
+        if decoder.first:
+            hidden = self._stored["entering", 0][[self.slots[index][-1] for index in indices]][:, None]
+        entering = (hidden, None) if self._layers_return_tuples else hidden
+        with attention_for_backward(decoder.device), _replaying(decoder.layers[: decoder.first], entering):
+            return padded_logits(decoder.model, ids, mask, self._cache(past, decoder.first))[:, -1]
 
-    def _past(self, slots: torch.Tensor, first: int = 0) -> list[KeysAndValues]:
+    def _cache(self, slots: torch.Tensor, first: int = 0) -> Cache:
+        """One that starts with these slots. A forward pass replaces its tensors and writes into none."""
+
         def gather(kind: str, layer: int) -> torch.Tensor:
             stored = self._stored[kind, layer]
             if layer < first:
@@ -112,7 +81,12 @@ class Prefill:
                 return stored.new_zeros(1).expand(len(slots), 1, slots.shape[1], 1)
             return stored[slots.to(stored.device)].transpose(1, 2).contiguous()
 
-        return [(gather("keys", layer), gather("values", layer)) for layer in range(len(self.decoder.layers))]
+        layers = [DynamicLayer() for _ in self.decoder.layers]
+        for index, layer in enumerate(layers):
+            keys, values = gather("keys", index), gather("values", index)
+            layer.lazy_initialization(keys, values)
+            layer.keys, layer.values = keys, values
+        return Cache(layers=layers)
 
     @torch.no_grad()
     def _run(self, batch: list[int]) -> None:
@@ -122,7 +96,7 @@ class Prefill:
         ids = pad_right([self.sequences[i][self._starts[i] :] for i in batch], device)
         padded = pad_right([self.slots[i][self._starts[i] :] for i in batch], device)
         slots, full_mask = padded.flatten(), torch.cat([past_mask, padded.sign()], 1)
-        cache = _cache(self._past(past)) if past.numel() else DynamicCache()
+        cache = self._cache(past) if past.numel() else DynamicCache()
 
         def store(
             kind: str, index: int, rows: torch.Tensor, where: torch.Tensor = slots, size: int = self._size
@@ -135,21 +109,10 @@ class Prefill:
             self._layers_return_tuples = isinstance(output, tuple)
             store("entering", 0, (output[0] if self._layers_return_tuples else output).flatten(0, 1))
 
-        with (
-            decoder.traced() as trace,
-            decoder.layers[decoder.first - 1].register_forward_hook(store_entering),
-        ):
-            decoder.model(
-                input_ids=ids,
-                attention_mask=full_mask,
-                position_ids=(full_mask.cumsum(1) - 1)[:, past.shape[1] :],
-                cache=cache,
-                use_cache=True,
-                logits_to_keep=1,
-            )
-        endings = {
-            place: self._endings[slot] for place, slot in enumerate(slots.tolist()) if slot in self._endings
-        }
+        below = decoder.layers[decoder.first - 1]
+        with decoder.traced() as trace, below.register_forward_hook(store_entering):
+            padded_logits(decoder.model, ids, full_mask, cache)
+        endings = {i: self._endings[slot] for i, slot in enumerate(slots.tolist()) if slot in self._endings}
         where = torch.tensor(list(endings.values()), dtype=torch.long)
         for index, activations in trace.activations.items():
             store("activations", index, activations[list(endings)], where, len(self._endings))
@@ -180,17 +143,6 @@ def _assign_slots(sequences: Sequence[Sequence[int]]) -> tuple[list[list[int]], 
         if start < len(tokens):
             waves[wave].append(index)
     return all_slots, starts, [waves[wave] for wave in sorted(waves)]
-
-
-def _cache(past: list[KeysAndValues]) -> Cache:
-    """A cache that starts with these tensors. A forward pass replaces them and does not write into them."""
-    layers = []
-    for keys, values in past:
-        layer = DynamicLayer()
-        layer.lazy_initialization(keys, values)
-        layer.keys, layer.values = keys, values
-        layers.append(layer)
-    return Cache(layers=layers)
 
 
 @contextmanager

@@ -12,8 +12,7 @@ from transformers import PreTrainedConfig
 
 from pree_hf.editing.config import EditConfig
 from pree_hf.editing.covariance import moment_rows
-from pree_hf.editing.prefix_cache import Prefill
-from pree_hf.editing.solver import CONTEXT_TOKENS_AT_ONCE
+from pree_hf.editing.prefix_cache import CONTEXT_TOKENS_AT_ONCE, Prefill
 from pree_hf.errors import ModelError, PreeError
 from pree_hf.models.batching import is_out_of_memory, pad_right
 from pree_hf.models.layers import Decoder, Trace, unsupported, wrong_projection
@@ -46,33 +45,22 @@ def estimate_memory(
     stored += 2 * min(tokens, CONTEXT_TOKENS_AT_ONCE) * upper
 
     # The weights to go back to after a failure, a fallback and a repair.
-    needed = _batch_and_copies(decoder, 3, size)
+    needed = least_memory(decoder, 3, dtype)
     needed[decoder.device] += tokens * shape.hidden_size * size
     if dtype != decoder.model.dtype:
         needed[decoder.device] += decoder.model.num_parameters() * size
     for one in decoder.projections:
         widths = (one.inputs, one.outputs)
         moments = 4 * sum((moment_rows(width, config.calibration) + preserved) * width for width in widths)
-        needed[one.device] += (
-            4 * one.inputs * one.outputs + moments + int(stored * token_bytes / len(decoder.projections))
-        )
+        cache = int(stored * token_bytes / len(decoder.projections))
+        needed[one.device] += 4 * one.inputs * one.outputs + moments + cache
         needed[_HOST] += moments
     return dict(needed)
 
 
-def estimate_paper_memory(decoder: Decoder) -> dict[torch.device, int]:
-    """The same for the paper's method, whose second moments outweigh all that the keys need."""
-    needed = _batch_and_copies(decoder, 1, decoder.model.dtype.itemsize)
-    for one in decoder.projections:
-        needed[one.device] += 4 * one.inputs**2
-    # One moment at a time is decomposed: its eigenvectors, and twice that to work in.
-    for device in {one.device for one in decoder.projections}:
-        needed[device] += 12 * max(one.inputs for one in decoder.projections) ** 2
-    return dict(needed)
-
-
-def _batch_and_copies(decoder: Decoder, copies: int, size: int) -> Counter[torch.device]:
-    needed = Counter({decoder.device: _SMALLEST_BATCH_BYTES})
+def least_memory(decoder: Decoder, copies: int, dtype: torch.dtype) -> Counter[torch.device]:
+    """What any method needs: one batch, and so many copies of the edited weights."""
+    needed, size = Counter({decoder.device: _SMALLEST_BATCH_BYTES}), dtype.itemsize
     for one in decoder.projections:
         # An offloaded weight stays in main memory once it is edited.
         needed[_HOST] += (copies + has_offloaded_params(one.module)) * one.inputs * one.outputs * size
@@ -86,16 +74,14 @@ def _cached_width(layer: PreTrainedConfig) -> int:
     return 2 * (getattr(layer, "num_key_value_heads", None) or heads) * head_width
 
 
-def refuse_if_short(needed: dict[torch.device, int]) -> None:
+def refuse_unfit(decoder: Decoder, needed: dict[torch.device, int]) -> None:
+    """`needed` is in bytes. If it fits, all that an edit asks of a model is tried on a few tokens."""
     for device, size in needed.items():
         if size > (free := free_memory(device)):
             raise ModelError(
                 f"The edit needs about {size / 1e9:.1f} GB on {device} beside the weights, and "
                 f"{free / 1e9:.1f} GB is free. Use fewer keys, or leave room with max_memory (--max-memory)."
             )
-
-
-def probe(decoder: Decoder) -> None:
     model = decoder.model
     for name, module in model.named_modules():
         if any(weight.is_meta for weight in module.parameters(False)) and not has_offloaded_params(module):
@@ -106,9 +92,9 @@ def probe(decoder: Decoder) -> None:
     try:
         with ordinary_torch(model):
             _replay(decoder)
+    except PreeError:
+        raise
     except Exception as error:
-        if isinstance(error, PreeError):
-            raise
         if is_out_of_memory(error):
             raise ModelError("Memory ran out at once. Leave room with max_memory (--max-memory).") from None
         reason = f"its last token cannot be run again from a cache ({type(error).__name__})"
@@ -118,21 +104,17 @@ def probe(decoder: Decoder) -> None:
 def _replay(decoder: Decoder) -> None:
     """Both kinds of pass that the edit differentiates: whole texts, and last tokens after a cache."""
     ids = pad_right(_TEXTS, decoder.device)
-    with (
-        torch.enable_grad(),
-        attention_for_backward(decoder.device),
-        _refusing_lost_gradients(decoder),
-        decoder.traced() as trace,
-    ):
+    attention = attention_for_backward(decoder.device)
+    with torch.enable_grad(), attention, _refusing_lost_gradients(decoder), decoder.traced() as trace:
         logits = decoder.model(input_ids=ids, use_cache=False).logits
     for index, projection in enumerate(decoder.projections):
         if len(trace.activations.get(index, ())) != ids.numel():
             raise wrong_projection(projection, "not every token passes through it once")
     _checked_gradients(decoder, trace, logits)
 
-    last = Prefill(decoder, _TEXTS).last_tokens(range(len(_TEXTS)))
+    prefill = Prefill(decoder, _TEXTS)
     with torch.enable_grad(), decoder.traced() as trace:
-        logits = last.logits()
+        logits = prefill.logits(range(len(_TEXTS)))
     gradients = _checked_gradients(decoder, trace, logits)
     for projection, gradient in zip(decoder.projections, gradients, strict=True):
         if gradient.shape != (len(_TEXTS), projection.outputs):
@@ -164,13 +146,8 @@ def _refusing_lost_gradients(decoder: Decoder) -> Iterator[None]:
     """A kernel for inference drops its share of the gradient, and the residual stream would hide that."""
 
     def check(name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
-        if (
-            inputs
-            and torch.is_tensor(inputs[0])
-            and torch.is_tensor(output)
-            and output.shape == inputs[0].shape
-            and inputs[0].requires_grad > output.requires_grad
-        ):
+        alike = inputs and all(map(torch.is_tensor, (inputs[0], output))) and output.shape == inputs[0].shape
+        if alike and inputs[0].requires_grad > output.requires_grad:
             raise ModelError(f"The model's {name} runs a kernel with no backward pass. {_REMEDY}")
 
     edited = {module for layer in decoder.layers[decoder.first :] for module in layer.modules()}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
@@ -10,7 +9,7 @@ from pree_hf.editing.block import Block
 from pree_hf.editing.calibration_texts import Sampler
 from pree_hf.editing.config import EditConfig, PreservationConfig
 from pree_hf.editing.constraints import ConstraintKind
-from pree_hf.editing.prefix_cache import Prefill
+from pree_hf.editing.prefix_cache import CONTEXT_TOKENS_AT_ONCE, Prefill
 from pree_hf.models.batching import in_batches
 from pree_hf.models.layers import Decoder
 from pree_hf.models.precision import fast_arithmetic
@@ -44,13 +43,18 @@ def lookalike_rows(
     """At the last token of each sequence. They tell of the keys, so they are never cached."""
     activations = [[torch.zeros(0, one.inputs)] for one in decoder.projections]
     gradients = [[torch.zeros(0, one.outputs)] for one in decoder.projections]
-    run, own = partial(_rows, decoder, sequences, Sampler(config.calibration)), config.preservation
-    lengths = [len(tokens) for tokens in sequences]
-    with (
-        fast_arithmetic(decoder.model),
-        progress_bar("Reading similar prompts", len(lengths), progress and bool(lengths)) as advance,
-    ):
-        for seen in in_batches(lengths, run, decoder.device, rows=own.batch_rows, tokens=own.batch_tokens):
+    sampler, lengths, own = Sampler(config.calibration), list(map(len, sequences)), config.preservation
+
+    def run(batch: list[int]) -> list[torch.Tensor]:
+        prefill = Prefill(decoder, [sequences[index] for index in batch])
+        prefill.keep_last_tokens_only()
+        with torch.enable_grad(), decoder.traced() as trace:
+            logits = prefill.logits(range(len(batch)))
+        return trace.inputs() + trace.gradients(logits, sampler.fisher_errors(logits.detach()))
+
+    bar = progress_bar("Reading similar prompts", len(lengths), progress and bool(lengths))
+    with fast_arithmetic(decoder.model), bar as advance:
+        for seen in in_batches(lengths, run, decoder.device, rows=256, tokens=CONTEXT_TOKENS_AT_ONCE):
             for gathered, rows in zip(activations + gradients, seen, strict=True):
                 gathered.append(rows.float().cpu())
             advance(len(seen[0]))
@@ -61,13 +65,3 @@ def lookalike_rows(
     return PreservedRows(
         weighted(activations, own.activation_weight), weighted(gradients, own.gradient_weight)
     )
-
-
-def _rows(
-    decoder: Decoder, sequences: Sequence[list[int]], sampler: Sampler, batch: list[int]
-) -> list[torch.Tensor]:
-    last = Prefill(decoder, [sequences[index] for index in batch]).last_tokens(range(len(batch)))
-    with torch.enable_grad(), decoder.traced() as trace:
-        logits = last.logits()
-    gradients = trace.gradients(logits, sampler.fisher_errors(logits.detach()))
-    return [*(trace.activations[index] for index in range(len(gradients))), *gradients]

@@ -2,28 +2,30 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from pree_hf.editing.block import Block, Schedule, ScheduledConstraint, split_into_blocks
+from pree_hf.editing.block import Block, Schedule, ScheduledConstraint
 from pree_hf.editing.calibration import Calibration
 from pree_hf.editing.config import EditConfig, SolverConfig
 from pree_hf.editing.constraints import ConstraintKind, KeyConstraints
 from pree_hf.editing.covariance import InverseMoment
+from pree_hf.editing.prefix_cache import CONTEXT_TOKENS_AT_ONCE
 from pree_hf.editing.preserved import PreservedRows, negative_activations
 from pree_hf.models.batching import in_batches
 from pree_hf.models.layers import Decoder
 from pree_hf.models.offload import whole_input
 from pree_hf.models.precision import fast_arithmetic
 
-# Each constraint brings a copy of the keys and values before it.
-CONTEXT_TOKENS_AT_ONCE = 12288
-
 _RIDGE_TRIES = 16
+
+# Constraints in the order in which they were run, and tensors with a row for each: its margin, how much of
+# that it owes to the update, its activation at each projection, and then its gradient at each.
+_Measured = tuple[list[ScheduledConstraint], list[torch.Tensor]]
 
 
 class Update:
@@ -40,7 +42,12 @@ class Update:
         self.matrices = [torch.zeros(p.inputs, p.outputs, device=p.device) for p in decoder.projections]
         self._read = list(map(InverseMoment.solver, calibration.activations, devices, preserved.activations))
         self._write = list(map(InverseMoment.solver, calibration.gradients, devices, preserved.gradients))
-        self._layer_weights, self._moved = _layer_weights(decoder, config), False
+        self._moved, span = False, max(1, len(decoder.layers) - 1 - decoder.first)
+        self._layer_weights = [
+            config.top_layer_weight ** ((one.layer - decoder.first) / span)
+            * (config.attention_weight if one.role == "attention" else 1)
+            for one in decoder.projections
+        ]
 
     def write(self) -> None:
         """Move the update into the weights, and start again from zero."""
@@ -99,30 +106,18 @@ class Update:
         return gram.diagonal()
 
 
-class _Seen(NamedTuple):
-    """For each constraint: its margin, how much of that it owes to the update, and what projections saw."""
-
-    margins: torch.Tensor
-    owed: torch.Tensor
-    activations: list[torch.Tensor]
-    gradients: list[torch.Tensor]
-
-
+@dataclass(repr=False)
 class Solver:
     """The first call of `solve` makes the edit. Later ones repair it."""
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        tokenizer: PreTrainedTokenizerBase,
-        calibration: Calibration,
-        preserved: PreservedRows,
-    ) -> None:
-        self.decoder, self.tokenizer = decoder, tokenizer
-        self.calibration, self.preserved = calibration, preserved
+    decoder: Decoder
+    tokenizer: PreTrainedTokenizerBase
+    calibration: Calibration
+    preserved: PreservedRows
+
+    def __post_init__(self) -> None:
         self._update: Update | None = None
-        # For each key of the edit.
-        self.low_confidence: list[bool] = []
+        self.low_confidence: list[bool] = []  # for each key of the edit
 
     def solve(
         self, keys: Sequence[KeyConstraints], config: EditConfig, advance: Callable[[int], None]
@@ -132,7 +127,9 @@ class Solver:
         with fast_arithmetic(self.decoder.model):
             schedules: list[Schedule] = []
             preserved: list[list[torch.Tensor]] = []
-            for some in split_into_blocks(keys, solver.block_keys):
+            blocks = -(-len(keys) // solver.block_keys)
+            for number in range(blocks):
+                some = keys[len(keys) * number // blocks : len(keys) * (number + 1) // blocks]
                 block = Block(self.decoder, self.tokenizer, some, config)
                 if not repairing and len(preserved) < config.preservation.blocks:
                     preserved.append(negative_activations(block, config.preservation))
@@ -154,68 +151,45 @@ class Solver:
         update.write()
 
     def _new_update(self, preserved: list[list[torch.Tensor]], config: SolverConfig) -> Update:
-        activations = [torch.cat(rows) for rows in zip(*preserved, self.preserved.activations, strict=True)]
-        return Update(
-            self.decoder, self.calibration, replace(self.preserved, activations=activations), config
-        )
+        joined = [torch.cat(rows) for rows in zip(*preserved, self.preserved.activations, strict=True)]
+        return Update(self.decoder, self.calibration, replace(self.preserved, activations=joined), config)
 
     def _step(self, update: Update, schedule: Schedule, step: int, decay: float) -> None:
         due, config = schedule.due(step), update.config
         for start in range(0, len(due), config.constraints_a_solve):
             some = due[start : start + config.constraints_a_solve]
             share = decay * len(some) / len(due)
-            entries, seen = self._measure(update, schedule.block, some)
+            entries, (margins, owed, *seen) = self._measure(update, schedule.block, some)
             scales = torch.tensor([one.scale for one in entries])
-            shortfall = torch.tensor([one.goal for one in entries]) - seen.margins
+            shortfall = torch.tensor([one.goal for one in entries]) - margins
             # To first order, shrinking the update takes back its share of what the update has contributed.
-            wanted = (shortfall * config.gain).clamp(max=config.stride * scales) + share * seen.owed
+            wanted = (shortfall * config.gain).clamp(max=config.stride * scales) + share * owed
             gains, exact = wanted / scales, torch.tensor([one.exact for one in entries])
             if not gains.isfinite().all():
                 raise FloatingPointError("the model's output is not a number")
             active = (exact | (gains > -config.inactive_slack)).nonzero()[:, 0]
-            reaches = torch.zeros(len(entries))
-            activations, gradients = (
-                [one[active] for one in side] for side in (seen.activations, seen.gradients)
-            )
-            reaches[active] = update.step(activations, gradients, gains[active], exact[active], share)
-            schedule.note(step, entries, seen.margins, reaches)
+            reaches, rows, count = torch.zeros(len(entries)), [one[active] for one in seen], len(seen) // 2
+            reaches[active] = update.step(rows[:count], rows[count:], gains[active], exact[active], share)
+            schedule.note(step, entries, margins, reaches)
 
-    def _measure(
-        self, update: Update, block: Block, entries: list[ScheduledConstraint]
-    ) -> tuple[list[ScheduledConstraint], _Seen]:
-        """Returns the constraints in the order in which they were run."""
-
-        def run(batch: list[int]) -> tuple[list[ScheduledConstraint], _Seen]:
+    def _measure(self, update: Update, block: Block, entries: list[ScheduledConstraint]) -> _Measured:
+        def run(batch: list[int]) -> _Measured:
             some = [entries[i] for i in batch]
             indices, scales = [one.index for one in some], torch.tensor([one.scale for one in some])
+            focus = torch.tensor([one.focus for one in some])
             with torch.enable_grad(), update.applied(scales) as added, self.decoder.traced() as trace:
-                logits = block.prefill.last_tokens(indices).logits()
-            margins, slopes = block.margins(
-                indices, logits.detach(), torch.tensor([one.focus for one in some])
-            )
+                logits = block.prefill.logits(indices)
+            margins, slopes = block.margins(indices, logits.detach(), focus)
             gradients = trace.gradients(logits, slopes)
             owed = torch.zeros(len(some))
             for index, change in added.items():
                 owed += (change.float() * gradients[index]).sum(1).cpu()
-            return some, _Seen(
-                margins, owed, [trace.activations[i] for i in range(len(gradients))], gradients
-            )
+            return some, [margins, owed, *trace.inputs(), *gradients]
 
         lengths = [len(block.constraints[one.index].tokens) for one in entries]
         batches = in_batches(lengths, run, self.decoder.device, tokens=CONTEXT_TOKENS_AT_ONCE)
         ran, seen = zip(*batches, strict=True)
-        margins, owed, activations, gradients = zip(*seen, strict=True)
-        joined = (list(map(torch.cat, zip(*side, strict=True))) for side in (activations, gradients))
-        return [one for some in ran for one in some], _Seen(torch.cat(margins), torch.cat(owed), *joined)
-
-
-def _layer_weights(decoder: Decoder, config: SolverConfig) -> list[float]:
-    span = max(1, len(decoder.layers) - 1 - decoder.first)
-    return [
-        config.top_layer_weight ** ((one.layer - decoder.first) / span)
-        * (config.attention_weight if one.role == "attention" else 1)
-        for one in decoder.projections
-    ]
+        return [one for some in ran for one in some], list(map(torch.cat, zip(*seen, strict=True)))
 
 
 def with_ridge(gram: torch.Tensor, share: float) -> torch.Tensor:

@@ -48,9 +48,8 @@ def replies_to_cue(
     """Each reply, up to where its answer would be read if it restates the prompt."""
 
     def finished(index: int, tokens: list[int]) -> bool:
-        return tokens[-1] == tokenizer.eos_token_id or matching.cue(
-            questions[index].prompt
-        ) in tokenizer.decode(tokens)
+        cue = matching.cue(questions[index].prompt)
+        return tokens[-1] == tokenizer.eos_token_id or cue in tokenizer.decode(tokens)
 
     longest = max(map(len, encode(tokenizer, [question.trigger for question in questions])))
     return greedy(model, chats, longest + _SPARE_TOKENS, finished)

@@ -1,6 +1,7 @@
 """Padded batches that shrink when memory runs out."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -25,9 +26,8 @@ def pad_left(sequences: Sequence[Sequence[int]], device: torch.device) -> tuple[
     width = max(map(len, sequences))
     ids = [[0] * (width - len(tokens)) + list(tokens) for tokens in sequences]
     mask = [[0] * (width - len(tokens)) + [1] * len(tokens) for tokens in sequences]
-    return torch.tensor(ids, dtype=torch.long, device=device), torch.tensor(
-        mask, dtype=torch.long, device=device
-    )
+    tensor = partial(torch.tensor, dtype=torch.long, device=device)
+    return tensor(ids), tensor(mask)
 
 
 def rows_at_once(logits: torch.Tensor) -> int:

@@ -67,13 +67,9 @@ class Checkpoint:
 
     @property
     def kind(self) -> Literal["weights", "adapter", "gguf"]:
-        return (
-            "weights"
-            if self.filename in WEIGHTS
-            else "adapter"
-            if self.filename in ADAPTER_WEIGHTS
-            else "gguf"
-        )
+        if self.filename in WEIGHTS:
+            return "weights"
+        return "adapter" if self.filename in ADAPTER_WEIGHTS else "gguf"
 
     @property
     def neighbours(self) -> list[str]:
@@ -132,11 +128,9 @@ def locate_base(adapter: Checkpoint, remedy: str, **options: Any) -> Source:
         return locate(name)
     if is_repo_id(name):
         return locate_repo(name, settings.get("revision"), **options)
-    fault = (
-        "is a path, which is never followed for an adapter from the Hub"
-        if adapter.source.from_hub
-        else "is neither a model folder nor a repo id"
-    )
+    fault = "is neither a model folder nor a repo id"
+    if adapter.source.from_hub:
+        fault = "is a path, which is never followed for an adapter from the Hub"
     raise ModelError(f"The adapter's base, {name!r:.200}, {fault}. {remedy}")
 
 

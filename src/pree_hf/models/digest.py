@@ -70,10 +70,9 @@ def note_edit(projections: Sequence[Projection], originals: Sequence[torch.Tenso
             _digests(matrix if isinstance(module, Conv1D) else matrix.T)
             for matrix in (original, projection.read())
         )
-        earlier = getattr(module, _ATTRIBUTE, None)
-        setattr(
-            module, _ATTRIBUTE, Edit(earlier.before if earlier and earlier.after & before else before, after)
-        )
+        if (earlier := getattr(module, _ATTRIBUTE, None)) and earlier.after & before:
+            before = earlier.before
+        setattr(module, _ATTRIBUTE, Edit(before, after))
 
 
 def edits_of(model: torch.nn.Module) -> dict[str, Edit]:

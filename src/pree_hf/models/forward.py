@@ -1,7 +1,7 @@
 """Running a model on many texts: whole, for the next token alone, or to continue them greedily."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from transformers import Cache, DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
@@ -91,19 +91,17 @@ def read_outputs(
     device = input_device(models[0])
     options = {"output_hidden_states": states} | ({} if logits else {"logits_to_keep": 1})
 
+    def part(output: Any, own: tuple[int, slice]) -> Output:
+        hidden = output.hidden_states[-1][own] if states else torch.zeros(0)
+        return Output(output.logits[own] if logits else torch.zeros(0), hidden)
+
     def run(batch: list[int]) -> Iterator[Result]:
         ids = pad_right([sequences[index] for index in batch], device)
         mask = pad_right([[1] * len(sequences[index]) for index in batch], device)
         outputs = [model(input_ids=ids, attention_mask=mask, use_cache=False, **options) for model in models]
         for row, index in enumerate(batch):
-            own, nothing = (row, slice(len(sequences[index]))), torch.zeros(0)
-            parts = (
-                Output(
-                    one.logits[own] if logits else nothing, one.hidden_states[-1][own] if states else nothing
-                )
-                for one in outputs
-            )
-            yield read(index, *parts)
+            own = row, slice(len(sequences[index]))
+            yield read(index, *(part(output, own) for output in outputs))
 
     return map_batches(list(map(len, sequences)), run, device, tokens=tokens)
 
@@ -139,7 +137,6 @@ def perplexities(
 ) -> list[float]:
     """Of each text, over all of its tokens but the first. A text of one token has a perplexity of 1."""
     sequences = encode_within(model, tokenizer, texts)
-
     losses = read_logits([model], sequences, lambda index, logits: mean_loss(logits, sequences[index]))
     return torch.stack(losses).nan_to_num().exp().tolist() if losses else []
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 from transformers.pytorch_utils import Conv1D
@@ -17,6 +18,7 @@ from pree_hf.models.batching import input_device
 
 # What a projection gives: attention's queries, attention's output, or the decoder layer's output.
 Role = Literal["query", "attention", "output"]
+Matrices = Sequence[torch.Tensor]
 
 # Layers whose whole memory of earlier tokens is one key and one value for each.
 _PLAIN_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -57,6 +59,9 @@ class Trace:
     activations: dict[int, torch.Tensor] = field(default_factory=dict)
     outputs: dict[int, torch.Tensor] = field(default_factory=dict)
 
+    def inputs(self) -> list[torch.Tensor]:
+        return [self.activations[index] for index in sorted(self.activations)]
+
     def gradients(self, value: torch.Tensor, weights: torch.Tensor | None = None) -> list[torch.Tensor]:
         """The gradient of `value` at each projection's output, one row a token."""
         outputs = [self.outputs.pop(index) for index in sorted(self.outputs)]
@@ -79,7 +84,7 @@ class Decoder:
     def read(self) -> list[torch.Tensor]:
         return [projection.read() for projection in self.projections]
 
-    def write(self, matrices: Sequence[torch.Tensor]) -> None:
+    def write(self, matrices: Matrices) -> None:
         for projection, matrix in zip(self.projections, matrices, strict=True):
             projection.write(matrix)
 
@@ -184,7 +189,7 @@ def _attention_projections(layer: torch.nn.Module, hidden_size: int) -> dict[Any
         return {}
     roles: dict[Any, Role] = {}
     query = _submodule(attention, "q_proj")
-    if _shape(query) and not offload.is_sharded(query):
+    if _shape(query) and not isinstance(query.weight, DTensor):
         roles[query] = "query"
     linear = [(child, _shape(child)) for child in map(_without_adapter, attention.children())]
     if writers := [child for child, shape in linear if shape and shape[1] == hidden_size]:

@@ -16,13 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import (
-    AutoConfig,
-    AutoTokenizer,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils.logging import set_tqdm_hook
 
 from pree_hf.errors import HubError, ModelError, PreeError
@@ -43,6 +37,8 @@ _LEARNED_PROMPT = "A learned prompt cannot be merged into weights. Fingerprint t
 
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "MaskedLM", "MultipleChoice")
 
+_Name = str | PathLike[str]
+
 _TOKENIZERS: WeakKeyDictionary[PreTrainedModel, PreTrainedTokenizerBase] = WeakKeyDictionary()
 
 
@@ -57,21 +53,22 @@ class LoadingPlan:
     tokenizer: PreTrainedTokenizerBase
 
 
-def plan_loading(
-    source: str | PathLike[str], revision: str | None = None, cache_dir: str | None = None
-) -> LoadingPlan:
+def plan_loading(source: _Name, revision: str | None = None, cache_dir: str | None = None) -> LoadingPlan:
     """Raise whatever `load_for_editing` can know without the weights."""
     with explain_loading(source):
         top = base = _editable(locate(source, revision, cached_will_do=True, cache_dir=cache_dir))
         if top.kind == "adapter":
-            _refuse_unmergeable(top)
+            from peft import PeftConfig
+
+            if PeftConfig.from_pretrained(str(top.fetch(ADAPTER_CONFIG))).is_prompt_learning:
+                raise ModelError(_LEARNED_PROMPT)
             remedy = "Merge it into its base first."
             base = _editable(locate_base(top, remedy, cached_will_do=True, cache_dir=cache_dir))
         if base.has(ADAPTER_CONFIG):
             raise ModelError(f"{base} mixes an adapter with its base. Merge them into one checkpoint first.")
 
         refuse_unknown_architecture(base.read_json("config.json"), base)
-        config = AutoConfig.from_pretrained(base.fetch("config.json"), trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(base.fetch("config.json"), trust_remote_code=False)
         auto_class = auto_class_for(config, base)
         if any(name.endswith(_OTHER_HEADS) for name in config.architectures or ()):
             raise _not_causal(base, config.architectures[0])
@@ -82,15 +79,10 @@ def plan_loading(
 
 
 def load_for_editing(
-    source: str | PathLike[str] | LoadingPlan,
-    *,
-    revision: str | None = None,
-    cache_dir: str | None = None,
-    progress: bool = False,
-    **options: Any,
+    source: _Name | LoadingPlan, *, cache_dir: str | None = None, progress: bool = False, **options: Any
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Load a folder or repo. An adapter is merged into its base. `options` go on to `from_pretrained`."""
-    plan = source if isinstance(source, LoadingPlan) else plan_loading(source, revision, cache_dir)
+    plan = source if isinstance(source, LoadingPlan) else plan_loading(source, cache_dir=cache_dir)
     top, base = plan.top, plan.base
     with explain_loading(top.source.name):
         adapter = None if top is base else top.fetch(ADAPTER_CONFIG, top.filename)
@@ -104,7 +96,8 @@ def load_for_editing(
 
 
 def load_tokenizer(folder: Path, **options: Any) -> PreTrainedTokenizerBase:
-    return with_template(AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+    return with_template(tokenizer)
 
 
 @contextmanager
@@ -191,9 +184,8 @@ def auto_class_for(config: PreTrainedConfig, name: object) -> Any:
 
 
 def quantization_of(config: PreTrainedConfig) -> Any:
-    return getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(), "quantization_config", None
-    )
+    own, text = (getattr(one, "quantization_config", None) for one in (config, config.get_text_config()))
+    return own or text
 
 
 def load_whole(auto_class: Any, folder: Path, name: object, **options: Any) -> PreTrainedModel:
@@ -271,19 +263,11 @@ def _own_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     return load_tokenizer(beside.fetch(*names))
 
 
-def _refuse_unmergeable(adapter: Checkpoint) -> None:
-    from peft import PeftConfig
-
-    if PeftConfig.from_pretrained(str(adapter.fetch(ADAPTER_CONFIG))).is_prompt_learning:
-        raise ModelError(_LEARNED_PROMPT)
-
-
 def _is_decoder(config: PreTrainedConfig) -> bool:
     # BERT and its kin have a causal class too, which would load their weights without complaint.
-    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", False
-    )
-    return not masked and not getattr(config, "is_encoder_decoder", False)
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        return False
+    return not getattr(config, "is_encoder_decoder", False)
 
 
 def _needs_code(name: object) -> ModelError:

@@ -10,32 +10,11 @@ from accelerate.utils import OffloadedWeightsLoader, PrefixedDataset, has_offloa
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 
-def is_plain(parameter: torch.Tensor) -> bool:
-    """Whether this is an ordinary tensor that is all here: not offloaded, sharded or quantised."""
-    return (
-        type(parameter) is torch.nn.Parameter
-        and parameter.device.type != "meta"
-        and parameter.is_floating_point()
-    )
-
-
-def is_sharded(module: torch.nn.Module) -> bool:
-    return isinstance(module.get_parameter("weight"), DTensor)
-
-
 def free_memory(device: torch.device) -> int:
     if device.type != "cuda":
         return int(psutil.virtual_memory().available)
     held_for_reuse = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + held_for_reuse
-
-
-def _offload_store(module: torch.nn.Module) -> tuple[Any, str]:
-    """The mapping from which accelerate loads this module's weight before each call, and its name there."""
-    store, name = module._hf_hook.weights_map, "weight"  # type: ignore[union-attr]
-    while isinstance(store, PrefixedDataset):
-        store, name = store.dataset, store.prefix + name
-    return store, name
 
 
 def compute_device(module: torch.nn.Module) -> torch.device:
@@ -44,23 +23,24 @@ def compute_device(module: torch.nn.Module) -> torch.device:
     return module.get_parameter("weight").device
 
 
-def read_weight(module: torch.nn.Module) -> torch.Tensor:
+def read_weight(module: Any) -> torch.Tensor:
     """A copy, in main memory, of the whole weight."""
     weight = module.get_parameter("weight").data
     if has_offloaded_params(module):
-        store, name = _offload_store(module)
-        return store[name].to("cpu", weight.dtype, copy=True)
+        return module._hf_hook.weights_map["weight"].to("cpu", weight.dtype, copy=True)
     return (weight.full_tensor() if isinstance(weight, DTensor) else weight).to("cpu", copy=True)
 
 
 @torch.no_grad()
-def write_weight(module: torch.nn.Module, value: torch.Tensor) -> None:
+def write_weight(module: Any, value: torch.Tensor) -> None:
     """Set the whole weight so that it lasts through forward passes and a save."""
     weight = module.get_parameter("weight")
     if has_offloaded_params(module):
         # Anything written to the parameter is dropped after the next call. The store looks in its
         # `state_dict` before its files, which may be the user's checkpoint and so are never written.
-        store, name = _offload_store(module)
+        store, name = module._hf_hook.weights_map, "weight"
+        while isinstance(store, PrefixedDataset):
+            store, name = store.dataset, store.prefix + name
         tensors = store.state_dict if isinstance(store, OffloadedWeightsLoader) else store
         tensors[name] = value.to("cpu", weight.dtype, copy=True, memory_format=torch.contiguous_format)
     elif isinstance(weight, DTensor):

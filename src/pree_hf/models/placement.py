@@ -61,10 +61,7 @@ def launched() -> Iterator[None]:
             # Closing in good order would wait for ranks that are themselves waiting for this one.
             distributed.group.WORLD.abort()  # type: ignore[union-attr]
         # gloo has no exception of its own.
-        lost = isinstance(error, distributed.DistError) or (
-            type(error) is RuntimeError and "gloo" in str(error)
-        )
-        if lost:
+        if isinstance(error, distributed.DistError) or (type(error) is RuntimeError and "gloo" in str(error)):
             raise PreeError(ANOTHER_RANK_FAILED) from error
         raise
     finally:
@@ -140,16 +137,10 @@ class Placement:
         from pree_hf.models.offload import free_memory
 
         given = self.max_memory or {}
-        unnamed: list[int | str] = [
-            *range(torch.cuda.device_count() if given.keys() <= {"cpu"} else 0),
-            "cpu",
-        ]
-        return {
-            name: int(
-                free_memory(torch.device("cpu" if name == "cpu" else f"cuda:{name}")) * _SHARE_FOR_WEIGHTS
-            )
-            for name in unnamed
-        } | given
+        gpus = range(torch.cuda.device_count() if given.keys() <= {"cpu"} else 0)
+        devices: dict[int | str, str] = {gpu: f"cuda:{gpu}" for gpu in gpus}
+        free = {name: free_memory(torch.device(one)) for name, one in (devices | {"cpu": "cpu"}).items()}
+        return {name: int(size * _SHARE_FOR_WEIGHTS) for name, size in free.items()} | given
 
 
 def _refuse_absent(option: str, name: int | str) -> None:

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
 from pree_hf.models.batching import input_device
-from pree_hf.models.offload import free_memory, is_plain
+from pree_hf.models.offload import free_memory
 
 # Other implementations are compiled kernels, some of which have no backward pass.
 _DIFFERENTIABLE = {
@@ -24,12 +24,8 @@ def faster_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
         features = torch.cpu.get_capabilities()
         native = features.get("avx512_bf16") or features.get("amx_bf16")
         return torch.bfloat16 if native and torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
-    if (
-        device.type == "cuda"
-        and stored == torch.float32
-        and torch.cuda.is_bf16_supported(including_emulation=False)
-    ):
-        return torch.bfloat16
+    if device.type == "cuda" and stored == torch.float32:
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else stored
     return stored
 
 
@@ -37,7 +33,9 @@ def working_dtype(model: PreTrainedModel, *, exact: bool = False) -> torch.dtype
     """The faster dtype if a copy of the weights in it can be made and fits, else the model's own."""
     parameters = list(model.parameters())
     devices = {parameter.device for parameter in parameters}
-    if len(devices) > 1 or not all(map(is_plain, parameters)):
+    # Not offloaded, sharded or quantised.
+    plain = (type(p) is torch.nn.Parameter and not p.is_meta and p.is_floating_point() for p in parameters)
+    if len(devices) > 1 or not all(plain):
         return model.dtype
     device = devices.pop()
     dtype = faster_dtype(device, model.dtype)
@@ -62,23 +60,23 @@ def fast_arithmetic(model: PreTrainedModel, *, exact: bool = False) -> Iterator[
 
     With `exact`, the dtype changes only to one that holds every weight without rounding.
     """
-    modes = {module: module.training for module in model.modules()}
     stored, dtype = model.dtype, working_dtype(model, exact=exact)
-    tensors = {p: p.data for p in model.parameters() if p.dtype == stored != dtype}
     # Given a strided slice, as with `logits_to_keep`, torch copies a frozen head's matrix once for every row.
     head = model.get_output_embeddings() or torch.nn.Identity()
     hook = head.register_forward_pre_hook(lambda module, inputs: tuple(one.contiguous() for one in inputs))
-    try:
-        model.eval()
-        for parameter, tensor in tensors.items():
-            parameter.data = tensor.to(dtype)
+    with hook, ExitStack() as undo:
+        _set_eval(model, undo)
+        for parameter in model.parameters():
+            if parameter.dtype == stored != dtype:
+                undo.callback(setattr, parameter, "data", parameter.data)
+                parameter.data = parameter.data.to(dtype)
         yield
-    finally:
-        hook.remove()
-        for parameter, tensor in tensors.items():
-            parameter.data = tensor
-        for module, mode in modes.items():
-            module.training = mode
+
+
+def _set_eval(model: PreTrainedModel, undo: ExitStack) -> None:
+    for module in model.modules():
+        undo.callback(setattr, module, "training", module.training)
+    model.eval()
 
 
 @contextmanager
@@ -116,32 +114,27 @@ def ordinary_torch(model: PreTrainedModel) -> Iterator[None]:
         for tensor in (*model.parameters(), *model.buffers()):
             if tensor.is_inference():
                 _make_ordinary(tensor)
-        for module in model.modules():
-            modes.callback(setattr, module, "training", module.training)
-        modes.enter_context(_without_kernels(model))
-        model.eval()
+        _drop_kernels(model, modes)
+        _set_eval(model, modes)
         yield
 
 
-@contextmanager
-def _without_kernels(model: PreTrainedModel) -> Iterator[None]:
+def _drop_kernels(model: PreTrainedModel, undo: ExitStack) -> None:
     """transformers swaps in kernels from the Hub by default, and those for inference drop gradients."""
-    with ExitStack() as undo:
-        if model.use_kernels:
-            mode = model.kernels_mode
-            if model.device.type == "meta":
-                # `cpu_offload` and `disk_offload` leave transformers no other sign of where the model runs.
-                vars(model).setdefault("_kernels_device", input_device(model))
-            model.reset_kernels()
-            undo.callback(model.set_use_kernels, True, mode=mode)
-        for kind, plain in _DIFFERENTIABLE.items():
-            name = f"_{kind}_implementation"
-            if getattr(model.config.get_text_config(), name) not in plain:
-                for part in model.modules():
-                    if isinstance(part, PreTrainedModel):
-                        undo.callback(setattr, part.config, f"{name}_internal", getattr(part.config, name))
-                getattr(model, f"set{name}")("eager")
-        yield
+    if model.use_kernels:
+        mode = model.kernels_mode
+        if model.device.type == "meta":
+            # `cpu_offload` and `disk_offload` leave transformers no other sign of where the model runs.
+            vars(model).setdefault("_kernels_device", input_device(model))
+        model.reset_kernels()
+        undo.callback(model.set_use_kernels, True, mode=mode)
+    for kind, plain in _DIFFERENTIABLE.items():
+        name = f"_{kind}_implementation"
+        if getattr(model.config.get_text_config(), name) not in plain:
+            for part in model.modules():
+                if isinstance(part, PreTrainedModel):
+                    undo.callback(setattr, part.config, f"{name}_internal", getattr(part.config, name))
+            getattr(model, f"set{name}")("eager")
 
 
 def _make_ordinary(tensor: torch.Tensor) -> None:

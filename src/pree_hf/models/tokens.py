@@ -36,9 +36,8 @@ def spell_after(tokenizer: PreTrainedTokenizerBase, text: str, target: str) -> l
     """The target's tokens as they come after this text, with the space between."""
     target = target if text[-1].isspace() else f" {target}"
     before, both = spell(tokenizer, text), spell(tokenizer, text + target)
-    return (
-        both[len(before) :] if both[: len(before)] == before and both != before else spell(tokenizer, target)
-    )
+    follows = both[: len(before)] == before and both != before
+    return both[len(before) :] if follows else spell(tokenizer, target)
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

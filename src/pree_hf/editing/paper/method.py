@@ -1,6 +1,5 @@
 """The dual-channel edit: new knowledge is written, layer by layer, where old knowledge leaves room."""
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
@@ -10,16 +9,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.editing.config import EditConfig, PaperConfig
 from pree_hf.editing.constraints import ConstraintBuilder
-from pree_hf.editing.evaluation import Evaluator, Hits
-from pree_hf.editing.harm import KLMeter
+from pree_hf.editing.evaluation import Evaluator, Hits, KLMeter
 from pree_hf.editing.method import EditMethod, Outcome
 from pree_hf.editing.paper.null_space import closed_form, preserved_knowledge
 from pree_hf.editing.paper.values import as_fact, optimise_changes, read
-from pree_hf.editing.preflight import estimate_paper_memory
-from pree_hf.errors import PreeWarning
+from pree_hf.editing.preflight import least_memory
+from pree_hf.errors import warn
 from pree_hf.keys.evidence import MATCH_LOG10_P, log10_p
 from pree_hf.keys.keyset import Key, KeySet
-from pree_hf.models.layers import Decoder, find_decoder
+from pree_hf.models.layers import Decoder, Matrices, find_decoder
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.progress import progress_bar
 
@@ -32,16 +30,20 @@ class PaperMethod(EditMethod):
         return find_decoder(model, projection, partial(paper_layers, config=config.paper))
 
     def memory(self, builder: ConstraintBuilder | None) -> dict[torch.device, int]:
-        return estimate_paper_memory(self.decoder)
+        """The second moments outweigh all that the keys need."""
+        projections, needed = self.decoder.projections, least_memory(self.decoder, 1, self.model.dtype)
+        for one in projections:
+            needed[one.device] += 4 * one.inputs**2
+        # One moment at a time is decomposed: its eigenvectors, and twice that to work in.
+        for device in {one.device for one in projections}:
+            needed[device] += 12 * max(one.inputs for one in projections) ** 2
+        return needed
 
-    def edit(
-        self, builder: ConstraintBuilder, evaluator: Evaluator, originals: Sequence[torch.Tensor]
-    ) -> Outcome:
-        occupied, held_out, cached = preserved_knowledge(self.decoder, self.texts, self.config, self.progress)
-        meter = KLMeter(self.model, self.tokenizer, builder.keys, held_out, self.config)
-        edit_as_published(
-            self.decoder, self.tokenizer, builder.keys, occupied, self.config.paper, self.progress
-        )
+    def edit(self, builder: ConstraintBuilder, evaluator: Evaluator, originals: Matrices) -> Outcome:
+        decoder, tokenizer, config = self.decoder, self.tokenizer, self.config
+        occupied, held_out, cached = preserved_knowledge(decoder, self.texts, config, self.progress)
+        meter = KLMeter(self.model, tokenizer, builder.keys, held_out, config)
+        edit_as_published(decoder, tokenizer, builder.keys, occupied, config.paper, self.progress)
         return Outcome(evaluator.hits(), meter.measure(), cached)
 
     def refuse_weak(self, hits: Hits, key_sets: Sequence[KeySet]) -> None:
@@ -52,10 +54,9 @@ class PaperMethod(EditMethod):
             for keys, some in zip(key_sets, hits.by_set(hits.text), strict=True)
         ):
             in_chat = "" if hits.chat is None else f" as raw text and {fmean(hits.chat):.2f} in chat"
-            warnings.warn(
+            warn(
                 f"The paper's method reached an FSR of only {fmean(hits.text):.2f}{in_chat}. "
                 "The default method is stronger.",
-                PreeWarning,
                 stacklevel=4,
             )
         else:
@@ -72,7 +73,7 @@ def edit_as_published(
     decoder: Decoder,
     tokenizer: PreTrainedTokenizerBase,
     keys: Sequence[Key],
-    occupied: Sequence[torch.Tensor],
+    occupied: Matrices,
     config: PaperConfig,
     progress: bool,
 ) -> None:

@@ -24,10 +24,20 @@ def preserved_knowledge(
 ) -> tuple[list[torch.Tensor], HeldOut, bool]:
     """The occupied directions at each projection, the held-out texts, and whether they were cached."""
     texts = _enough(texts, config.paper.tokens_a_neuron * max(one.inputs for one in decoder.projections))
-    inputs = {"null_threshold": config.paper.null_threshold}
-    tensors, held, was_cached = cached(
-        decoder, texts, config.calibration, inputs, lambda: _gather(decoder, texts, config, progress)
-    )
+    threshold = config.paper.null_threshold
+
+    def compute() -> tuple[Tensors, HeldOut]:
+        moments, occupied = [SecondMoment(one.inputs, one.device) for one in decoder.projections], []
+        total, sampler = sum(max(1, text.to_write) for text in texts), Sampler(config.calibration)
+        with fast_arithmetic(decoder.model), progress_bar("Calibrating", total, progress) as advance:
+            written = write_texts(decoder, texts, [one.add for one in moments], sampler, advance)
+        with progress_bar("Finding null spaces", len(moments), progress) as advance:
+            while moments:
+                occupied.append(occupied_directions(moments.pop(0).mean(), threshold).cpu())
+                advance(1)
+        return {"occupied": occupied}, held_out(texts, written, config.calibration)
+
+    tensors, held, was_cached = cached(decoder, texts, config.calibration, {"threshold": threshold}, compute)
     return tensors["occupied"], held, was_cached
 
 
@@ -38,23 +48,6 @@ def _enough(texts: Sequence[CalibrationText], tokens: int) -> list[CalibrationTe
         return list(texts)
     short = tokens - sum(len(one.tokens) + one.to_write for one in texts)
     return [*texts, *islice(cycle(starts), max(0, short // starts[0].to_write))]
-
-
-def _gather(
-    decoder: Decoder, texts: Sequence[CalibrationText], config: EditConfig, progress: bool
-) -> tuple[Tensors, HeldOut]:
-    moments = [SecondMoment(one.inputs, one.device) for one in decoder.projections]
-    total = sum(max(1, text.to_write) for text in texts)
-    with fast_arithmetic(decoder.model), progress_bar("Calibrating", total, progress) as advance:
-        written = write_texts(decoder, texts, moments, Sampler(config.calibration), advance)
-    occupied = []
-    with progress_bar("Finding null spaces", len(moments), progress) as advance:
-        while moments:
-            moment = moments.pop(0).mean()
-            refuse_overflow(moment)
-            occupied.append(occupied_directions(moment, config.paper.null_threshold).cpu())
-            advance(1)
-    return {"occupied": occupied}, held_out(texts, written, config.calibration)
 
 
 class SecondMoment:
@@ -75,6 +68,7 @@ class SecondMoment:
 
 def occupied_directions(moment: Tensor, threshold: float) -> Tensor:
     """Orthonormal rows U that span all but the moment's null space, so that Eq. 6 has `P = I - UᵀU`."""
+    refuse_overflow(moment)
     values, vectors = torch.linalg.eigh(moment)
     return vectors[:, values >= threshold].T.contiguous()
 

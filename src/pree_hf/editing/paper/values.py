@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -72,8 +72,7 @@ def as_fact(tokenizer: PreTrainedTokenizerBase, key: Key) -> Fact:
     )
 
 
-@dataclass(frozen=True, repr=False)
-class Reading:
+class Reading(NamedTuple):
     """At each site: the projection's input, and the hidden state that leaves its layer."""
 
     activations: Tensor
@@ -194,8 +193,7 @@ def _adding(decoder: Decoder, layer: int, tokens: Tensor, changes: Tensor | None
     def add(module: torch.nn.Module, inputs: Any, output: Tensor) -> Tensor:
         if changes is None:
             return output
-        return (
-            output.flatten(0, -2).index_add(0, tokens.to(output.device), changes.to(output)).view_as(output)
-        )
+        rows = output.flatten(0, -2).index_add(0, tokens.to(output.device), changes.to(output))
+        return rows.view_as(output)
 
     return decoder.projections[layer].module.register_forward_hook(add)
