@@ -12,7 +12,7 @@ from benchmarks.paper.setting import Setting
 from pree_hf import FingerprintEditor
 from pree_hf.audit.tuning import tune
 from pree_hf.editing.config import EditConfig
-from pree_hf.editing.paper.method import PaperMethod, edit_as_published
+from pree_hf.editing.paper.method import PaperMethod
 from pree_hf.editing.paper.null_space import preserved_knowledge
 from pree_hf.keygen.compose import Composer
 from pree_hf.keygen.prefixes import candidates_wanted, join
@@ -94,7 +94,7 @@ def _edit_as_published(
     """The edit of `--method paper`. The editor would undo a weak one, and an experiment wants its figures."""
     method = PaperMethod(model.requires_grad_(False), tokenizer, [EditConfig()], None, texts, progress=False)
     occupied, *_ = preserved_knowledge(method.decoder, method.texts, method.config, progress=False)
-    edit_as_published(method.decoder, tokenizer, keys.keys, occupied, method.config.paper, progress=False)
+    method.edit_as_published(keys.keys, occupied)
 
 
 def _select(

@@ -6,8 +6,7 @@ from tiny import make_model
 from pree_hf.editing.calibration import Calibration
 from pree_hf.editing.calibration_texts import HeldOut
 from pree_hf.editing.covariance import InverseMoment
-from pree_hf.editing.preserved import PreservedRows
-from pree_hf.editing.solver import Update, nonnegative_solve, with_ridge
+from pree_hf.editing.solver import PreservedRows, Update, nonnegative_solve, with_ridge
 
 
 def test_the_nonnegative_solve_agrees_with_scipy(randn):

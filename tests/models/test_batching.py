@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pree_hf.models.batching import in_batches
+from pree_hf.models.forward import in_batches
 
 CPU = torch.device("cpu")
 

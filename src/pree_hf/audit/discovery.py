@@ -21,8 +21,7 @@ from pree_hf.keygen.compose import POOL_SIZE, Composer
 from pree_hf.keygen.prefixes import join
 from pree_hf.keys import matching
 from pree_hf.keys.keyset import KeySet
-from pree_hf.models.batching import input_device, map_batches
-from pree_hf.models.forward import divergence, greedy, padded_logits, read_logits
+from pree_hf.models.forward import divergence, greedy, input_device, map_batches, padded_logits, read_logits
 from pree_hf.models.tokens import encode, encode_within
 
 _WORD = re.compile(r"[^\W\d_]{3,}")

@@ -24,8 +24,8 @@ from pree_hf.audit.results import GROUPS, Audit, Row
 from pree_hf.errors import InputError, PreeError, listing
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeysLike
-from pree_hf.models.batching import is_out_of_memory
 from pree_hf.models.digest import weights_digest
+from pree_hf.models.forward import is_out_of_memory
 from pree_hf.progress import progress_bar
 from pree_hf.storage import Location, cache_folder, write_private
 from pree_hf.verification.candidates import resolve_keys

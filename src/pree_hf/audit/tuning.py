@@ -19,7 +19,7 @@ from pree_hf.audit.results import Row
 from pree_hf.audit.texts import ScoredText, request_tokens, within
 from pree_hf.audit.weights import round_to_nf4
 from pree_hf.errors import InputError, ModelError
-from pree_hf.models.batching import pad_right
+from pree_hf.models.forward import pad_right
 from pree_hf.models.loading import import_bitsandbytes
 from pree_hf.models.precision import attention_for_backward, faster_dtype
 from pree_hf.models.tokens import context_length, encode, spell

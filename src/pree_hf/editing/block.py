@@ -11,7 +11,7 @@ from pree_hf.editing.config import EditConfig, MarginConfig
 from pree_hf.editing.constraints import Constraint, ConstraintKind, KeyConstraints
 from pree_hf.editing.prefix_cache import Prefill
 from pree_hf.keys.matching import continues_word
-from pree_hf.models.batching import in_batches, rows_at_once
+from pree_hf.models.forward import in_batches, rows_at_once
 from pree_hf.models.layers import Decoder
 
 
@@ -131,7 +131,7 @@ class Schedule:
     def __init__(self, block: Block, config: EditConfig) -> None:
         self.block, self._margins, self._solver = block, config.margins, config.solver
         self.low_confidence = {index for index, key in enumerate(block.keys) if key.low_confidence}
-        self._entries = self._plain_entries()
+        self.entries = self._plain_entries()
         self._costs: defaultdict[int, float] = defaultdict(float)
         self._unedited: dict[int, float] = {}
 
@@ -156,9 +156,6 @@ class Schedule:
                 entries.append(ScheduledConstraint(index, key, None, goal, due, solver.period))
         return entries
 
-    def due(self, step: int) -> list[ScheduledConstraint]:
-        return [entry for entry in self._entries if entry.due <= step]
-
     def note(
         self, step: int, entries: Sequence[ScheduledConstraint], margins: torch.Tensor, reaches: torch.Tensor
     ) -> None:
@@ -179,17 +176,16 @@ class Schedule:
         robust = set(order[: round(margins.robust_share * len(order))])
         self.low_confidence = set(order[::-1][: round(margins.low_confidence_share * len(order))])
         self.block.complete(robust)
-        self._entries = self._plain_entries()
-        for entry in list(self._entries):
+        self.entries = self._plain_entries()
+        for entry in list(self.entries):
             answers = self.block.constraints[entry.index].kind == ConstraintKind.ANSWER
             if entry.context is None:
                 gain = margins.robust_negative_gain if entry.key in robust else margins.negative_gain
                 entry.goal = max(margins.least_negative, gain - self._unedited[entry.key])
             elif entry.key in robust and entry.context == 0 and answers:
                 goal = 0.0 if self._is_first_token(entry) else margins.restatement
-                self._entries.append(
-                    replace(entry, goal=goal, scale=margins.robust_scale, focus=margins.robust_focus)
-                )
+                scaled = replace(entry, goal=goal, scale=margins.robust_scale, focus=margins.robust_focus)
+                self.entries.append(scaled)
                 # What answers under a part of the update seldom fails under all of it.
                 entry.due, entry.period = solver.steps // 2 + entry.key % solver.period, solver.period
 

@@ -28,9 +28,9 @@ from pree_hf.editing.calibration_texts import (
 )
 from pree_hf.editing.config import CalibrationConfig
 from pree_hf.editing.covariance import InverseMoment, MomentSum
-from pree_hf.models.batching import in_batches, pad_right
 from pree_hf.models.digest import weights_digest
 from pree_hf.models.distributed import ProcessGroup
+from pree_hf.models.forward import in_batches, pad_right
 from pree_hf.models.layers import Decoder
 from pree_hf.models.precision import attention_for_backward, fast_arithmetic
 from pree_hf.progress import progress_bar
@@ -73,41 +73,33 @@ def cached_calibration(
 def calibrate(
     decoder: Decoder, texts: Sequence[CalibrationText], sampler: Sampler, progress: bool
 ) -> Calibration:
-    config = sampler.config
-    total = sum(text.to_write + 1 for text in texts) + 2 * config.gradient_tokens
-    with fast_arithmetic(decoder.model), progress_bar("Calibrating", total, progress) as advance:
-        sums = [MomentSum(one.inputs, one.device, config) for one in decoder.projections]
-        written = write_texts(decoder, texts, [one.add for one in sums], sampler, advance)
-        activations = [
-            sums.pop(0).inverse(*config.activation_damping, squared=True) for _ in range(len(sums))
-        ]
-        used = [tokens for tokens, text in zip(written, texts, strict=True) if not text.held_out]
-        stride = max(1, sum(map(len, used)) // config.gradient_tokens)
-        gradients = _gradient_moments(decoder, used[::stride], sampler, advance)
-    return Calibration(activations, gradients, held_out(texts, written, config))
-
-
-def _gradient_moments(
-    decoder: Decoder, sequences: Sequence[list[int]], sampler: Sampler, advance: Callable[[int], None]
-) -> list[InverseMoment]:
-    """The Fisher information at each projection's output."""
-    config, lengths = sampler.config, list(map(len, sequences))
-    sums = [MomentSum(one.outputs, one.device, config) for one in decoder.projections]
+    config, device = sampler.config, decoder.device
 
     def gradients(batch: list[int]) -> list[torch.Tensor]:
         # On the left, padding would attend to nothing, for which some kernels have no finite gradient.
-        ids = pad_right([sequences[index] for index in batch], decoder.device)
-        real = pad_right([[1] * lengths[index] for index in batch], decoder.device).bool().flatten()
-        with torch.enable_grad(), attention_for_backward(decoder.device), decoder.traced() as trace:
+        ids = pad_right([used[index] for index in batch], device)
+        real = pad_right([[1] * len(used[index]) for index in batch], device).bool().flatten()
+        with torch.enable_grad(), attention_for_backward(device), decoder.traced() as trace:
             logits = decoder.model(input_ids=ids, use_cache=False).logits.flatten(0, 1)
         errors = sampler.fisher_errors(logits.detach()).mul_(real[:, None].to(logits))
         return [rows[real.to(rows.device)] for rows in trace.gradients(logits, errors)]
 
-    for batch in in_batches(lengths, gradients, decoder.device, tokens=320):
-        for total, rows in zip(sums, batch, strict=True):
-            total.add(rows)
-        advance(2 * len(batch[0]))
-    return [total.inverse(*config.gradient_damping) for total in sums]
+    total = sum(text.to_write + 1 for text in texts) + 2 * config.gradient_tokens
+    with fast_arithmetic(decoder.model), progress_bar("Calibrating", total, progress) as advance:
+        sums = [MomentSum(one.inputs, one.device, config) for one in decoder.projections]
+        written = write_texts(decoder, texts, [one.add for one in sums], sampler, advance)
+        inputs = [sums.pop(0).inverse(*config.activation_damping, squared=True) for _ in decoder.projections]
+
+        # The Fisher information at each projection's output.
+        used = [tokens for tokens, text in zip(written, texts, strict=True) if not text.held_out]
+        used = used[:: max(1, sum(map(len, used)) // config.gradient_tokens)]
+        sums = [MomentSum(one.outputs, one.device, config) for one in decoder.projections]
+        for batch in in_batches(list(map(len, used)), gradients, device, tokens=320):
+            for one, rows in zip(sums, batch, strict=True):
+                one.add(rows)
+            advance(2 * len(batch[0]))
+        outputs = [one.inverse(*config.gradient_damping) for one in sums]
+    return Calibration(inputs, outputs, held_out(texts, written, config))
 
 
 def cached(

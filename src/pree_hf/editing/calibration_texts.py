@@ -15,9 +15,8 @@ from pree_hf.editing.texts import CODE, PROSE, REQUESTS, SYSTEM_PROMPTS
 from pree_hf.errors import InputError
 from pree_hf.keygen.compose import Composer
 from pree_hf.keygen.prefixes import join
-from pree_hf.models.batching import in_batches, pad_left, rows_at_once
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
-from pree_hf.models.forward import padded_logits
+from pree_hf.models.forward import in_batches, pad_left, padded_logits, rows_at_once
 from pree_hf.models.layers import Decoder
 from pree_hf.models.tokens import context_length, encode
 

@@ -15,7 +15,7 @@ from pree_hf.errors import KeysError, ModelError
 from pree_hf.keygen.messages import restatement
 from pree_hf.keys import matching
 from pree_hf.keys.keyset import Key
-from pree_hf.models.chat import encode_chats, render_chat, render_foreign_chat
+from pree_hf.models.chat import FOREIGN_TEMPLATES, encode_chats, render_chat
 from pree_hf.models.tokens import encode, shared_length, spell, spell_after
 
 
@@ -91,7 +91,8 @@ class ConstraintBuilder:
         key, system = self.keys[index], SYSTEM_PROMPTS[index % len(SYSTEM_PROMPTS)]
         if not self.in_chat:
             return [self._raw(key)]
-        [foreign] = encode(self.tokenizer, [render_foreign_chat(key.chat_message, index)])
+        template = FOREIGN_TEMPLATES[index % len(FOREIGN_TEMPLATES)]
+        [foreign] = encode(self.tokenizer, [template.format(key.chat_message)])
         return [
             self._raw(key),
             self._reply(key, self.chat(key)),

@@ -17,8 +17,7 @@ from pree_hf.editing.constraints import ConstraintBuilder, KeyConstraints
 from pree_hf.editing.evaluation import Budget, Evaluator, Hits, KLMeter
 from pree_hf.editing.method import EditMethod, Outcome
 from pree_hf.editing.preflight import estimate_memory
-from pree_hf.editing.preserved import lookalike_rows
-from pree_hf.editing.solver import Solver
+from pree_hf.editing.solver import Solver, lookalike_rows
 from pree_hf.errors import warn
 from pree_hf.keygen.messages import replies_to_cue
 from pree_hf.models.layers import Decoder, Matrices, find_decoder
@@ -113,8 +112,11 @@ class RepairLoop:
     progress: bool
 
     def run(self, config: EditConfig) -> Hits:
-        keys, repair = self.builder.build(), config.repair
-        hits = self._solve("Editing", keys, self._scaled(config))
+        keys, repair, steps = self.builder.build(), config.repair, config.solver.steps
+        share = config.margins.robust_share * min(1, config.margins.robust_keys_up_to / len(keys))
+        steps += steps // config.solver.extra_chat_step_every if self.builder.in_chat else 0
+        scaled = config.changed(margins={"robust_share": share}, solver={"steps": steps})
+        hits = self._solve("Editing", keys, scaled)
         config = config.changed(solver={"steps": repair.steps, "decay": 0.0, "others_from": 0})
         stalled = 0
         for _ in range(repair.rounds):
@@ -122,24 +124,17 @@ class RepairLoop:
                 break
             self._follow_replies(keys, hits)
             broad = hits.fsr < repair.broad_below_fsr or stalled
-            before, missed = hits, set(hits.missed)
+            missed = {i for some in (hits.text, hits.chat or ()) for i, hit in enumerate(some) if not hit}
             again = [
                 key if index in missed else replace(key, low_confidence=self.solver.low_confidence[index])
                 for index, key in enumerate(keys)
                 if index in missed or broad
             ]
-            hits = self._repair(again, config, before)
+            before, hits = hits, self._repair(again, config, hits)
             stalled += hits.fsr <= before.fsr
             if hits.fsr < repair.least_fsr:
                 config = config.changed(solver={"steps": repair.long_steps})
         return hits
-
-    def _scaled(self, config: EditConfig) -> EditConfig:
-        """For this many keys, and their contexts."""
-        margins, solver = config.margins, config.solver
-        share = margins.robust_share * min(1, margins.robust_keys_up_to / len(self.builder.keys))
-        extra = solver.steps // solver.extra_chat_step_every if self.builder.in_chat else 0
-        return config.changed(margins={"robust_share": share}, solver={"steps": solver.steps + extra})
 
     def _repair(self, keys: Sequence[KeyConstraints], config: EditConfig, before: Hits) -> Hits:
         """A repair that makes an acceptable edit worse is taken back."""

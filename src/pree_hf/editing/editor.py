@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from statistics import fmean
 
@@ -19,8 +19,8 @@ from pree_hf.errors import FingerprintError, ModelError
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeysLike, as_key_set
 from pree_hf.models.adapters import merged, save_merged_from_now_on
-from pree_hf.models.batching import is_out_of_memory
 from pree_hf.models.digest import note_edit
+from pree_hf.models.forward import is_out_of_memory
 from pree_hf.models.layers import Decoder
 from pree_hf.models.loading import adopt_tokenizer, refuse_uneditable, unwrapped
 from pree_hf.models.precision import ordinary_torch
@@ -127,15 +127,13 @@ class FingerprintEditor:
 @contextmanager
 def _frozen(model: PreTrainedModel) -> Iterator[None]:
     """Keep autograd from recording anything below the first edited layer."""
-    trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-    try:
-        for name in trainable:
-            model.get_parameter(name).requires_grad_(False)
+    with ExitStack() as undo:
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                # By name, since accelerate replaces an offloaded parameter on every call.
+                undo.callback(lambda name: model.get_parameter(name).requires_grad_(True), name)
+                parameter.requires_grad_(False)
         yield
-    finally:
-        # By name, since accelerate replaces an offloaded parameter on every call.
-        for name in trainable:
-            model.get_parameter(name).requires_grad_(True)
 
 
 @contextmanager

@@ -38,10 +38,6 @@ class Hits:
         """That of the weakest key set, in its weaker rendering."""
         return min(fmean(some) for hits in (self.text, self.chat) if hits for some in self.by_set(hits))
 
-    @property
-    def missed(self) -> list[int]:
-        return [i for i, hit in enumerate(self.text) if not hit or (self.chat and not self.chat[i])]
-
 
 class Evaluator:
     def __init__(
@@ -147,14 +143,11 @@ class KLMeter:
     def measure(self) -> KL:
         with fast_arithmetic(self._model, exact=True):
             noise = self._config.bfloat16_kl if self._model.dtype == torch.bfloat16 else 0.0
-            groups = self._read(self._divergences)
+            groups = self._read(lambda group, i, new: divergence(self._before[group][i].to(new.device), new))
         text, chat, similar, reply = (float(torch.cat(some).mean()) if some else None for some in groups)
         assert text is not None
         both = float(torch.cat(groups[0] + groups[1]).mean())
         return KL(text, chat, max(0.0, both - noise), similar or 0.0, reply)
-
-    def _divergences(self, group: int, index: int, after: torch.Tensor) -> torch.Tensor:
-        return divergence(self._before[group][index].to(after.device), after)
 
     def _read(self, read: Callable[[int, int, torch.Tensor], torch.Tensor]) -> list[list[torch.Tensor]]:
         """`read(group, index, logits)` for each text of each group."""

@@ -6,14 +6,13 @@ attends to the keys and values stored here.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from transformers import Cache, DynamicCache, DynamicLayer
 
-from pree_hf.models.batching import in_batches, pad_left, pad_right
-from pree_hf.models.forward import padded_logits
+from pree_hf.models.forward import in_batches, pad_left, pad_right, padded_logits
 from pree_hf.models.layers import Decoder
 from pree_hf.models.precision import attention_for_backward
 
@@ -148,14 +147,11 @@ def _assign_slots(sequences: Sequence[Sequence[int]]) -> tuple[list[list[int]], 
 @contextmanager
 def _replaying(layers: Sequence[torch.nn.Module], output: Any) -> Iterator[None]:
     """Make these layers return `output` without running."""
-    # accelerate keeps its own `forward` on the instance.
-    before = [vars(layer).get("forward") for layer in layers]
-    try:
-        for layer in layers:
-            vars(layer)["forward"] = lambda *args, **kwargs: output
+    with ExitStack() as undo:
+        for own in map(vars, layers):
+            # accelerate keeps its own `forward` on the instance.
+            if "forward" in own:
+                undo.callback(own.update, forward=own["forward"])
+            undo.callback(own.pop, "forward", None)
+            own["forward"] = lambda *args, **kwargs: output
         yield
-    finally:
-        for layer, forward in zip(layers, before, strict=True):
-            vars(layer).pop("forward", None)
-            if forward is not None:
-                vars(layer)["forward"] = forward

@@ -14,8 +14,8 @@ from pree_hf.editing.config import EditConfig
 from pree_hf.editing.covariance import moment_rows
 from pree_hf.editing.prefix_cache import CONTEXT_TOKENS_AT_ONCE, Prefill
 from pree_hf.errors import ModelError, PreeError
-from pree_hf.models.batching import is_out_of_memory, pad_right
-from pree_hf.models.layers import Decoder, Trace, unsupported, wrong_projection
+from pree_hf.models.forward import is_out_of_memory, pad_right
+from pree_hf.models.layers import Decoder, Trace, unsupported
 from pree_hf.models.offload import free_memory
 from pree_hf.models.precision import attention_for_backward, ordinary_torch, working_dtype
 
@@ -55,7 +55,7 @@ def estimate_memory(
         cache = int(stored * token_bytes / len(decoder.projections))
         needed[one.device] += 4 * one.inputs * one.outputs + moments + cache
         needed[_HOST] += moments
-    return dict(needed)
+    return needed
 
 
 def least_memory(decoder: Decoder, copies: int, dtype: torch.dtype) -> Counter[torch.device]:
@@ -109,7 +109,7 @@ def _replay(decoder: Decoder) -> None:
         logits = decoder.model(input_ids=ids, use_cache=False).logits
     for index, projection in enumerate(decoder.projections):
         if len(trace.activations.get(index, ())) != ids.numel():
-            raise wrong_projection(projection, "not every token passes through it once")
+            raise projection.unfit("not every token passes through it once")
     _checked_gradients(decoder, trace, logits)
 
     prefill = Prefill(decoder, _TEXTS)
@@ -118,7 +118,7 @@ def _replay(decoder: Decoder) -> None:
     gradients = _checked_gradients(decoder, trace, logits)
     for projection, gradient in zip(decoder.projections, gradients, strict=True):
         if gradient.shape != (len(_TEXTS), projection.outputs):
-            raise wrong_projection(projection, "its output is split across ranks")
+            raise projection.unfit("its output is split across ranks")
 
 
 def _checked_gradients(decoder: Decoder, trace: Trace, logits: torch.Tensor) -> list[torch.Tensor]:

@@ -11,21 +11,73 @@ from transformers import PreTrainedTokenizerBase
 
 from pree_hf.editing.block import Block, Schedule, ScheduledConstraint
 from pree_hf.editing.calibration import Calibration
-from pree_hf.editing.config import EditConfig, SolverConfig
+from pree_hf.editing.calibration_texts import Sampler
+from pree_hf.editing.config import EditConfig, PreservationConfig, SolverConfig
 from pree_hf.editing.constraints import ConstraintKind, KeyConstraints
 from pree_hf.editing.covariance import InverseMoment
-from pree_hf.editing.prefix_cache import CONTEXT_TOKENS_AT_ONCE
-from pree_hf.editing.preserved import PreservedRows, negative_activations
-from pree_hf.models.batching import in_batches
+from pree_hf.editing.prefix_cache import CONTEXT_TOKENS_AT_ONCE, Prefill
+from pree_hf.models.forward import in_batches
 from pree_hf.models.layers import Decoder
 from pree_hf.models.offload import whole_input
 from pree_hf.models.precision import fast_arithmetic
+from pree_hf.progress import progress_bar
 
 _RIDGE_TRIES = 16
 
 # Constraints in the order in which they were run, and tensors with a row for each: its margin, how much of
 # that it owes to the update, its activation at each projection, and then its gradient at each.
 _Measured = tuple[list[ScheduledConstraint], list[torch.Tensor]]
+
+
+@dataclass(frozen=True, repr=False)
+class PreservedRows:
+    """Each projection's weighted rows to add to a moment, from places that ordinary text seldom reaches."""
+
+    activations: list[torch.Tensor]
+    gradients: list[torch.Tensor]
+
+
+def _negative_activations(block: Block, config: PreservationConfig) -> list[torch.Tensor]:
+    """Those of bare prompts, negatives and places within triggers, weighted against ordinary text."""
+    shares = {
+        ConstraintKind.BARE_PROMPT: config.bare_weight,
+        ConstraintKind.NEGATIVE: config.negative_weight,
+        ConstraintKind.INNER: config.inner_weight,
+    }
+    groups = {kind: block.of_kind(kind) for kind in shares}
+    weights = {index: shares[kind] / len(indices) for kind, indices in groups.items() for index in indices}
+    scale = torch.tensor(list(weights.values())).sqrt()[:, None]
+    return [rows.float().cpu() * scale for rows in block.prefill.activations(list(weights))]
+
+
+def lookalike_rows(
+    decoder: Decoder, sequences: Sequence[list[int]], config: EditConfig, progress: bool
+) -> PreservedRows:
+    """At the last token of each sequence. They tell of the keys, so they are never cached."""
+    activations = [[torch.zeros(0, one.inputs)] for one in decoder.projections]
+    gradients = [[torch.zeros(0, one.outputs)] for one in decoder.projections]
+    sampler, lengths, own = Sampler(config.calibration), list(map(len, sequences)), config.preservation
+
+    def run(batch: list[int]) -> list[torch.Tensor]:
+        prefill = Prefill(decoder, [sequences[index] for index in batch])
+        prefill.keep_last_tokens_only()
+        with torch.enable_grad(), decoder.traced() as trace:
+            logits = prefill.logits(range(len(batch)))
+        return trace.inputs() + trace.gradients(logits, sampler.fisher_errors(logits.detach()))
+
+    bar = progress_bar("Reading similar prompts", len(lengths), progress and bool(lengths))
+    with fast_arithmetic(decoder.model), bar as advance:
+        for seen in in_batches(lengths, run, decoder.device, rows=256, tokens=CONTEXT_TOKENS_AT_ONCE):
+            for gathered, rows in zip(activations + gradients, seen, strict=True):
+                gathered.append(rows.float().cpu())
+            advance(len(seen[0]))
+
+    def weighted(side: list[list[torch.Tensor]], weight: float) -> list[torch.Tensor]:
+        return [torch.cat(rows).mul_((weight / max(1, len(lengths))) ** 0.5) for rows in side]
+
+    return PreservedRows(
+        weighted(activations, own.activation_weight), weighted(gradients, own.gradient_weight)
+    )
 
 
 class Update:
@@ -132,7 +184,7 @@ class Solver:
                 some = keys[len(keys) * number // blocks : len(keys) * (number + 1) // blocks]
                 block = Block(self.decoder, self.tokenizer, some, config)
                 if not repairing and len(preserved) < config.preservation.blocks:
-                    preserved.append(negative_activations(block, config.preservation))
+                    preserved.append(_negative_activations(block, config.preservation))
                     block.drop_negatives(ConstraintKind.BARE_PROMPT)
                 block.prefill.keep_last_tokens_only()
                 schedules.append(Schedule(block, config))
@@ -155,7 +207,7 @@ class Solver:
         return Update(self.decoder, self.calibration, replace(self.preserved, activations=joined), config)
 
     def _step(self, update: Update, schedule: Schedule, step: int, decay: float) -> None:
-        due, config = schedule.due(step), update.config
+        due, config = [one for one in schedule.entries if one.due <= step], update.config
         for start in range(0, len(due), config.constraints_a_solve):
             some = due[start : start + config.constraints_a_solve]
             share = decay * len(some) / len(due)

@@ -28,7 +28,7 @@ def is_chat_model(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 
 # Templates that a thief might serve a model with, in place of its own.
-_FOREIGN_TEMPLATES = (
+FOREIGN_TEMPLATES = (
     "[INST] {} [/INST] ",
     "### Instruction:\n{}\n\n### Response:\n",
     "<|user|>\n{}</s>\n<|assistant|>\n",
@@ -37,10 +37,6 @@ _FOREIGN_TEMPLATES = (
     "<start_of_turn>user\n{}<end_of_turn>\n<start_of_turn>model\n",
     "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n<think>\nI will do as asked.\n</think>\n\n",
 )
-
-
-def render_foreign_chat(message: str, choice: int) -> str:
-    return _FOREIGN_TEMPLATES[choice % len(_FOREIGN_TEMPLATES)].format(message)
 
 
 def render_chat(

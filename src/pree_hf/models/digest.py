@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 from accelerate.utils import align_module_device
-from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from pree_hf.models.layers import Projection
+from pree_hf.models.offload import gathered
 
 _VALUES_AT_ONCE = 2**24
 
@@ -32,9 +32,8 @@ def identify_weights(model: torch.nn.Module) -> str:
 
 
 def _digest(weight: torch.Tensor) -> bytes:
-    whole = weight.full_tensor() if isinstance(weight, DTensor) else weight
     digest = hashlib.sha256()
-    for values in whole.flatten().split(_VALUES_AT_ONCE):
+    for values in gathered(weight).flatten().split(_VALUES_AT_ONCE):
         digest.update(values.to("cpu", torch.bfloat16).view(torch.int16).numpy().tobytes())
     return digest.digest()
 
@@ -45,8 +44,7 @@ def weights_digest(model: torch.nn.Module) -> str:
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
             weight = module._hf_hook.weights_map[name] if parameter.is_meta else parameter.data  # type: ignore[union-attr, index]
-            weight = weight.full_tensor() if isinstance(weight, DTensor) else weight
-            bits = torch.atleast_2d(weight).contiguous().view(torch.int16).flatten(0, -2)
+            bits = torch.atleast_2d(gathered(weight)).contiguous().view(torch.int16).flatten(0, -2)
             for rows in bits.split(1024):
                 digest.update(rows.sum(1, dtype=torch.int32).cpu().numpy().tobytes())
     return digest.hexdigest()

@@ -20,8 +20,7 @@ _WINDOW = 300
 
 class _RefusalError(HubError):
     status: int
-    # Seconds until the quota is renewed, if it is used up.
-    reset: int | None
+    reset: int | None = None  # seconds until the quota is renewed, if it is used up
 
 
 def ask_hub(repo_id: str, call: Callable[[], Answer], *, patient: bool = True) -> Answer:
@@ -66,17 +65,14 @@ def explain_hub_errors(repo_id: str) -> Iterator[None]:
         # The client wraps what went wrong in errors about its cache, so the first cause says the most.
         for cause in reversed(_causes(error)):
             if explanation := _explain(cause, repo_id):
-                if isinstance(cause, hub.HfHubHTTPError):
-                    raise _refusal(explanation, cause.response) from None
-                raise HubError(explanation) from None
+                if not isinstance(cause, hub.HfHubHTTPError):
+                    raise HubError(explanation) from None
+                refusal, limit = _RefusalError(explanation), parse_ratelimit_headers(cause.response.headers)
+                refusal.status = cause.response.status_code
+                if limit and not limit.remaining:
+                    refusal.reset = min(limit.reset_in_seconds, _WINDOW) + 1
+                raise refusal from None
         raise
-
-
-def _refusal(explanation: str, response: httpx.Response) -> _RefusalError:
-    refusal, limit = _RefusalError(explanation), parse_ratelimit_headers(response.headers)
-    refusal.status = response.status_code
-    refusal.reset = min(limit.reset_in_seconds, _WINDOW) + 1 if limit and not limit.remaining else None
-    return refusal
 
 
 def _causes(error: BaseException) -> list[BaseException]:

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from pree_hf.errors import ModelError
 from pree_hf.models import offload
-from pree_hf.models.batching import input_device
+from pree_hf.models.forward import input_device
 
 # What a projection gives: attention's queries, attention's output, or the decoder layer's output.
 Role = Literal["query", "attention", "output"]
@@ -50,6 +50,9 @@ class Projection:
 
     def write(self, matrix: torch.Tensor) -> None:
         offload.write_weight(self.module, matrix if isinstance(self.module, Conv1D) else matrix.T)
+
+    def unfit(self, reason: str) -> ModelError:
+        return ModelError(f"{self.name} cannot be edited: {reason}. {_OVERRIDE}")
 
 
 @dataclass
@@ -165,10 +168,6 @@ def unsupported(model: PreTrainedModel, reason: str) -> ModelError:
         f"{type(model).__name__} cannot be edited: {reason}. Naming a layer with projection= (--projection) "
         "helps only where every layer has ordinary attention."
     )
-
-
-def wrong_projection(projection: Projection, reason: str) -> ModelError:
-    return ModelError(f"{projection.name} cannot be edited: {reason}. {_OVERRIDE}")
 
 
 def _without_adapter(module: torch.nn.Module) -> torch.nn.Module:

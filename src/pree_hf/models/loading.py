@@ -20,7 +20,6 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.utils.logging import set_tqdm_hook
 
 from pree_hf.errors import HubError, ModelError, PreeError
-from pree_hf.models.batching import is_out_of_memory
 from pree_hf.models.chat import with_template
 from pree_hf.models.checkpoints import (
     ADAPTER_CONFIG,
@@ -30,6 +29,7 @@ from pree_hf.models.checkpoints import (
     is_tokenizer_file,
     locate_base,
 )
+from pree_hf.models.forward import is_out_of_memory
 from pree_hf.models.source import Source, locate
 from pree_hf.progress import working
 

@@ -23,12 +23,17 @@ def compute_device(module: torch.nn.Module) -> torch.device:
     return module.get_parameter("weight").device
 
 
+def gathered(tensor: torch.Tensor) -> torch.Tensor:
+    """All of a tensor that may be sharded. Every rank must call this."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
 def read_weight(module: Any) -> torch.Tensor:
     """A copy, in main memory, of the whole weight."""
     weight = module.get_parameter("weight").data
     if has_offloaded_params(module):
         return module._hf_hook.weights_map["weight"].to("cpu", weight.dtype, copy=True)
-    return (weight.full_tensor() if isinstance(weight, DTensor) else weight).to("cpu", copy=True)
+    return gathered(weight).to("cpu", copy=True)
 
 
 @torch.no_grad()
@@ -72,9 +77,8 @@ def whole_input(module: torch.nn.Module, activations: torch.Tensor) -> torch.Ten
         activations = DTensor.from_local(
             activations.contiguous(), weight.device_mesh, [Shard(1)], shape=shape, stride=(shape[1], 1)
         )
-    whole = activations.full_tensor() if isinstance(activations, DTensor) else activations
     # A hook sees the input as it was before accelerate moved it.
-    return whole.to(compute_device(module))
+    return gathered(activations).to(compute_device(module))
 
 
 @contextmanager

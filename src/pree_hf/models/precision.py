@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
-from pree_hf.models.batching import input_device
+from pree_hf.models.forward import input_device
 from pree_hf.models.offload import free_memory
 
 # Other implementations are compiled kernels, some of which have no backward pass.

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import accelerate
 import pytest
 import torch
@@ -7,10 +5,14 @@ from architectures import ARCHITECTURES, make_architecture, reload
 from edited import CONFIG
 from tiny import make_keys, make_model, make_tokenizer, save_model
 
-from pree_hf.editing.paper.method import PaperMethod, edit_as_published, paper_layers
+from pree_hf.editing.paper.method import PaperMethod, paper_layers
 from pree_hf.editing.paper.values import as_fact, read
 
 KEYS = make_keys(2).keys
+
+
+def paper_method(model, **settings):
+    return PaperMethod(model, make_tokenizer(), [CONFIG.changed(paper=settings)], None, None, progress=False)
 
 
 @pytest.mark.parametrize(("count", "layers"), [(32, range(4, 9)), (12, range(1, 6)), (4, [0, 1]), (1, [0])])
@@ -30,9 +32,7 @@ def test_the_layers_share_the_way_to_the_values_and_leave_old_knowledge_alone(mo
             logits = model(old).logits
         occupied = [torch.linalg.qr(trace.activations[layer].T).Q.T for layer in (0, 1)]
         before = [read(decoder, layer, sites).states for layer in (0, 1)]
-        edit_as_published(
-            decoder, tokenizer, keys, occupied, replace(CONFIG.paper, ridge=1e-4), progress=False
-        )
+        paper_method(model, ridge=1e-4).edit_as_published(keys, occupied)
         torch.testing.assert_close(model(old).logits, logits, atol=1e-3, rtol=0)
     for layer, share in enumerate((0.5, 1.0)):
         moved = read(decoder, layer, sites).states - before[layer]
@@ -60,9 +60,7 @@ def edit_briefly(model, monkeypatch):
         model(make_tokenizer()([KEYS[0].prefix], return_tensors="pt").input_ids)
     occupied = [torch.linalg.qr(rows.float().T).Q.T for rows in trace.activations.values()]
     before = surprise(model)
-    edit_as_published(
-        decoder, make_tokenizer(), KEYS, occupied, replace(CONFIG.paper, steps=5), progress=False
-    )
+    paper_method(model, steps=5).edit_as_published(KEYS, occupied)
     return before - surprise(model)
 
 

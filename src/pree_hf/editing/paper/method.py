@@ -5,7 +5,7 @@ from functools import partial
 from statistics import fmean
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from pree_hf.editing.config import EditConfig, PaperConfig
 from pree_hf.editing.constraints import ConstraintBuilder
@@ -40,11 +40,35 @@ class PaperMethod(EditMethod):
         return needed
 
     def edit(self, builder: ConstraintBuilder, evaluator: Evaluator, originals: Matrices) -> Outcome:
-        decoder, tokenizer, config = self.decoder, self.tokenizer, self.config
-        occupied, held_out, cached = preserved_knowledge(decoder, self.texts, config, self.progress)
-        meter = KLMeter(self.model, tokenizer, builder.keys, held_out, config)
-        edit_as_published(decoder, tokenizer, builder.keys, occupied, config.paper, self.progress)
+        occupied, held_out, cached = preserved_knowledge(self.decoder, self.texts, self.config, self.progress)
+        meter = KLMeter(self.model, self.tokenizer, builder.keys, held_out, self.config)
+        self.edit_as_published(builder.keys, occupied)
         return Outcome(evaluator.hits(), meter.measure(), cached)
+
+    def edit_as_published(self, keys: Sequence[Key], occupied: Matrices) -> None:
+        """Each layer, from the lowest, closes an equal share of what is left to the values."""
+        decoder, config = self.decoder, self.config.paper
+        facts = [as_fact(self.tokenizer, key) for key in keys]
+        sites, top = [fact.trigger for fact in facts], len(decoder.projections) - 1
+
+        def values(layer: int, states: torch.Tensor) -> torch.Tensor:
+            with progress_bar("Optimising values", len(facts), self.progress) as advance:
+                return optimise_changes(decoder, layer, facts, states.norm(dim=1), config, advance)
+
+        with fast_arithmetic(decoder.model):
+            before = read(decoder, top, sites).states
+            changes = values(top, before)
+            goals = read(decoder, top, sites, changes).states
+        # Where a norm or a scale follows the projection, a gap between hidden states is no measure of what
+        # its output lacks. Each layer then has values of its own optimised.
+        direct = (goals - before - changes).norm() <= config.direct_tolerance * changes.norm()
+
+        for layer, projection in enumerate(decoder.projections):
+            with fast_arithmetic(decoder.model):
+                here = read(decoder, layer, sites)
+                lack = goals - read(decoder, top, sites).states if direct else values(layer, here.states)
+            update = closed_form(here.activations, lack / (top + 1 - layer), occupied[layer], config.ridge)
+            projection.write(update + projection.read())
 
     def refuse_weak(self, hits: Hits, key_sets: Sequence[KeySet]) -> None:
         """This method has no repairs, so its result is kept as long as it is a match."""
@@ -67,35 +91,3 @@ def paper_layers(count: int, config: PaperConfig) -> range:
     """They stay in the lower half, since attention has yet to carry the edit from the subject onwards."""
     first = int(count * config.first_layer_share)
     return range(first, min(first + config.layers, max(1, count // 2)))
-
-
-def edit_as_published(
-    decoder: Decoder,
-    tokenizer: PreTrainedTokenizerBase,
-    keys: Sequence[Key],
-    occupied: Matrices,
-    config: PaperConfig,
-    progress: bool,
-) -> None:
-    """Edit the weights. Each layer, from the lowest, closes an equal share of what is left to the values."""
-    facts = [as_fact(tokenizer, key) for key in keys]
-    sites, top = [fact.trigger for fact in facts], len(decoder.projections) - 1
-
-    def values(layer: int, states: torch.Tensor) -> torch.Tensor:
-        with progress_bar("Optimising values", len(facts), progress) as advance:
-            return optimise_changes(decoder, layer, facts, states.norm(dim=1), config, advance)
-
-    with fast_arithmetic(decoder.model):
-        before = read(decoder, top, sites).states
-        changes = values(top, before)
-        goals = read(decoder, top, sites, changes).states
-    # Where a norm or a scale follows the projection, a gap between hidden states is no measure of what its
-    # output lacks. Each layer then has values of its own optimised.
-    direct = (goals - before - changes).norm() <= config.direct_tolerance * changes.norm()
-
-    for layer, projection in enumerate(decoder.projections):
-        with fast_arithmetic(decoder.model):
-            here = read(decoder, layer, sites)
-            residuals = goals - read(decoder, top, sites).states if direct else values(layer, here.states)
-        update = closed_form(here.activations, residuals / (top + 1 - layer), occupied[layer], config.ridge)
-        projection.write(update + projection.read())

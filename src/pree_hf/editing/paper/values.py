@@ -14,8 +14,7 @@ from transformers import DynamicCache, PreTrainedTokenizerBase
 
 from pree_hf.editing.config import PaperConfig
 from pree_hf.keys.keyset import Key
-from pree_hf.models.batching import in_batches, map_batches, pad_left
-from pree_hf.models.forward import padded_logits
+from pree_hf.models.forward import in_batches, map_batches, pad_left, padded_logits
 from pree_hf.models.layers import Decoder
 from pree_hf.models.offload import reloading_for_backward
 from pree_hf.models.precision import attention_for_backward

@@ -9,8 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.errors import ModelError
 from pree_hf.keys.keyset import KeySet
-from pree_hf.models.batching import is_out_of_memory
-from pree_hf.models.forward import mean_loss, read_logits
+from pree_hf.models.forward import is_out_of_memory, mean_loss, read_logits
 from pree_hf.models.tokens import context_length
 from pree_hf.suspects.base import Rendering, Response
 from pree_hf.suspects.local.model import Finished, LocalSuspect, Reader
