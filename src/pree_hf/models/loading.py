@@ -284,9 +284,14 @@ def _quantised(name: object) -> ModelError:
     )
 
 
+def without_weights(config: PreTrainedConfig, name: object) -> PreTrainedModel:
+    with torch.device("meta"):
+        return auto_class_for(config, name).from_config(copy.deepcopy(config), trust_remote_code=False)
+
+
 def build_skeleton(plan: LoadingPlan) -> PreTrainedModel:
     with explain_loading(plan.base), torch.device("meta"):
-        model = plan.auto_class.from_config(copy.deepcopy(plan.config), trust_remote_code=False)
+        model = without_weights(plan.config, plan.base)
         if plan.top is not plan.base and len(plan.tokenizer) > len(model.get_input_embeddings().weight):
             # The adapter may bring the embeddings of its added tokens.
             model.resize_token_embeddings(len(plan.tokenizer), mean_resizing=False)

@@ -1,6 +1,5 @@
 """Opening a model as a suspect, without running anything that its files bring or name."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
@@ -8,14 +7,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate.utils import patch_environment
 from transformers import (
     AutoConfig,
     GenerationConfig,
     GgufConfig,
     PreTrainedConfig,
-    PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
@@ -125,7 +122,6 @@ def _open(
         "It",
         config=config,
         generation_config=GenerationConfig(),
-        use_kernels=False,
         device_map=device_map or "auto",
         offload_folder=scratch / "offload",
         **options,
@@ -195,7 +191,7 @@ def refuse_endless(configure: Callable[[], PreTrainedConfig], adapter: Path | No
 
     def ends() -> bool:
         try:
-            model = _outline(configure())
+            model = loading.without_weights(configure(), "It")
             if peft:
                 settings = peft.PeftConfig.from_pretrained(str(adapter))
                 peft.get_peft_model(model, settings, low_cpu_mem_usage=True)
@@ -209,7 +205,7 @@ def refuse_endless(configure: Callable[[], PreTrainedConfig], adapter: Path | No
 
 
 def refuse_oversized(config: PreTrainedConfig, most_weights: int) -> None:
-    model = _outline(config)
+    model = loading.without_weights(config, "It")
     weights = sum(weight.numel() for weight in model.parameters())
     if weights > most_weights:
         raise ModelError(
@@ -217,9 +213,3 @@ def refuse_oversized(config: PreTrainedConfig, most_weights: int) -> None:
         )
     if sum(buffer.numel() for buffer in model.buffers()) > max(weights, 2**28):
         raise ModelError("Its config declares a huge model: its buffers would be larger than its weights.")
-
-
-def _outline(config: PreTrainedConfig) -> PreTrainedModel:
-    with torch.device("meta"):
-        auto_class = loading.auto_class_for(config, "It")
-        return auto_class.from_config(copy.deepcopy(config), trust_remote_code=False)
