@@ -19,6 +19,7 @@ import openai
 from huggingface_hub import get_token
 
 from pree_hf.errors import InputError
+from pree_hf.suspects.endpoint.routes import CHAT, COMPLETIONS
 
 API_KEY = "PREE_HF_API_KEY"
 
@@ -68,7 +69,7 @@ class Address:
         host = f"[{name}]" if ":" in name else name
         if port not in (None, {"http": 80, "https": 443}.get(parts.scheme)):
             host += f":{port}"
-        path, routes = parts.path.rstrip("/") or "/v1", ("chat/completions", "completions")
+        path, routes = parts.path.rstrip("/") or "/v1", (CHAT, COMPLETIONS)
         if route := _ROUTE.search(path):
             return cls(
                 parts.scheme, host, path[: route.start()], (route[1],) if route[1] in routes else routes
