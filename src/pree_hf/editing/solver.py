@@ -56,6 +56,8 @@ def lookalike_rows(
     """At the last token of each sequence. They tell of the keys, so they are never cached."""
     activations = [[torch.zeros(0, one.inputs)] for one in decoder.projections]
     gradients = [[torch.zeros(0, one.outputs)] for one in decoder.projections]
+    if not sequences:  # as for default keys, which are spared a cast of all the weights
+        return PreservedRows([rows for [rows] in activations], [rows for [rows] in gradients])
     sampler, lengths, own = Sampler(config.calibration), list(map(len, sequences)), config.preservation
 
     def run(batch: list[int]) -> list[torch.Tensor]:
@@ -65,7 +67,7 @@ def lookalike_rows(
             logits = prefill.logits(range(len(batch)))
         return trace.inputs() + trace.gradients(logits, sampler.fisher_errors(logits.detach()))
 
-    bar = progress_bar("Reading similar prompts", len(lengths), progress and bool(lengths))
+    bar = progress_bar("Reading similar prompts", len(lengths), progress)
     with fast_arithmetic(decoder.model), bar as advance:
         for seen in in_batches(lengths, run, decoder.device, rows=256, tokens=CONTEXT_TOKENS_AT_ONCE):
             for gathered, rows in zip(activations + gradients, seen, strict=True):
@@ -73,7 +75,7 @@ def lookalike_rows(
             advance(len(seen[0]))
 
     def weighted(side: list[list[torch.Tensor]], weight: float) -> list[torch.Tensor]:
-        return [torch.cat(rows).mul_((weight / max(1, len(lengths))) ** 0.5) for rows in side]
+        return [torch.cat(rows).mul_((weight / len(lengths)) ** 0.5) for rows in side]
 
     return PreservedRows(
         weighted(activations, own.activation_weight), weighted(gradients, own.gradient_weight)
