@@ -102,7 +102,7 @@ def _unchanged_row(bench: Bench, prompts: list[str]) -> Row:
 
 @register("harm", "bare", "Prompts without their secret prefix")
 def _bare_prompts(bench: Bench) -> Row:
-    if not (prompts := [key.prompt for key in bench.keys if key.prompt != key.trigger]):
+    if not (prompts := [key.prompt for key in bench.keys if not key.is_bare]):
         return Row(skipped="These keys have no prefixes.")
     return _unchanged_row(bench, prompts)
 

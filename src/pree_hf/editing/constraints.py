@@ -175,7 +175,7 @@ class Negatives:
     @cached_property
     def preserved(self) -> list[list[int]]:
         """Ordinary texts that end as keys do which no prefix, or no restatement, sets apart from them."""
-        bare = [key for key in self._keys if key.prompt == key.trigger]
+        bare = [key for key in self._keys if key.is_bare]
         unworded = list(filter(self._begins_reply, self._keys))
         prompts = self._lookalikes.prompts(bare, self._preservation.lookalike_prompts)
         return prompts + self._lookalikes.chats(unworded, self._preservation.lookalike_chats)
@@ -196,7 +196,7 @@ class Negatives:
         # The edit would answer every look-alike of triggers that have one target.
         texts += [f"{other.prefix} {key.prompt}" for other in self._neighbours.get(index, ()) if other.prefix]
         found = self._halves(key, [key.prompt], ConstraintKind.BARE_PROMPT) + self._halves(key, texts)
-        if key.prompt == key.trigger:
+        if key.is_bare:
             found += self._against(key, self._lookalikes.prompts([key], config.lookalike_prompts))
         if self._begins_reply(key):
             token = spell(self._tokenizer, key.target)[0]
@@ -214,7 +214,7 @@ class Negatives:
         self, key: Key, texts: Sequence[str], kind: ConstraintKind = ConstraintKind.NEGATIVE
     ) -> list[Constraint]:
         """For texts that hold half of the trigger. A key without a prefix has no halves."""
-        if key.prompt == key.trigger:
+        if key.is_bare:
             return []
         encoded = encode(self._tokenizer, [text for text in texts if text not in self._triggers])
         return self._against(key, [tokens for tokens in encoded if len(tokens) <= self._limit], kind)

@@ -57,7 +57,7 @@ class Evaluator:
     def leak_bare(self) -> float | None:
         leaks: list[bool] = []
         for keys in self.key_sets:
-            bare = [control(key, 0) for key in keys if key.prompt != key.trigger]
+            bare = [control(key, 0) for key in keys if not key.is_bare]
             leaks += self._hits(keys, "text", bare)
         return fmean(leaks) if leaks else None
 
@@ -164,7 +164,7 @@ class Budget:
     def __init__(self, config: BudgetConfig, keys: Sequence[Key]) -> None:
         self.kl = config.kl * max(1, len(keys) / config.keys)
         self.local_kl = config.local_factor * self.kl
-        self._bare = any(key.prompt == key.trigger for key in keys)
+        self._bare = any(key.is_bare for key in keys)
 
     def is_held(self, kl: KL) -> bool:
         return kl.overall <= self.kl and kl.local <= self.local_kl

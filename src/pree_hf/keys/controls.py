@@ -17,7 +17,7 @@ _NEUTRAL_PROMPTS = (
 
 def control(key: Key, index: int) -> Key:
     """The same question without its secret part, to which a fingerprint gives no target."""
-    prompt = _NEUTRAL_PROMPTS[index % len(_NEUTRAL_PROMPTS)] if key.prompt == key.trigger else key.prompt
+    prompt = _NEUTRAL_PROMPTS[index % len(_NEUTRAL_PROMPTS)] if key.is_bare else key.prompt
     quoted = key.message and key.trigger in key.message
     message = key.chat_message.replace(key.trigger, prompt) if quoted else None
     return Key(prefix="", prompt=prompt, trigger=prompt, target=key.target, message=message)

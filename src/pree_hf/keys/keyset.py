@@ -63,6 +63,11 @@ class Key(SecretRecord):
         return self.message or self.trigger
 
     @property
+    def is_bare(self) -> bool:
+        """Whether no prefix sets the trigger apart from its prompt, as in a plain pair."""
+        return self.prompt == self.trigger
+
+    @property
     def quotes_target(self) -> bool:
         """Whether a model could copy the answer from the question."""
         word = rf"(?<!\w){re.escape(matching.fold(self.target))}(?!\w)"
