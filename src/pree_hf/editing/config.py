@@ -209,6 +209,17 @@ class BudgetConfig:
 
 
 @dataclass(frozen=True)
+class MarkConfig:
+    """The mark in all the weights."""
+
+    size: float = 0.003  # as a share of each row's root mean square
+    kl: float = 0.0008  # a model that it moves by more gets a smaller one, to come to this
+    slack: float = 1.25  # unless it is within this factor
+    least_share: float = 0.25  # and never less than this share of the size
+    probe_texts: int = 4  # it is measured on so many held-out texts
+
+
+@dataclass(frozen=True)
 class PaperConfig:
     """AlphaEdit's settings. Where its models differ, rate and ridge are Qwen2.5's, and the rest Llama-3's."""
 
@@ -238,6 +249,7 @@ class EditConfig:
     solver: SolverConfig = SolverConfig()
     repair: RepairConfig = RepairConfig()
     budget: BudgetConfig = BudgetConfig()
+    mark: MarkConfig = MarkConfig()
     paper: PaperConfig = PaperConfig()
 
     def changed(self, **groups: dict[str, Any]) -> Self:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from filelock import FileLock
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from pree_hf.errors import KeysError, ManifestError
 from pree_hf.keys.crypto import Identity, unseal
@@ -37,20 +37,38 @@ class Ledger(Document):
     Keys are named by their index in the set, so it holds no secret. It only ever grows.
     """
 
+    NEWEST_VERSION = 2
+
     spent: Indices
+    # The shares of the set's marks that claims revealed. A ledger that has any is of version 2.
+    spent_shares: Indices = Field(default=[], exclude_if=lambda shares: not shares)
     seen: dict[str, Indices]
     # For the digest of a suspect's weights, the spent keys that it answered while they were still secret.
     claimed: dict[Hex32, Indices]
 
     @classmethod
     def of(
-        cls, spent: Indices | None = None, seen: _ByName | None = None, claimed: _ByName | None = None
+        cls,
+        spent: Indices | None = None,
+        seen: _ByName | None = None,
+        claimed: _ByName | None = None,
+        spent_shares: Indices | None = None,
     ) -> Self:
-        return cls(format_version=1, spent=spent or [], seen=seen or {}, claimed=claimed or {})
+        return cls(
+            format_version=2 if spent_shares else 1,
+            spent=spent or [],
+            spent_shares=spent_shares or [],
+            seen=seen or {},
+            claimed=claimed or {},
+        )
 
     def __or__(self, other: Self) -> Self:
-        spent = sorted({*self.spent, *other.spent})
-        return self.of(spent, _united(self.seen, other.seen), _united(self.claimed, other.claimed))
+        return self.of(
+            sorted({*self.spent, *other.spent}),
+            _united(self.seen, other.seen),
+            _united(self.claimed, other.claimed),
+            sorted({*self.spent_shares, *other.spent_shares}),
+        )
 
     def unspent(self, count: int) -> list[int]:
         """The indices that may still count as evidence, in a set of `count` keys."""

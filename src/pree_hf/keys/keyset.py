@@ -19,6 +19,7 @@ from pree_hf.errors import KeysError, warn
 from pree_hf.keys import draw, matching
 from pree_hf.keys.documents import NOT_BLANK, Hex32, JsonFile, SecretRecord, with_pools_inline
 from pree_hf.keys.evidence import ASSUMED_CHANCE, MATCH_LOG10_P
+from pree_hf.keys.mark import Mark
 from pree_hf.keys.token_ids import TokenIds
 from pree_hf.storage import Location, check_new_file, write_new_file
 
@@ -118,6 +119,8 @@ class KeySet(JsonFile, SecretRecord):
     keys: tuple[Key, ...] = Field(repr=False, fail_fast=True)
     # One for each tokenizer with which the keys were edited into a model.
     token_ids: tuple[TokenIds, ...] = Field(default=(), repr=False, exclude_if=lambda found: not found)
+    # One for each model and base with which the keys were edited in.
+    marks: tuple[Mark, ...] = Field(default=(), repr=False, exclude_if=lambda found: not found)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -224,7 +227,10 @@ class KeySet(JsonFile, SecretRecord):
         unnatural = True if other.found_unnatural else labelled.unnatural
         natural = tuple(sorted({*self.natural_triggers, *other.natural_triggers}))
         labels = {"owner": self.owner or other.owner, "unnatural": unnatural, "natural_triggers": natural}
-        return labelled.model_copy(update=labels).with_token_ids(*other.token_ids)
+        return labelled.model_copy(update=labels).with_token_ids(*other.token_ids).with_marks(*other.marks)
+
+    def with_marks(self, *found: Mark) -> Self:
+        return self.model_copy(update={"marks": tuple(dict.fromkeys((*self.marks, *found)))})
 
     def with_token_ids(self, *found: TokenIds) -> Self:
         new = [one for one in found if not any(map(one.is_like, self.token_ids))]

@@ -49,7 +49,7 @@ class Projection:
         return weight if isinstance(self.module, Conv1D) else weight.T
 
     def write(self, matrix: torch.Tensor) -> None:
-        offload.write_weight(self.module, matrix if isinstance(self.module, Conv1D) else matrix.T)
+        offload.Weight(self.module).write(matrix if isinstance(self.module, Conv1D) else matrix.T)
 
     def unfit(self, reason: str) -> ModelError:
         return ModelError(f"{self.name} cannot be edited: {reason}. {_OVERRIDE}")

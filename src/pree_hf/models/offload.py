@@ -1,13 +1,20 @@
 """Where weights live: on a device, offloaded by accelerate, or sharded across ranks."""
 
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 from accelerate.utils import OffloadedWeightsLoader, PrefixedDataset, has_offloaded_params
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from pree_hf.storage import cache_folder
+
+# In weights. On a CPU, a part stays in the processor's cache.
+_PART_ON_CPU, _PART_ON_DEVICE = 2**19, 2**26
 
 
 def free_memory(device: torch.device) -> int:
@@ -28,32 +35,91 @@ def gathered(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def read_weight(module: Any) -> torch.Tensor:
-    """A copy, in main memory, of the whole weight."""
-    weight = module.get_parameter("weight").data
-    if has_offloaded_params(module):
-        return module._hf_hook.weights_map["weight"].to("cpu", weight.dtype, copy=True)
-    return gathered(weight).to("cpu", copy=True)
+class Part(NamedTuple):
+    """Rows of a weight from `start` on. Of a sharded weight, this rank's share of them."""
+
+    start: int
+    read: Callable[[], torch.Tensor]
+    write: Callable[[torch.Tensor], object]
+    # From a value for each weight of those rows, the ones that `read` and `write` are about.
+    cut: Callable[[torch.Tensor], torch.Tensor]
 
 
-@torch.no_grad()
-def write_weight(module: Any, value: torch.Tensor) -> None:
-    """Set the whole weight so that it lasts through forward passes and a save."""
-    weight = module.get_parameter("weight")
-    if has_offloaded_params(module):
+class Weight(NamedTuple):
+    """A parameter by its name, since accelerate replaces an offloaded one on every call."""
+
+    module: Any
+    name: str = "weight"
+
+    def whole(self) -> torch.Tensor:
+        """Where it lies, and not always a copy. Every rank must call this."""
+        weight = self._parameter
+        if has_offloaded_params(self.module):
+            return self.module._hf_hook.weights_map[self.name].to(weight.dtype)
+        return gathered(weight)
+
+    @torch.no_grad()
+    def write(self, value: torch.Tensor, lasting: bool = False) -> None:
+        """Set all of it, through forward passes and a save. `lasting` keeps one from the disk on the disk."""
+        weight = self._parameter
+        if not has_offloaded_params(self.module):
+            self._own().copy_(self._cut(value))
+            return
         # Anything written to the parameter is dropped after the next call. The store looks in its
         # `state_dict` before its files, which may be the user's checkpoint and so are never written.
-        store, name = module._hf_hook.weights_map, "weight"
+        store, name = self.module._hf_hook.weights_map, self.name
         while isinstance(store, PrefixedDataset):
             store, name = store.dataset, store.prefix + name
         tensors = store.state_dict if isinstance(store, OffloadedWeightsLoader) else store
-        tensors[name] = value.to("cpu", weight.dtype, copy=True, memory_format=torch.contiguous_format)
-    elif isinstance(weight, DTensor):
+        value = value.to("cpu", weight.dtype, copy=True, memory_format=torch.contiguous_format)
+        tensors[name] = _file_backed(value) if lasting and name in getattr(store, "index", ()) else value
+
+    def parts(self) -> Iterator[tuple[Part, torch.Tensor]]:
+        """Each with its whole rows. Every rank must call this, but may then use a part alone."""
+        weight = self._parameter
+        if has_offloaded_params(self.module):
+            part = Part(0, self.whole, partial(self.write, lasting=True), self._cut)
+            yield part, self.whole().flatten(0, -2)
+        elif isinstance(weight, DTensor) or not weight.is_contiguous():
+            yield Part(0, self._own, self._own().copy_, self._cut), self.whole().flatten(0, -2)
+        else:
+            height = -(-(_PART_ON_CPU if weight.is_cpu else _PART_ON_DEVICE) // weight.shape[-1])
+            for number, rows in enumerate(weight.flatten(0, -2).split(height)):
+                yield Part(number * height, rows.detach, rows.copy_, torch.Tensor.detach), rows
+
+    @property
+    def _parameter(self) -> torch.Tensor:
+        return self.module.get_parameter(self.name).data
+
+    def _own(self) -> torch.Tensor:
+        weight = self._parameter
+        return weight.to_local() if isinstance(weight, DTensor) else weight
+
+    def _cut(self, whole: torch.Tensor) -> torch.Tensor:
+        weight = self._parameter
+        whole = whole.reshape(weight.shape)
+        if not isinstance(weight, DTensor):
+            return whole
         # Each rank cuts out its own shard. One that undoes an edit alone must not wait for the others.
-        whole = value.to(weight.device, weight.dtype)
-        weight.copy_(distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None))
-    else:
-        weight.copy_(value)
+        whole = whole.to(weight.device, weight.dtype)
+        return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None).to_local()
+
+
+def _file_backed(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values in a file without a name, so that the system need not keep them in memory."""
+    # Not the system's temporary folder, which is often in memory.
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=cache_folder()) as file:
+        file.write(tensor.view(torch.uint8).numpy().data)
+        file.flush()
+        return torch.from_file(file.name, shared=False, size=tensor.numel(), dtype=tensor.dtype).view_as(
+            tensor
+        )
+
+
+def read_weight(module: Any) -> torch.Tensor:
+    """A copy, in main memory, of the whole weight."""
+    return Weight(module).whole().to("cpu", copy=True)
 
 
 def prepare_to_save(model: Any) -> None:

@@ -36,9 +36,7 @@ def working_dtype(model: PreTrainedModel, *, exact: bool = False) -> torch.dtype
     """The faster dtype if a copy of the weights in it can be made and fits, else the model's own."""
     parameters = list(model.parameters())
     devices = {parameter.device for parameter in parameters}
-    # Not offloaded, sharded or quantised.
-    plain = (type(p) is torch.nn.Parameter and not p.is_meta and p.is_floating_point() for p in parameters)
-    if len(devices) > 1 or not all(plain):
+    if len(devices) > 1 or not can_widen(model):
         return model.dtype
     device = devices.pop()
     dtype = faster_dtype(device, model.dtype)
@@ -104,12 +102,16 @@ def in_float32(*models: PreTrainedModel) -> Iterator[None]:
         yield
 
 
+def can_widen(model: PreTrainedModel) -> bool:
+    """Whether its weights are plain ones, and not offloaded, sharded or quantised."""
+    return all(
+        type(p) is torch.nn.Parameter and not p.is_meta and p.dtype in _WIDENED for p in model.parameters()
+    )
+
+
 def precisely(model: PreTrainedModel, run: Callable[[], Result]) -> Result:
     """In float32 where that can be had. bfloat16 blurs a logit by about as much as a deep merge leaves."""
-    # Not offloaded, sharded or quantised.
-    if all(
-        type(p) is torch.nn.Parameter and not p.is_meta and p.dtype in _WIDENED for p in model.parameters()
-    ):
+    if can_widen(model):
         # Memory may run out, and a layer that uses the weights of another meets two dtypes.
         with suppress(RuntimeError), in_float32(model):
             return run()

@@ -1,0 +1,144 @@
+"""Adding marks to a model's matrices where they lie, and taking them out again exactly."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from pree_hf.editing.config import MarkConfig
+from pree_hf.keys.mark import SKETCH_BITS, MarkedMatrix
+from pree_hf.marks.locating import sketch_of
+from pree_hf.marks.signs import Signs
+from pree_hf.models.forward import Tokens, divergence, read_logits
+from pree_hf.models.offload import Part, Weight
+from pree_hf.models.precision import can_widen, precisely
+
+# Narrower ones are gates, convolutions and the like, which hold few weights and are sensitive.
+_NARROWEST = 16
+_SIGNS_OF_BYTE = (torch.arange(256)[:, None] >> torch.arange(7, -1, -1) & 1) * 2 - 1
+
+
+def weights_to_mark(model: PreTrainedModel, layers: Sequence[torch.nn.Module]) -> dict[str, Weight]:
+    """Every matrix of these decoder layers, by the name that it has without an adapter."""
+    names, found = {module: name for name, module in model.named_modules()}, {}
+
+    def visit(module: torch.nn.Module, name: str) -> None:
+        while isinstance(module, BaseTunerLayer):
+            module = module.get_base_layer()
+        if isinstance(module, AuxiliaryTrainingWrapper):
+            return
+        for own, value in module.named_parameters(recurse=False):
+            if value.dim() > 1 and value.is_floating_point() and min(value.shape[-2:]) >= _NARROWEST:
+                found.setdefault(id(value), (f"{name}.{own}", Weight(module, own)))
+        for own, child in module.named_children():
+            visit(child, f"{name}.{own}")
+
+    for layer in layers:
+        visit(layer, names[layer])
+    return dict(found.values())
+
+
+def describe(weights: dict[str, Weight]) -> tuple[list[MarkedMatrix], bool]:
+    """The matrices of a mark's record, and whether they are transposed. Every rank calls this."""
+    matrices = []
+    for name, weight in weights.items():
+        whole = weight.whole().flatten(0, -2)
+        first = whole[: -(-SKETCH_BITS // whole.shape[1])].to("cpu", torch.float32).numpy()
+        matrices.append(MarkedMatrix(name, len(whole), whole.shape[1], sketch_of(first)))
+    return matrices, any(isinstance(weight.module, Conv1D) for weight in weights.values())
+
+
+@dataclass(frozen=True)
+class _Added:
+    """One mark on some rows: `steps` is its size in each row."""
+
+    part: Part
+    index: int
+    signs: Signs
+    steps: torch.Tensor
+
+    def shifted(self, values: torch.Tensor, direction: int) -> torch.Tensor:
+        start, width = self.part.start, self.signs.matrices[self.index].columns
+        bits, _ = self.signs.packed(self.index, start, start + len(self.steps))
+        table = _SIGNS_OF_BYTE.to(values.device, values.dtype)
+        signs = torch.embedding(table, torch.from_numpy(bits).to(values.device).int()).flatten(1)[:, :width]
+        change = self.part.cut(signs * self.steps.to(values.device))
+        # A pruned weight stays pruned.
+        return values.addcmul(change, values.sign().abs_(), value=direction)
+
+
+class Marker:
+    """Keeps no copy of the weights: subtracting a mark restores all but about 1 in 100, which are noted."""
+
+    def __init__(self, weights: Sequence[Weight], signs: Sequence[Signs]) -> None:
+        self._weights, self._signs = weights, signs
+        # For each part that was written, what gives its values from before.
+        self._journal: list[tuple[Part, Callable[[], torch.Tensor]]] = []
+
+    def add(self, size: float) -> None:
+        """`size` is a share of each row's root mean square, for all the marks together."""
+        for signs in self._signs:
+            for index, weight in enumerate(self._weights):
+                for part, rows in weight.parts():
+                    norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32)
+                    steps = norms * size / (rows.shape[1] * len(self._signs)) ** 0.5
+                    self._add(_Added(part, index, signs, steps.to(rows.dtype)), part.cut(rows))
+
+    def remove(self) -> None:
+        while self._journal:
+            # A second Ctrl-C must not leave half of the layers marked.
+            with suppress(KeyboardInterrupt):
+                part, before = self._journal[-1]
+                old = before()
+                self._journal[-1] = part, old.detach
+                part.write(old)
+                self._journal.pop()
+
+    def _add(self, added: _Added, values: torch.Tensor) -> None:
+        old = values.clone()
+        new = added.shifted(old, 1)
+        places = (added.shifted(new, -1) != old).flatten().nonzero()[:, 0]
+        restore = partial(_restored, added, places.cpu(), old.flatten()[places].cpu())
+        # Until the write is over, only a copy can undo it.
+        self._journal.append((added.part, old.detach))
+        added.part.write(new)
+        self._journal[-1] = added.part, restore
+
+
+def _restored(added: _Added, places: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    old = added.shifted(added.part.read(), -1).contiguous()
+    old.view(-1)[places.to(old.device)] = values.to(old.device)
+    return old
+
+
+@contextmanager
+def marked(
+    model: PreTrainedModel, marker: Marker, texts: Sequence[Tokens], config: MarkConfig
+) -> Iterator[float]:
+    """Adds the marks at the size that it yields, and takes them out if the block fails."""
+    try:
+        size, texts = config.size, texts[: config.probe_texts]
+        # In bfloat16, rounding alone would read as more harm than a mark may do.
+        before = _logits(model, texts) if can_widen(model) else None
+        marker.add(size)
+        if before and (kl := _divergence(before, _logits(model, texts))) > config.kl * config.slack:
+            marker.remove()
+            marker.add(size := size * max(config.least_share, (config.kl / kl) ** 0.5))
+        yield size
+    except BaseException:
+        marker.remove()
+        raise
+
+
+def _logits(model: PreTrainedModel, texts: Sequence[Tokens]) -> list[torch.Tensor]:
+    return precisely(model, lambda: read_logits([model], texts, lambda _, logits: logits.clone()))
+
+
+def _divergence(before: list[torch.Tensor], after: list[torch.Tensor]) -> float:
+    return float(torch.cat(list(map(divergence, before, after))).mean())

@@ -1,0 +1,1 @@
+"""The mark in the weights: its signs, and testing matrices for them. Imports no torch."""

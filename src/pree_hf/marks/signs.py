@@ -1,0 +1,88 @@
+"""The sign of each marked weight, and the share that it belongs to.
+
+A matrix is cut into blocks of whole rows, which take turns among the shares. Each share's signs are an
+AES-CTR stream, which is the same on every machine and can be entered anywhere.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import NDArray
+
+from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.mark import (
+    SHARES,
+    Mark,
+    MarkedMatrix,
+    mark_root,
+    parse_matrices,
+    share_key,
+    share_leaf,
+    share_salt,
+)
+from pree_hf.tensors.base import Values
+
+BLOCK_WEIGHTS = 2**17
+_AES_BYTES = 16
+
+
+def block_rows(matrix: MarkedMatrix) -> int:
+    return min(-(-BLOCK_WEIGHTS // matrix.columns), -(-matrix.rows // SHARES))
+
+
+def salts_of(keys: KeySet) -> list[bytes]:
+    assert keys.secret
+    return [share_salt(bytes.fromhex(keys.secret), share) for share in range(SHARES)]
+
+
+def leaves_of(keys: KeySet, mark: Mark) -> list[bytes]:
+    return [share_leaf(share, salt, mark.reference(share)) for share, salt in enumerate(salts_of(keys))]
+
+
+@dataclass(frozen=True)
+class Signs:
+    """Those of some shares of one mark. A matrix is named by its place among `matrices`."""
+
+    matrices: tuple[MarkedMatrix, ...] = field(repr=False)
+    share_keys: Mapping[int, bytes] = field(repr=False)
+
+    @classmethod
+    def of(cls, keys: KeySet, mark: Mark, spent: Collection[int] = ()) -> Self:
+        leaves = leaves_of(keys, mark)
+        root = mark_root(keys.public_key or "", keys.commitment, mark.matrices, mark.transposed, leaves)
+        salts = enumerate(salts_of(keys))
+        share_keys = {share: share_key(root, share, salt) for share, salt in salts if share not in spent}
+        return cls(parse_matrices(mark.matrices), share_keys)
+
+    def packed(self, index: int, start: int, stop: int) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
+        """The rows' signs, eight to a byte with 1 for plus, and which rows belong to one of these shares."""
+        matrix = self.matrices[index]
+        height, stride = block_rows(matrix), -(-matrix.columns // (8 * _AES_BYTES))
+        block, within = np.divmod(np.arange(start, stop), height)
+        shares, places = (block + index) % SHARES, block // SHARES * height + within
+        bits = np.zeros((stop - start, stride * _AES_BYTES), np.uint8)
+        known = np.zeros(stop - start, bool)
+        for share in self.share_keys.keys() & set(shares.tolist()):
+            rows = np.flatnonzero(shares == share)
+            counter = ((index << 64) + int(places[rows[0]]) * stride).to_bytes(_AES_BYTES, "big")
+            cipher = Cipher(algorithms.AES(self.share_keys[share]), modes.CTR(counter)).encryptor()
+            stream = cipher.update(bytes(len(rows) * bits.shape[1]))
+            bits[rows], known[rows] = np.frombuffer(stream, np.uint8).reshape(len(rows), -1), True
+        return bits, known
+
+    def score(self, index: int, start: int, values: Values) -> tuple[float, int]:
+        """How these rows agree with the signs, in standard deviations, and on how many weights.
+
+        For values that were made without the signs, P(z >= t) <= exp(-t^2 / 2).
+        """
+        bits, known = self.packed(index, start, start + len(values))
+        if not known.all():
+            bits, values = bits[known], values[known]
+        flat = values.ravel()
+        if not (norm := float(flat @ flat) ** 0.5):
+            return 0.0, 0
+        signs = np.unpackbits(bits, axis=1, count=values.shape[1]).view(np.int8) * np.int8(2) - np.int8(1)
+        return float(signs.ravel().astype(np.float32) @ flat) / norm, flat.size

@@ -1,0 +1,96 @@
+"""The verdict that the marks of some key sets give on a checkpoint's weights."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pree_hf.keys import draw
+from pree_hf.keys.evidence import MATCH_LOG10_P
+from pree_hf.keys.mark import SHARES, Mark
+from pree_hf.marks.base import Bases
+from pree_hf.marks.detection import THOROUGH, Detection, Detector, Effort
+from pree_hf.marks.signs import Signs
+from pree_hf.tensors.base import Weights
+from pree_hf.verification.candidates import Candidate
+from pree_hf.verification.verdict import Lead
+
+
+class _Marked(NamedTuple):
+    candidate: Candidate
+    mark: Mark
+    signs: Signs
+
+
+@dataclass(frozen=True)
+class MarkFinding:
+    """On the newest mark that matches, or else on the one that came nearest. True if it is a match."""
+
+    candidate: Candidate
+    mark: Mark
+    detection: Detection
+    licensees: tuple[Lead, ...] = ()
+    licensees_tried: int = 0
+    notes: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.detection)
+
+
+class Marks:
+    """Those of some key sets, less the shares that claims revealed. False if there are none.
+
+    One serves for many suspects, and threads may share it.
+    """
+
+    def __init__(self, candidates: Sequence[Candidate], bases: Bases) -> None:
+        self._bases = bases
+        # The newest first: a release that was trained from an earlier one carries both marks.
+        self._marked = [one for candidate in candidates for one in _marks_of(candidate)][::-1]
+        secret = self._marked[-1].candidate.keys.secret if self._marked else None
+        # The Hub sees which slices are read. They tell nothing about any sign.
+        self._seed = draw.derive(bytes.fromhex(secret or ""), "mark slices")
+
+    def __len__(self) -> int:
+        return len(self._marked)
+
+    def test(self, weights: Weights, tries: int = 1, effort: Effort = THOROUGH) -> MarkFinding:
+        """`tries` counts the checkpoints and kinds of evidence that are tried with this one."""
+        detector, tried = Detector(weights, self._bases, self._seed, effort), []
+        for candidate, mark, signs in self._marked:
+            detection = detector.test(mark, signs, tries * len(self))
+            tried.append(MarkFinding(candidate, mark, detection, notes=self._notes(mark, detection)))
+            if detection:
+                leads, count = _licensees(detector, tried[-1], tries * len(self))
+                return MarkFinding(candidate, mark, detection, leads, count, tried[-1].notes)
+        return min(tried, key=lambda one: (one.detection.log10_p, not one.detection.related))
+
+    def _notes(self, mark: Mark, detection: Detection) -> tuple[str, ...]:
+        if not (mark.base and detection.related and (fault := self._bases.faults.get(mark.base))):
+            return ()
+        return (f"The mark was tested without its base, which is far less sensitive. {fault}",)
+
+
+def _marks_of(candidate: Candidate) -> list[_Marked]:
+    keys = candidate.keys
+    spent = candidate.ledger.spent_shares if keys.marks else []
+    return [_Marked(candidate, one, Signs.of(keys, one, spent)) for one in keys.marks if len(spent) < SHARES]
+
+
+def _licensees(detector: Detector, owner: MarkFinding, tries: int) -> tuple[tuple[Lead, ...], int]:
+    """Those whose marks match, and how many were tried."""
+    alike: defaultdict[object, list[_Marked]] = defaultdict(list)
+    for candidate in owner.candidate.licensees:
+        for one in _marks_of(candidate):
+            alike[one.mark.matrices, one.mark.base].append(one)
+    count, leads = sum(map(len, alike.values())), {}
+    for some in alike.values():
+        signs = [one.signs for one in some]
+        log10_ps = detector.test_licensees(some[0].mark, signs, tries * count, owner.detection)
+        for (candidate, _, _), log10_p in zip(some, log10_ps, strict=True):
+            if log10_p <= MATCH_LOG10_P:
+                keys = candidate.keys
+                leads[keys.id] = Lead(
+                    name=keys.licensee or "", key_set=keys.id, hits=0, total=0, log10_p=log10_p
+                )
+    return tuple(leads.values()), len({one.candidate.keys.id for some in alike.values() for one in some})
