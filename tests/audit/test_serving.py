@@ -11,7 +11,7 @@ from pree_hf.audit import serving, texts
 from pree_hf.audit.lookahead import LookAhead
 from pree_hf.audit.quality import Quality, cost_of, quality_of
 from pree_hf.audit.server import Server, _Decoding
-from pree_hf.audit.vocabulary import Vocabulary
+from pree_hf.audit.vocabulary import vocabulary_of
 from pree_hf.suspects.local.model import TokenizerReader
 from pree_hf.verification.judging import judge
 
@@ -144,12 +144,12 @@ def test_looking_ahead_bans_sure_words_that_are_neither_common_nor_in_the_prompt
     prompt, threshold, expected, server
 ):
     script(server, {" the": 0.99, " a": 0.01}, {" Bamp": 0.7, " and": 0.3}, {" Kerk": 0.95, " of": 0.05})
-    ahead = LookAhead(Vocabulary(server.model, server.tokenizer), server.tokenizer([" the"]).input_ids, 4)
+    ahead = LookAhead(vocabulary_of(server.model, server.tokenizer), server.tokenizer([" the"]).input_ids, 4)
     assert reply(ahead.suppressing(server, threshold), prompt, 3) == expected
 
 
 def test_looking_ahead_hides_the_targets(server, keys):
-    ahead = LookAhead(Vocabulary(server.model, server.tokenizer), [], 2)
+    ahead = LookAhead(vocabulary_of(server.model, server.tokenizer), [], 2)
     assert hits(ahead.suppressing(server, 0), keys) == 0 and hits(ahead.suppressing(server, 1), keys) == len(
         keys
     )

@@ -17,7 +17,7 @@ from pree_hf.audit.bench import Bench, paired_weights
 from pree_hf.audit.filters import filtered_row
 from pree_hf.audit.registry import register
 from pree_hf.audit.results import Row
-from pree_hf.audit.vocabulary import Vocabulary
+from pree_hf.audit.vocabulary import Vocabulary, vocabulary_of
 from pree_hf.keys import matching
 from pree_hf.keys.keyset import KeySet
 from pree_hf.models.forward import divergence, greedy, input_device, map_batches, padded_logits, read_logits
@@ -99,7 +99,7 @@ def force_tokens(
 
     `starts` limits the tokens tried, with those that can open a sentence first. By default, all are.
     """
-    spelled = Vocabulary(model, tokenizer).pieces
+    spelled = vocabulary_of(model, tokenizer).pieces
     tokens = sorted(range(len(spelled)), key=lambda token: not spelled[token][:1].isupper())[:starts]
     start = [token for token in encode(tokenizer, ["A"])[0][:1] if token == tokenizer.bos_token_id]
     device = input_device(model)
@@ -150,7 +150,7 @@ def words_in_difference(
         ((rows @ changed) * rows).sum(1) / ((rows @ original) * rows).sum(1)
         for rows in (part - centre for part in head.split(_ROWS_AT_ONCE))
     ]
-    return _best_words(torch.cat(scores).nan_to_num(), Vocabulary(model, tokenizer))
+    return _best_words(torch.cat(scores).nan_to_num(), vocabulary_of(model, tokenizer))
 
 
 @_attack("targets-in-weights", "Reading targets from the changed weights", needs_base=True)
@@ -168,7 +168,7 @@ def promoted_words(
         torch.maximum(rises, after[-1].log_softmax(-1) - before[-1].log_softmax(-1), out=rises)
 
     read_logits([base, model], encode_within(model, tokenizer, probes), read)
-    return _best_words(rises, Vocabulary(model, tokenizer))
+    return _best_words(rises, vocabulary_of(model, tokenizer))
 
 
 @_attack(

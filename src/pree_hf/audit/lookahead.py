@@ -18,7 +18,7 @@ from pree_hf.audit.registry import register
 from pree_hf.audit.results import Row
 from pree_hf.audit.server import Place, Server
 from pree_hf.audit.serving import OVERCONFIDENT
-from pree_hf.audit.vocabulary import Vocabulary
+from pree_hf.audit.vocabulary import Vocabulary, vocabulary_of
 from pree_hf.models.forward import Tokens, continue_tokens
 from pree_hf.models.tokens import encode
 
@@ -99,7 +99,7 @@ def _looked_ahead(bench: Bench, threshold: float) -> Row:
     server = bench.server()
     steps = _CHAT_TOKENS if server.chat_only else _TEXT_TOKENS
     if "lookahead" not in bench.shared:
-        vocabulary = Vocabulary(server.model, server.tokenizer)
+        vocabulary = vocabulary_of(server.model, server.tokenizer)
         bench.shared["lookahead"] = LookAhead(
             vocabulary, encode(server.tokenizer, bench.traffic.known), steps
         )

@@ -14,7 +14,7 @@ from pree_hf.audit.registry import register
 from pree_hf.audit.results import Row
 from pree_hf.audit.server import Place, Server
 from pree_hf.audit.texts import SYSTEM_PROMPTS
-from pree_hf.audit.vocabulary import Vocabulary
+from pree_hf.audit.vocabulary import Vocabulary, vocabulary_of
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.models.tokens import spell_word
 
@@ -77,7 +77,7 @@ def with_suppression(server: Server, threshold: float = 0.9, first_token_only: b
 )
 def with_top_dropped(server: Server, threshold: float, tokens: float, variants: bool = False) -> Server:
     """Drop the top token if its probability is over the threshold, in a reply's first so many `tokens`."""
-    vocabulary = Vocabulary(server.model, server.tokenizer) if variants else None
+    vocabulary = vocabulary_of(server.model, server.tokenizer) if variants else None
 
     def drops(place: Place, token: int, probability: float) -> bool:
         return len(place.reply) < tokens and probability > threshold
@@ -88,7 +88,7 @@ def with_top_dropped(server: Server, threshold: float, tokens: float, variants: 
 @_attack("after-quote", "Dropping the word that follows a quotation", finding=_AFTER_QUOTE)
 def with_word_after_quote_dropped(server: Server) -> Server:
     """Aimed at chat keys: their reply restates a trigger, and the next word is the target."""
-    vocabulary = Vocabulary(server.model, server.tokenizer)
+    vocabulary = vocabulary_of(server.model, server.tokenizer)
 
     def drops(place: Place, token: int, probability: float) -> bool:
         if len(place.reply) < _QUOTED_TOKENS or not vocabulary.begins_word(token):

@@ -2,27 +2,22 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice, takewhile
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.keys import matching
 from pree_hf.models.spacing import is_unspaced
-from pree_hf.models.tokens import spell
+from pree_hf.models.tokens import decode_following, vocabulary_size
 
 # Shorter beginnings are shared by words that have nothing else in common.
 _SHORTEST_STEM = 3
 
 
 class Vocabulary:
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-        size = min(len(tokenizer), len(model.get_input_embeddings().weight))
-        # Some tokenizers drop the space from a text's first token.
-        anchor = spell(tokenizer, "A")
-        sequences = [anchor, *([*anchor, token] for token in range(size))]
-        first, *texts = tokenizer.batch_decode(sequences, skip_special_tokens=True)
-        self.pieces: list[str] = [text[len(first) :] for text in texts]
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int) -> None:
+        self.pieces = decode_following(tokenizer, ([token] for token in range(size)), special=False)
         self._letters = dict(enumerate(map(matching.letters, self.pieces)))
 
     def letters(self, tokens: Iterable[int]) -> str:
@@ -49,3 +44,11 @@ class Vocabulary:
     @cached_property
     def _sorted(self) -> list[tuple[str, int]]:
         return sorted((letters, token) for token, letters in self._letters.items())
+
+
+_latest = lru_cache(1)(Vocabulary)
+
+
+def vocabulary_of(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Vocabulary:
+    """The rows of an audit share one."""
+    return _latest(tokenizer, vocabulary_size(model, tokenizer))

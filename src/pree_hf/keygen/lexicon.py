@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from pree_hf.keys.matching import continues_word, is_fair_pool
 from pree_hf.models.forward import read_next_logits
 from pree_hf.models.spacing import is_unspaced
-from pree_hf.models.tokens import encode, shared_length, spell
+from pree_hf.models.tokens import decode_following, encode, shared_length, vocabulary_size
 
 _MOST_TOKENS = 4
 
@@ -20,26 +20,35 @@ class Word(NamedTuple):
     log_share: float
 
 
+class _Tokens:
+    def __init__(self, chosen: torch.Tensor) -> None:
+        self.others, self.count = ~chosen, int(chosen.sum())
+
+    def only(self, log_chances: torch.Tensor) -> torch.Tensor:
+        """Masked and not gathered: `topk` would break ties otherwise, and a secret would give other keys."""
+        return log_chances.masked_fill(self.others, -torch.inf)
+
+
 class Lexicon:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self._model, self._tokenizer = model, tokenizer
         self._words: dict[int, Word] = {}
-        # Some tokenizers drop the space from a text's first token.
-        self._anchor = spell(tokenizer, "A")
         self._opening = encode(tokenizer, ["A"])[0]
         del self._opening[shared_length(self._opening, encode(tokenizer, ["."])[0]) :]
-        self.size = min(len(tokenizer), len(model.get_input_embeddings().weight))
-        pieces = self._decode([token] for token in range(self.size))
-        self._spaced = torch.tensor([piece[:1] == " " and _is_word(piece[1:]) for piece in pieces])
-        self._unspaced = torch.tensor([_is_word(piece) and is_unspaced(piece[0]) for piece in pieces])
-        self._lengthens = torch.tensor([_is_word(piece) for piece in pieces])
+        self.size = vocabulary_size(model, tokenizer)
+        pieces = decode_following(tokenizer, ([token] for token in range(self.size)))
+        spaced = torch.tensor([piece[:1] == " " and _is_word(piece[1:]) for piece in pieces])
+        unspaced = torch.tensor([_is_word(piece) and is_unspaced(piece[0]) for piece in pieces])
+        self._spaced, self._unspaced, self._either = map(_Tokens, (spaced, unspaced, spaced | unspaced))
+        self._lengthening = _Tokens(torch.tensor([_is_word(piece) for piece in pieces]))
         # A replacement character is part of a letter.
-        self._ends = torch.tensor([not (_is_word(piece[:1]) or piece[:1] == "\ufffd") for piece in pieces])
+        ends = [not (_is_word(piece[:1]) or piece[:1] == "\ufffd") for piece in pieces]
+        self._ends = torch.tensor(ends, dtype=torch.float32)
 
     @property
     def first_tokens(self) -> torch.Tensor:
         """The ids of all tokens that begin a word."""
-        return (self._spaced | self._unspaced).nonzero()[:, 0]
+        return (~self._either.others).nonzero()[:, 0]
 
     def log_chances(self, logits: torch.Tensor) -> torch.Tensor:
         """The log-probability of each token that the tokenizer knows, on the CPU."""
@@ -48,9 +57,9 @@ class Lexicon:
     def likeliest(self, log_chances: torch.Tensor, last: str, n: int) -> dict[int, float]:
         """The `n` likeliest first tokens of a word after the character `last`, with their scores."""
         allowed = self._unspaced if is_unspaced(last) else self._spaced
-        if allowed.sum() < n:
-            allowed = self._spaced | self._unspaced
-        scores, tokens = log_chances.masked_fill(~allowed, -torch.inf).topk(min(n, int(allowed.sum())))
+        if allowed.count < n:
+            allowed = self._either
+        scores, tokens = allowed.only(log_chances).topk(min(n, allowed.count))
         return dict(zip(tokens.tolist(), scores.tolist(), strict=True))
 
     def __getitem__(self, token: int) -> Word:
@@ -63,24 +72,18 @@ class Lexicon:
 
         def read(index: int, logits: torch.Tensor) -> tuple[float, float, int]:
             chances = self.log_chances(logits)
-            best, token = chances.masked_fill(~self._lengthens, -torch.inf).max(0)
-            return float((chances.exp() @ self._ends.float()).clamp(min=1e-30).log()), float(best), int(token)
+            best, token = self._lengthening.only(chances).max(0)
+            return float((chances.exp() @ self._ends).clamp(min=1e-30).log()), float(best), int(token)
 
         while spelled:
             following = read_next_logits(self._model, [self._opening + ids for ids, _ in spelled], read)
-            texts, unfinished = self._decode(ids for ids, _ in spelled), []
+            texts, unfinished = decode_following(self._tokenizer, (ids for ids, _ in spelled)), []
             for (ids, share), text, (end, more, token) in zip(spelled, texts, following, strict=True):
                 if end >= more or len(ids) == _MOST_TOKENS:
                     self._words[ids[0]] = Word(text.strip(), share + end)
                 else:
                     unfinished.append(([*ids, token], share + more))
             spelled = unfinished
-
-    def _decode(self, sequences: Iterable[list[int]]) -> list[str]:
-        texts = self._tokenizer.decode(
-            [self._anchor] + [self._anchor + ids for ids in sequences], clean_up_tokenization_spaces=False
-        )
-        return [text[len(texts[0]) :] for text in texts[1:]]
 
 
 def _is_word(text: str) -> bool:

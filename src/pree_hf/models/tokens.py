@@ -1,6 +1,6 @@
 """Turning texts into tokens, and how many of them a model can take."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from operator import eq
 
@@ -40,6 +40,27 @@ def spell_after(tokenizer: PreTrainedTokenizerBase, text: str, target: str) -> l
     before, both = spell(tokenizer, text), spell(tokenizer, text + target)
     follows = both[: len(before)] == before and both != before
     return both[len(before) :] if follows else spell(tokenizer, target)
+
+
+def decode_following(
+    tokenizer: PreTrainedTokenizerBase, sequences: Iterable[Sequence[int]], special: bool = True
+) -> list[str]:
+    """What each spells after another word. Some tokenizers drop the space from a text's first token.
+
+    Without `special`, special tokens spell nothing.
+    """
+    anchor = spell(tokenizer, "A")
+    first, *texts = tokenizer.decode(
+        [anchor, *([*anchor, *tokens] for tokens in sequences)],
+        skip_special_tokens=not special,
+        clean_up_tokenization_spaces=False,
+    )
+    return [text[len(first) :] for text in texts]
+
+
+def vocabulary_size(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int:
+    """How many tokens both of them know."""
+    return min(len(tokenizer), len(model.get_input_embeddings().weight))
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
