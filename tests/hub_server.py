@@ -2,17 +2,20 @@
 
 import base64
 import hashlib
+import itertools
 import json
 import re
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import hf_xet
 import pytest
@@ -78,7 +81,7 @@ class Request:
 @dataclass
 class _Fault:
     pattern: str
-    action: int | str | Callable[[], object]
+    action: int | str | dict | Callable[[], object]
     times: float
 
 
@@ -124,6 +127,22 @@ def _last_change(commit, name):
     return {"id": commit.sha, "title": commit.title, "date": _DATE}
 
 
+def _part_of(data, wanted):
+    """The status, headers and body that answer a Range header."""
+    if not (match := re.fullmatch(r"bytes=(\d+)-(\d*)", wanted)):
+        return 200, {}, data
+    start, stop = int(match[1]), min(len(data), int(match[2] or len(data)) + 1)
+    if start >= stop:
+        raise Refusal(416, "Range not satisfiable")
+    return 206, {"Content-Range": f"bytes {start}-{stop - 1}/{len(data)}"}, data[start:stop]
+
+
+def _drip(body):
+    for index in range(len(body)):
+        time.sleep(0.02)
+        yield body[index : index + 1]
+
+
 class Hub:
     """`TOKEN` writes to any repo and reads private ones. Nobody is let into the files of a gated repo."""
 
@@ -135,14 +154,29 @@ class Hub:
         self._objects: dict[str, bytes] = {}
         self._faults: list[_Fault] = []
         self._lock = threading.RLock()
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        self._server.hub = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, args=(0.005,), daemon=True).start()
+        # For files alone, by repo. The requests include HEADs and those to the CDN.
+        self.bytes_served, self.requests_served = Counter(), Counter()
+        self.ignores_ranges = False
+        self._servers, self._cdn, self._signature = [], None, 0
+        self.url = self._listen()
+
+    def _listen(self):
+        self._servers.append(server := _Server(("127.0.0.1", 0), _Handler))
+        server.hub = self
+        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+        return f"http://127.0.0.1:{server.server_port}"
 
     def close(self):
-        self._server.shutdown()
-        self._server.server_close()
+        for server in self._servers:
+            server.shutdown()
+            server.server_close()
+
+    def use_cdn(self):
+        """From now on, redirect large files to signed links under /cdn/ on another port."""
+        self._cdn = self._cdn or self._listen()
+
+    def expire_links(self):
+        self._signature += 1
 
     def seed(self, repo_id, content, *, private=False, gated=False, branch="main", replace=False):
         """Commit a folder, or a dict from names to bytes (None deletes), and return the commit's hash.
@@ -167,7 +201,8 @@ class Hub:
         """Disturb the requests whose "METHOD /path" holds the regular expression.
 
         `action` is a status to answer with, "drop" to hang up before acting, "lose reply" to hang up after
-        acting, "truncate" to hang up halfway through the reply, or a function to call first.
+        acting, "truncate" to hang up halfway through the reply, "drip" to send it byte by byte, "flood" to
+        send no end of it, a dict of headers to overrule, or a function to call first.
         """
         self._faults.append(_Fault(pattern, action, times))
 
@@ -214,10 +249,15 @@ class Hub:
                 result = self._route(line, request)
             except Refusal as refusal:
                 return refusal.response
-            headers, body = result if isinstance(result, tuple) else ({}, json.dumps(result).encode())
+            reply = result if isinstance(result, tuple) else ({}, json.dumps(result).encode())
+            status, headers, body = reply if len(reply) == 3 else (200, *reply)
             if action == "truncate":
-                return 200, headers | {"Content-Length": len(body)}, body[: len(body) // 2]
-            return None if action == "lose reply" else (200, headers, body)
+                return status, headers | {"Content-Length": len(body)}, body[: len(body) // 2]
+            if action in ("drip", "flood"):
+                return status, headers, _drip(body) if action == "drip" else itertools.repeat(body)
+            if isinstance(action, dict):
+                headers |= action
+            return None if action == "lose reply" else (status, headers, body)
 
     def _count(self, line):
         self._calls += " /api/" in line
@@ -244,6 +284,7 @@ class Hub:
             rf"POST /{repo}\.git/info/lfs/objects/batch": self._batch,
             "PUT /lfs/([0-9a-f]{64})": self._store,
             f"(?:GET|HEAD) /{repo}/resolve/([^/]+)/(.+)": self._resolve,
+            rf"(?:GET|HEAD) /cdn/(\d+)/{repo}/([0-9a-f]{{40}})/(.+)": self._from_cdn,
         }
         for pattern, handler in routes.items():
             if match := re.fullmatch(pattern, line):
@@ -425,6 +466,7 @@ class Hub:
         return {"commitUrl": f"{self.url}/{repo_id}/commit/{sha}", "commitOid": sha}
 
     def _resolve(self, request, repo_id, revision, name):
+        self.requests_served[repo_id] += 1
         repo = self._open(request, repo_id)
         if repo.gated and name != "README.md":
             raise Refusal(403, "Access to this model is restricted", "GatedRepo")
@@ -432,7 +474,31 @@ class Hub:
         if name not in commit.files:
             raise Refusal(404, "Entry not found", "EntryNotFound")
         data = commit.files[name]
-        return {"X-Repo-Commit": commit.sha, "ETag": f'"{_oid(name, data)}"'}, data
+        headers = {"X-Repo-Commit": commit.sha}
+        # Hashing a large file for each of its ranges would take most of the time.
+        if "range" not in request.headers:
+            headers["ETag"] = f'"{_oid(name, data)}"'
+        if not (self._cdn and _is_large(name, len(data))):
+            return self._send(request, repo_id, data, headers)
+        link = f"{self._cdn}/cdn/{self._signature}/{repo_id}/{commit.sha}/{quote(name)}"
+        linked = {"Location": link, "X-Linked-Size": len(data), "X-Linked-Etag": headers.get("ETag", "")}
+        return 302, headers | linked, b""
+
+    def _from_cdn(self, request, signature, repo_id, sha, name):
+        self.requests_served[repo_id] += 1
+        if int(signature) != self._signature:
+            raise Refusal(403, "The link has expired")
+        return self._send(request, repo_id, self.repos[repo_id].at(sha).files[name], {})
+
+    def _send(self, request, repo_id, data, headers):
+        status, ranged, body = _part_of(data, "" if self.ignores_ranges else request.headers.get("range", ""))
+        self.bytes_served[repo_id] += len(body) * (request.method == "GET")
+        return status, headers | ranged, body
+
+
+class _Server(ThreadingHTTPServer):
+    # With the default of 5, a connection of a client with many threads waits a second to be tried again.
+    request_queue_size = 128
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -444,11 +510,13 @@ class _Handler(BaseHTTPRequestHandler):
             return
         status, headers, body = response
         self.send_response(status)
-        for name, value in ({"Content-Length": len(body)} | headers).items():
+        whole = isinstance(body, bytes)
+        for name, value in (({"Content-Length": len(body)} if whole else {}) | headers).items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(body)
+            with suppress(ConnectionError):
+                self.wfile.writelines([body] if whole else body)
 
     do_GET = do_HEAD = do_POST = do_PUT = _serve
 
