@@ -40,6 +40,7 @@ _WEIGHTS = re.compile(
 )
 _TRAINER_STATE = re.compile(r"training_args\.bin|rng_state(_\d+)?\.pth|(scheduler|scaler)\.pt")
 _LARGE = 100 * 2**20
+_GGUF_PART = re.compile(r"(?is)(.*)-[0-9]{5}-of-(0[0-9]{4})(\.gguf)")
 
 
 def is_tokenizer_file(name: str) -> bool:
@@ -47,9 +48,16 @@ def is_tokenizer_file(name: str) -> bool:
     return name in TOKENIZER_FILES or bool(_MORE_TOKENIZER_FILES.fullmatch(name))
 
 
+def gguf_parts(name: str) -> list[str]:
+    """All parts of the split GGUF model that this file belongs to, or else the file alone."""
+    if not (match := _GGUF_PART.fullmatch(name)) or not int(match[2]):
+        return [name]
+    return [f"{match[1]}-{part:05}-of-{match[2]}{match[3]}" for part in range(1, int(match[2]) + 1)]
+
+
 @dataclass(frozen=True)
 class Checkpoint:
-    """One model in a source, known by its file of weights or its index of shards."""
+    """One model in a source, known by its file of weights, its index of shards or its first GGUF part."""
 
     source: Source
     path: str
@@ -89,8 +97,11 @@ class Checkpoint:
 
     def weight_files(self) -> list[str]:
         if not self.filename.endswith(".index.json"):
-            return [self.filename]
-        shards = self.read_json(self.filename).get("weight_map")
+            return gguf_parts(self.filename)
+        return [self.filename, *self.shards_in(self.read_json(self.filename))]
+
+    def shards_in(self, index: dict[str, Any]) -> list[str]:
+        shards = index.get("weight_map")
         if not isinstance(shards, dict) or not shards:
             raise ModelError(f"The shard index of {self} lists no weights.")
         suffix = Path(self.filename.removesuffix(".index.json")).suffix
@@ -99,7 +110,7 @@ class Checkpoint:
                 raise ModelError(
                     f"The shard index of {self} names {name!r:.100}, not a {suffix} file in its folder."
                 )
-        return [self.filename, *sorted(set(shards.values()))]
+        return sorted(set(shards.values()))
 
 
 def find_checkpoints(source: Source) -> list[Checkpoint]:
@@ -108,7 +119,8 @@ def find_checkpoints(source: Source) -> list[Checkpoint]:
     found = [
         Checkpoint(source, path)
         for path in source.files
-        if posixpath.basename(path) in order or path.lower().endswith(".gguf")
+        if posixpath.basename(path) in order
+        or (path.lower().endswith(".gguf") and not _continues(path, source))
     ]
     if not found:
         raise ModelError(
@@ -117,9 +129,19 @@ def find_checkpoints(source: Source) -> list[Checkpoint]:
     return sorted(found, key=lambda one: (one.subfolder, order.get(one.filename, len(order)), one.path))
 
 
-def locate_base(adapter: Checkpoint, remedy: str, **options: Any) -> Source:
-    """The base that an adapter names. `options` are those of `locate_repo`."""
-    settings = adapter.read_json(ADAPTER_CONFIG)
+def _continues(path: str, source: Source) -> bool:
+    """Whether this is a later part of a GGUF model whose first part is there."""
+    if not (match := _GGUF_PART.fullmatch(path)):
+        return False
+    first, last = (f"{match[1]}-{part}-of-{match[2]}{match[3]}" for part in ("00001", match[2]))
+    return first < path <= last and first in source.files
+
+
+def locate_base(
+    adapter: Checkpoint, remedy: str, settings: dict[str, Any] | None = None, **options: Any
+) -> Source:
+    """The base that an adapter names in its `settings`. `options` are those of `locate_repo`."""
+    settings = adapter.read_json(ADAPTER_CONFIG) if settings is None else settings
     name = settings.get("base_model_name_or_path")
     if not name or not isinstance(name, str):
         raise ModelError(f"The adapter names no base. {remedy}")

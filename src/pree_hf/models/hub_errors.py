@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from huggingface_hub import errors as hub
 from huggingface_hub.utils import httpx, parse_ratelimit_headers
@@ -16,10 +16,17 @@ Answer = TypeVar("Answer")
 # Seconds to wait after each refusal that names no time. The Hub counts calls in windows of 5 minutes.
 _WAITS = (1, 10, 60)
 _WINDOW = 300
+_RETRY_WAITS = (0.5, 2)
+
+
+class _ConnectionError(HubError):
+    pass
 
 
 class _RefusalError(HubError):
     status: int
+    gated: bool
+    missing: bool
     reset: int | None = None  # seconds until the quota is renewed, if it is used up
 
 
@@ -40,6 +47,18 @@ def ask_hub(repo_id: str, call: Callable[[], Answer], *, patient: bool = True) -
         return call()
 
 
+def keep_asking_hub(repo_id: str, call: Callable[[], Answer]) -> Answer:
+    """As `ask_hub`, and again after a dropped connection or a server error."""
+    for wait in _RETRY_WAITS:
+        try:
+            return ask_hub(repo_id, call)
+        except (_ConnectionError, _RefusalError) as error:
+            if isinstance(error, _RefusalError) and error.status < 500:
+                raise
+            time.sleep(wait)
+    return ask_hub(repo_id, call)
+
+
 def ask_hub_if_allowed(repo_id: str, call: Callable[[], Answer]) -> Answer | None:
     """None if there is no such thing, or this user may not see it."""
     try:
@@ -51,7 +70,18 @@ def ask_hub_if_allowed(repo_id: str, call: Callable[[], Answer]) -> Answer | Non
 
 
 def is_rate_limit(error: HubError) -> bool:
-    return isinstance(error, _RefusalError) and error.status == 429
+    return refusal_of(error) == "rate limit"
+
+
+def refusal_of(error: Exception) -> Literal["gated", "missing", "rate limit"] | None:
+    """Why the Hub refused, if for one of these. It does not tell a private repo from a missing one."""
+    if not isinstance(error, _RefusalError):
+        return None
+    if error.gated:
+        return "gated"
+    if error.status == 429:
+        return "rate limit"
+    return "missing" if error.missing else None
 
 
 @contextmanager
@@ -65,10 +95,16 @@ def explain_hub_errors(repo_id: str) -> Iterator[None]:
         # The client wraps what went wrong in errors about its cache, so the first cause says the most.
         for cause in reversed(_causes(error)):
             if explanation := _explain(cause, repo_id):
+                if isinstance(cause, httpx.TransportError | ConnectionError) and not isinstance(
+                    cause, hub.OfflineModeIsEnabled
+                ):
+                    raise _ConnectionError(explanation) from None
                 if not isinstance(cause, hub.HfHubHTTPError):
                     raise HubError(explanation) from None
                 refusal, limit = _RefusalError(explanation), parse_ratelimit_headers(cause.response.headers)
                 refusal.status = cause.response.status_code
+                refusal.gated = isinstance(cause, hub.GatedRepoError)
+                refusal.missing = isinstance(cause, hub.RepositoryNotFoundError) or refusal.status == 404
                 if limit and not limit.remaining:
                     refusal.reset = min(limit.reset_in_seconds, _WINDOW) + 1
                 raise refusal from None

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from threading import Lock
 
 import numpy as np
 from numpy.typing import NDArray
 
 Values = NDArray[np.float32]
+_COUNTING = Lock()
 
 
 class Matrix(ABC):
@@ -30,10 +32,15 @@ class Matrix(ABC):
 
 @dataclass
 class Traffic:
-    """What has been fetched of a checkpoint's own files, headers included."""
+    """What has been fetched of a checkpoint's files and of an adapter's base, their headers included."""
 
     bytes: int = 0
     requests: int = 0
+
+    def add(self, size: int = 0, requests: int = 0) -> None:
+        with _COUNTING:
+            self.bytes += size
+            self.requests += requests
 
 
 @dataclass(frozen=True)
