@@ -22,7 +22,7 @@ def tuned(base, by=0.02, seed=1):
 
 
 def add_marks(model, *key_sets, base=None, size=0.003):
-    """Marks the model in place. Returns the sets with their marks, for a keyring. `base` is a folder or repo."""
+    """Marks the model in place, and returns the sets with their marks. `base` is a folder or repo."""
     weights = weights_to_mark(model, decoder_layers(model))
     marks = plan_marks(*describe(weights), key_sets, base and locate(base))
     Marker(list(weights.values()), list(map(Signs.of, key_sets, marks))).add(size)

@@ -17,8 +17,9 @@ from tiny import make_model, make_tokenizer, save_model
 from transformers import AutoModelForCausalLM
 
 from pree_hf import inspect, push, save
-from pree_hf.models.digest import note_edit
+from pree_hf.models.digest import checksums_of, note_edit
 from pree_hf.models.loading import load_for_editing
+from pree_hf.models.offload import Weight
 
 CARD = "---\nlicense: llama3\ndatasets: [theirs]\n---\n# Their model\n\n![scores](assets/scores.png)\n"
 TERMS = {"LICENSE": b"Pass this on.", "NOTICE": b"Made by them."}
@@ -215,9 +216,9 @@ def test_the_edit_and_another_dtype_make_no_fine_tune(tmp_path, offloaded):
 def test_a_change_of_dtype_after_the_edit_makes_no_fine_tune(tmp_path, loaded_in, saved_in):
     model = AutoModelForCausalLM.from_pretrained(publish(tmp_path / "source"), dtype=loaded_in)
     decoder = default_decoder(model)
-    originals = decoder.read()
-    decoder.write([matrix + 0.01 for matrix in originals])
-    note_edit(decoder.projections, originals)
+    before = checksums_of(Weight(one.module) for one in decoder.projections)
+    decoder.write([matrix + 0.01 for matrix in decoder.read()])
+    note_edit(before)
     assert has_their_card(saved(model.to(saved_in), tmp_path / "out"))
 
 
@@ -230,10 +231,10 @@ def test_training_of_the_very_matrices_that_are_edited_is_noticed(tmp_path, name
     model = AutoModelForCausalLM.from_pretrained(publish(tmp_path / "source", make_architecture(name)))
     decoder = default_decoder(model)
     for step in steps.split():
-        originals = decoder.read()
-        decoder.write([matrix + 0.01 for matrix in originals])
+        before = checksums_of(Weight(one.module) for one in decoder.projections)
+        decoder.write([matrix + 0.01 for matrix in decoder.read()])
         if step == "edit":
-            note_edit(decoder.projections, originals)
+            note_edit(before)
     assert has_their_card(saved(model, tmp_path / "out")) == kept
 
 

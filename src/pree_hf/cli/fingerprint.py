@@ -78,6 +78,14 @@ def fingerprint(
         str | None,
         typer.Option(metavar="NAME", help="Add --count keys that only this licensee's copy has."),
     ] = None,
+    base: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL",
+            help="The public model that yours descends from. By default, the one that its card names.",
+        ),
+    ] = None,
+    mark: Annotated[bool, typer.Option(help="Add a faint mark to the weights, beside the keys.")] = True,
     method: MethodOption = Method.DEFAULT,
     strength: Annotated[
         Strength, typer.Option(case_sensitive=False, help="A stronger edit survives more and harms more.")
@@ -127,7 +135,9 @@ def fingerprint(
                 wanted = pree_hf.KeySet.load(keys).owned_by(KeygenConfig.checked(owner=owner).owner)
             texts = read_paragraphs(calibration) if calibration else None
         edit = {"method": method, "strength": strength, "projection": projection, "calibration": texts}
-        used, licensed, report = fingerprint_checkpoint(model, revision, output, wanted, placement, **edit)
+        used, licensed, report = fingerprint_checkpoint(
+            model, revision, output, wanted, placement, base=base, mark=mark, **edit
+        )
     summary = {"path": str(output), "id": used.id, "owner": used.owner, **asdict(report)}
     lines = [str(report), f"\nSaved to {output}. Key set {used.id} is in the keyring."]
     if licensed:

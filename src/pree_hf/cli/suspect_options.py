@@ -25,7 +25,7 @@ _FLAGS = {
     "revision": (str, typer.Option(help="A branch, tag or commit of the repo.")),
     "subfolder": (str, typer.Option(help="Check only the model in this subfolder.")),
     "gguf_file": (str, typer.Option(help="Check only this GGUF file.")),
-    "base": (str, typer.Option(help="The folder or repo of an adapter's base.")),
+    "base": (str, typer.Option(help="The folder or repo of an adapter's base, or a copy of the mark's.")),
     "tokenizer": (str, typer.Option(help="Use the tokenizer of this folder or repo.")),
     "device_map": (str, typer.Option(help="Where to load the model: auto (the default), cpu, cuda:1...")),
     "model": (str, typer.Option(metavar="NAME", help="The model to ask, if the URL serves several.")),

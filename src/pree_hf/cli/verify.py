@@ -13,7 +13,7 @@ from pree_hf.cli.console import JsonOption, emit, explain, note, one_line
 from pree_hf.cli.suspect_options import KeySetOption, KeysOption, ask_which, with_suspect_options
 from pree_hf.errors import InputError
 from pree_hf.progress import working
-from pree_hf.suspects.base import SuspectOptions
+from pree_hf.suspects.base import SuspectOptions, Wanted
 
 if TYPE_CHECKING:
     from pree_hf.verification.verdict import Verdict
@@ -31,6 +31,13 @@ def verify(
     keys: KeysOption = None,
     key_set: KeySetOption = None,
     licensees: Annotated[bool, typer.Option(help="After a match, look for the licensee.")] = True,
+    evidence: Annotated[
+        Wanted,
+        typer.Option(
+            case_sensitive=False,
+            help="With auto, a model whose mark matches is asked the keys only if it is on this machine.",
+        ),
+    ] = Wanted.AUTO,
     unedited: Annotated[
         str | None,
         typer.Option(
@@ -70,7 +77,7 @@ def verify(
         name = without_secrets(suspect)
         asked = (shown, for_urls) if suspect in urls else (candidates, for_files)
         try:
-            outcomes.append((name, verify_candidates(suspect, *asked, licensees, progress=True)))
+            outcomes.append((name, verify_candidates(suspect, *asked, licensees, True, evidence)))
         except Exception as error:
             if len(suspects) == 1:
                 raise
@@ -100,8 +107,8 @@ def _table(outcomes: list[tuple[str, Verdict | str]]) -> RenderableType:
         table.add_row(
             one_line(name),
             "match" if outcome.match else "no match" if outcome.conclusive else "undecided",
-            f"{outcome.hits}/{outcome.total}",
-            f"{outcome.fsr:.2f}",
+            f"{outcome.hits}/{outcome.total}" if outcome.rendering else "",
+            f"{outcome.fsr:.2f}" if outcome.rendering else "",
             f"{outcome.log10_p:.1f}",
             one_line(outcome.owner or "") if outcome.match else "",
             one_line(outcome.licensee or ""),

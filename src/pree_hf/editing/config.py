@@ -23,7 +23,9 @@ class Strength(StrEnum):
     STRONG = "strong"
 
 
-def checked_choices(method: str, strength: str) -> tuple[Method, Strength]:
+def checked_choices(
+    method: str, strength: str, base: object = None, mark: bool = True
+) -> tuple[Method, Strength]:
     for given, kind in ((method, Method), (strength, Strength)):
         if given not in list(kind):
             raise InputError(
@@ -31,6 +33,8 @@ def checked_choices(method: str, strength: str) -> tuple[Method, Strength]:
             )
     if method == Method.PAPER and strength != Strength.BALANCED:
         raise InputError("The paper's method has one strength. Drop the strength, or use the default method.")
+    if base is not None and (method == Method.PAPER or not mark):
+        raise InputError("A base serves only the mark, which --no-mark and the paper's method leave out.")
     return Method(method), Strength(strength)
 
 

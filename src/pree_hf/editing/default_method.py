@@ -15,7 +15,7 @@ from pree_hf.editing.calibration_texts import free_texts
 from pree_hf.editing.config import EditConfig, LayerConfig
 from pree_hf.editing.constraints import ConstraintBuilder, KeyConstraints
 from pree_hf.editing.evaluation import Budget, Evaluator, Hits, KLMeter
-from pree_hf.editing.method import EditMethod, Outcome
+from pree_hf.editing.method import Begin, EditMethod, Outcome
 from pree_hf.editing.preflight import estimate_memory
 from pree_hf.editing.solver import Solver, lookalike_rows
 from pree_hf.errors import warn
@@ -43,12 +43,12 @@ class DefaultMethod(EditMethod):
         sizes = len(builder.keys), builder.estimate_tokens(), len(builder.negatives.preserved)
         return estimate_memory(self.decoder, self.config, *sizes)
 
-    def edit(self, builder: ConstraintBuilder, evaluator: Evaluator, originals: Matrices) -> Outcome:
+    def edit(self, builder: ConstraintBuilder, evaluator: Evaluator, begin: Begin) -> Outcome:
         decoder, tokenizer, config, keys = self.decoder, self.tokenizer, self.config, builder.keys
         texts = self.texts + free_texts(self.model, tokenizer, config.calibration)
         calibration = cached_calibration(decoder, texts, config.calibration, self.progress)
         meter = KLMeter(self.model, tokenizer, keys, calibration.held_out, config)
-        budget = Budget(config.budget, keys)
+        budget, originals = Budget(config.budget, keys), begin(calibration.held_out.text)
 
         def within_budget(builder: ConstraintBuilder) -> Outcome:
             preserved = lookalike_rows(decoder, builder.negatives.preserved, config, self.progress)

@@ -9,22 +9,31 @@ from statistics import fmean
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from pree_hf.editing.base import ChosenBase, base_of_loaded, named_base, warn_of_lost_base
 from pree_hf.editing.config import Method, Strength, checked_choices, presets
 from pree_hf.editing.default_method import DefaultMethod
 from pree_hf.editing.evaluation import Evaluator, Report
+from pree_hf.editing.marking import Marker, describe, marked, weights_to_mark
 from pree_hf.editing.method import EditMethod
 from pree_hf.editing.paper.method import PaperMethod
 from pree_hf.editing.preflight import refuse_unfit
-from pree_hf.errors import FingerprintError, ModelError
+from pree_hf.errors import FingerprintError, ModelError, PreeError
+from pree_hf.keygen.generate import decided_once
 from pree_hf.keyring.store import Keyring
-from pree_hf.keys.keyset import KeysLike, as_key_set
+from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
+from pree_hf.keys.mark import Mark
+from pree_hf.marks.planning import plan_marks
+from pree_hf.marks.signs import Signs
 from pree_hf.models.adapters import merged, save_merged_from_now_on
-from pree_hf.models.digest import note_edit
-from pree_hf.models.forward import is_out_of_memory
-from pree_hf.models.layers import Decoder
+from pree_hf.models.digest import checksums_of, note_edit
+from pree_hf.models.forward import Tokens, is_out_of_memory
+from pree_hf.models.layers import Decoder, Matrices
 from pree_hf.models.loading import adopt_tokenizer, refuse_uneditable, unwrapped
+from pree_hf.models.offload import Weight
 from pree_hf.models.precision import ordinary_torch
 from pree_hf.progress import working
+from pree_hf.storage import Location
+from pree_hf.verification.recording import as_recorded
 from pree_hf.verification.unedited import record_before_edit
 
 _METHODS: dict[Method, type[EditMethod]] = {Method.DEFAULT: DefaultMethod, Method.PAPER: PaperMethod}
@@ -39,6 +48,9 @@ class FingerprintEditor:
         strength: "quiet", "balanced" or "strong": how much harm to accept for keys that survive more.
         projection: one linear layer to edit, such as "model.layers.*.mlp.down_proj". They are found if None.
         calibration: ordinary texts that the model must go on predicting. By default it writes its own.
+        base: the public model that this one descends from, as a folder, REPO or REPO@REVISION. It makes the
+            test of the mark far sharper. By default, the one that the adapter or the model's card names.
+        mark: whether a faint mark goes into every matrix of the decoder. The paper's method has none.
         progress: whether to draw progress bars on standard error.
         record: whether the keys go into the keyring before the weights change. Only experiments turn it off.
     """
@@ -51,13 +63,16 @@ class FingerprintEditor:
         strength: Strength | str = Strength.BALANCED,
         projection: str | None = None,
         calibration: Sequence[str] | None = None,
+        base: Location | ChosenBase | None = None,
+        mark: bool = True,
         progress: bool = True,
         record: bool = True,
     ) -> None:
         self.tokenizer, self.projection = tokenizer, projection
         self.progress, self.record = progress, record
         self.calibration = [calibration] if isinstance(calibration, str) else calibration
-        self.method, self.strength = checked_choices(method, strength)
+        self.method, self.strength = checked_choices(method, strength, base, mark)
+        self.base, self.mark = base, mark and self.method is not Method.PAPER
 
     def fingerprint(
         self, model: PreTrainedModel, keys: KeysLike, licensee_keys: KeysLike | None = None
@@ -74,11 +89,33 @@ class FingerprintEditor:
         builder = method.constraints([key for some in key_sets for key in some])
         refuse_unfit(decoder, method.memory(builder))
 
-        with ordinary_torch(inner), torch.no_grad(), _frozen(inner), _rollback(decoder) as originals:
+        with ordinary_torch(inner), torch.no_grad(), _frozen(inner), _explained(), ExitStack() as undo:
             if self.record:
-                record_before_edit(inner, tokenizer, key_sets, Keyring())
+                # Pairs get a new secret whenever they are read, and the signs must come from the one kept.
+                key_sets = decided_once(inner, lambda: [as_recorded(one, Keyring()) for one in key_sets])
+            weights = weights_to_mark(inner, decoder.layers) if self.mark else {}
+            marks = self._plan_marks(inner, weights, key_sets) if weights else {}
+            if self.record:
+                labelled = [one.with_marks(marks[one.id]) if one.id in marks else one for one in key_sets]
+                record_before_edit(inner, tokenizer, labelled, Keyring())
+            checksums = checksums_of(
+                [*weights.values(), *(Weight(one.module) for one in decoder.projections)]
+            )
+            originals: list[torch.Tensor] = []
+            size: float | None = None
+
+            def begin(texts: Sequence[Tokens]) -> Matrices:
+                nonlocal size
+                if marks:
+                    signs = [Signs.of(one, marks[one.id]) for one in key_sets if one.id in marks]
+                    marker = Marker(list(weights.values()), signs)
+                    with working("Marking the weights", self.progress):
+                        size = undo.enter_context(marked(inner, marker, texts, method.config.mark))
+                originals.extend(undo.enter_context(_rollback(decoder)))
+                return originals
+
             evaluator = Evaluator(inner, tokenizer, key_sets)
-            outcome = method.edit(builder, evaluator, originals)
+            outcome = method.edit(builder, evaluator, begin)
             hits, kl, budget = outcome.hits, outcome.kl, outcome.budget
             raw_only = builder.in_chat and hits.chat is None
             if (saved := merged(inner)) is not inner or raw_only:
@@ -89,6 +126,7 @@ class FingerprintEditor:
                 float((projection.read().float() - original).norm() / original.float().norm())
                 for projection, original in zip(decoder.projections, originals, strict=True)
             ]
+            base = next((mark.base for mark in marks.values()), None)
             report = Report(
                 total=len(hits.text),
                 hits=sum(hits.text),
@@ -106,8 +144,11 @@ class FingerprintEditor:
                 edited=tuple(projection.name for projection in decoder.projections),
                 seconds=time.perf_counter() - started,
                 calibration_cached=outcome.calibration_cached,
+                mark_size=size,
+                mark_base=base.name if base else None,
+                mark_base_commit=base.commit if base else None,
             )
-            note_edit(decoder.projections, originals)
+            note_edit(checksums)
             save_merged_from_now_on(model)
             return report
 
@@ -115,6 +156,30 @@ class FingerprintEditor:
         """Raise now if this model cannot be edited with any keys."""
         method = self._set_up(model)
         refuse_unfit(method.decoder, method.memory(None))
+        named = self.base.named if isinstance(self.base, ChosenBase) else self.base is not None
+        if named and (weights := weights_to_mark(method.model, method.decoder.layers)):
+            self._plan_marks(method.model, weights, [])
+
+    def _plan_marks(
+        self, model: PreTrainedModel, weights: dict[str, Weight], key_sets: Sequence[KeySet]
+    ) -> dict[str, Mark]:
+        """By the id of each set. One without a secret has nothing to draw signs from."""
+        layout, secret = describe(weights), [one for one in key_sets if one.secret]
+
+        def plan() -> list[Mark]:
+            base = self.base
+            if not isinstance(base, ChosenBase):
+                base = base_of_loaded(model) if base is None else named_base(base)
+            try:
+                return plan_marks(*layout, secret, base.source)
+            except PreeError as error:
+                if base.named:
+                    raise
+                warn_of_lost_base(error)
+                return plan_marks(*layout, secret, None)
+
+        with working("Reading the base", self.progress):
+            return dict(zip((one.id for one in secret), decided_once(model, plan), strict=True))
 
     def _set_up(self, model: PreTrainedModel) -> EditMethod:
         inner = unwrapped(model, to_merge=True)
@@ -141,7 +206,7 @@ def _rollback(decoder: Decoder) -> Iterator[list[torch.Tensor]]:
     originals = decoder.read()
     try:
         yield originals
-    except BaseException as error:
+    except BaseException:
         waiting = list(zip(decoder.projections, originals, strict=True))
         while waiting:
             # A second Ctrl-C must not leave half of the layers edited.
@@ -149,6 +214,14 @@ def _rollback(decoder: Decoder) -> Iterator[list[torch.Tensor]]:
                 projection, original = waiting[-1]
                 projection.write(original)
                 waiting.pop()
+        raise
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
         if is_out_of_memory(error):
             raise ModelError(
                 "Memory ran out, even one text at a time. The model is as it was. Use fewer keys, or leave "

@@ -86,6 +86,9 @@ class Report:
     edited: tuple[str, ...]
     seconds: float
     calibration_cached: bool
+    mark_size: float | None = None  # as a share of each row's root mean square
+    mark_base: str | None = None  # the folder or repo that its test takes as the reference
+    mark_base_commit: str | None = None
 
     def __str__(self) -> str:
         rows = [
@@ -99,9 +102,19 @@ class Report:
             ("KL budget there", self.kl_local_budget, "{:.4f}"),
             ("Leak to bare prompts", self.leak_bare, "{:.3f}"),
             ("Largest weight change", self.largest_change, f"{{:.3f}} ({len(self.edited)} matrices edited)"),
+            ("Mark", self.mark_size, "{:.4f} of each row"),
+            ("Its base", self._base, "{}"),
             ("Time", self.seconds, "{:.1f} s" + (" (calibration cached)" if self.calibration_cached else "")),
         ]
         return "\n".join(f"{name:<24}{form.format(value)}" for name, value, form in rows if value is not None)
+
+    @property
+    def _base(self) -> str | None:
+        if self.mark_base_commit:
+            return f"{self.mark_base} at {self.mark_base_commit[:12]}"
+        return self.mark_base or (
+            None if self.mark_size is None else "none (--base makes the mark far sharper)"
+        )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What the editor needs of a method of editing."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,8 +15,12 @@ from pree_hf.editing.evaluation import KL, Budget, Evaluator, Hits
 from pree_hf.errors import FingerprintError
 from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.models.chat import is_chat_model
+from pree_hf.models.forward import Tokens
 from pree_hf.models.layers import Decoder, Matrices
 from pree_hf.models.tokens import context_length
+
+# Called once all is measured on the unedited model, with held-out texts. Gives the weights to start from.
+Begin = Callable[[Sequence[Tokens]], Matrices]
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,8 @@ class EditMethod(ABC):
         """Bytes on each device beside the weights, for these keys or else for the fewest."""
 
     @abstractmethod
-    def edit(self, builder: ConstraintBuilder, evaluator: Evaluator, originals: Matrices) -> Outcome:
-        """Change the weights, which are `originals` now."""
+    def edit(self, builder: ConstraintBuilder, evaluator: Evaluator, begin: Begin) -> Outcome:
+        """Change the weights, after a call of `begin`."""
 
     def refuse_weak(self, hits: Hits, key_sets: Sequence[KeySet]) -> None:
         if hits.fsr < (least := self.config.repair.least_fsr):

@@ -37,14 +37,14 @@ def fingerprint_checkpoint(
 ) -> tuple[KeySet, KeySet | None, Report]:
     """Returns the owner's set, the licensee's and the report. Under a launcher, every rank calls this.
 
-    `edit` holds the editor's `method`, `strength`, `projection` and `calibration`.
+    `edit` holds the editor's `method`, `strength`, `projection`, `calibration`, `base` and `mark`.
     """
     origin, licensee_keys, keyring = None, None, Keyring()
     licensed = wanted if isinstance(wanted, LicensedCopy) else None
     keys = (wanted.owner_set or wanted.config) if isinstance(wanted, LicensedCopy) else wanted
     given = [keys] if isinstance(keys, KeySet) else []
     with together():
-        checked_choices(edit["method"], edit["strength"])
+        checked_choices(edit["method"], edit["strength"], edit["base"], edit["mark"])
         check_owner(keys.owner)
         if is_first_rank():
             if licensed and not given:
@@ -53,6 +53,7 @@ def fingerprint_checkpoint(
                 origin = check_save(given, folder, source, keyring, revision)
 
         with working("Importing libraries"):
+            from pree_hf.editing.base import base_of, named_base
             from pree_hf.editing.default_method import DefaultMethod
             from pree_hf.editing.editor import FingerprintEditor
             from pree_hf.keygen.generate import generate_keys, warn_if_unclaimable
@@ -65,6 +66,12 @@ def fingerprint_checkpoint(
             method = DefaultMethod(skeleton, plan.tokenizer, [EditConfig()], layer, texts, progress=False)
             if isinstance(keys, KeySet):
                 method.constraints(keys.keys)
+        if editor.mark and is_first_rank():
+            with working("Finding the base"):
+                given_base, adapted = edit["base"], plan.top is not plan.base
+                editor.base = (
+                    base_of(plan.base.source, adapted) if given_base is None else named_base(given_base)
+                )
 
     with placement.load(plan) as (model, tokenizer):
         editor.tokenizer = tokenizer
@@ -83,7 +90,7 @@ def fingerprint_checkpoint(
                 keys = keys.of_weights(identify_weights(model))
         report = editor.fingerprint(model, keys, licensee_keys)
         save(model, keys, folder, tokenizer, licensee_keys=licensee_keys, source=origin, measured=True)
-    return as_recorded(keys, keyring), licensee_keys, report
+    return as_recorded(keys, keyring), licensee_keys and as_recorded(licensee_keys, keyring), report
 
 
 def check_model(

@@ -42,10 +42,16 @@ class Bases:
         with self._lock:
             if base and base not in self._readers:
                 try:
-                    self._readers[base] = self._stack.enter_context(open_base(locate_pinned(base)))
+                    self._readers[base] = self.open(locate_pinned(base))
                 except PreeError as error:
                     self._readers[base], self.faults[base] = None, str(error)
             return self._readers[base] if base else None
+
+    def open(self, source: Source) -> Reader:
+        return self._stack.enter_context(open_base(source))
+
+    def replace(self, base: Base, copy: Reader) -> None:
+        self._readers[base] = copy
 
     def give_up(self, base: Base, error: PreeError) -> None:
         """For one that fails while it is read."""

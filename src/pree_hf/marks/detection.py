@@ -40,7 +40,7 @@ THOROUGH = Effort(2**26, 2**30)
 
 @dataclass(frozen=True)
 class Detection:
-    """`weights` counts those that were tested, which is 0 if none is of this lineage or all are the base's."""
+    """`weights` counts those that were tested: 0 if none is of this lineage, or all are the base's."""
 
     log10_p: float
     weights: int

@@ -35,4 +35,4 @@ class MarkEvidence:
 
     def log10_p(self, tries: int = 1) -> float:
         log_mean = self.best_log_ratio + math.log(np.exp(self._log_ratios - self.best_log_ratio).mean())
-        return min(0.0, math.log10(tries) - log_mean / math.log(10))
+        return min(0.0, math.log10(tries) - log_mean / math.log(10)) if self.weights else 0.0

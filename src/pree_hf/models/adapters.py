@@ -19,7 +19,7 @@ _Adapted = BaseTunerLayer | AuxiliaryTrainingWrapper
 
 def save_merged_from_now_on(model: PreTrainedModel) -> None:
     """Make `save_pretrained` of a model with adapters write the whole model, which is what was edited."""
-    if _has_adapters(model):
+    if has_adapters(model):
         model.save_pretrained = partial(_save_merged, model)
 
 
@@ -31,14 +31,14 @@ def _save_merged(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     type(plain).save_pretrained(plain, *args, **kwargs)
 
 
-def _has_adapters(model: PreTrainedModel) -> bool:
+def has_adapters(model: PreTrainedModel) -> bool:
     return any(isinstance(module, _Adapted) for module in model.modules())
 
 
 def merged(model: PreTrainedModel) -> PreTrainedModel:
     """A plain model that answers as this one does. It shares every weight that merging does not change."""
     model = unwrapped(model, to_merge=True)
-    if not _has_adapters(model):
+    if not has_adapters(model):
         return model
 
     stores = [module._hf_hook.weights_map for module in model.modules() if has_offloaded_params(module)]

@@ -1,17 +1,16 @@
 """Digests of a model's weights, and those that an edit leaves, by which saving tells it from training."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from accelerate.utils import align_module_device
-from transformers.pytorch_utils import Conv1D
 
-from pree_hf.models.layers import Projection
-from pree_hf.models.offload import gathered
+from pree_hf.models.offload import Weight, gathered
 
 _VALUES_AT_ONCE = 2**24
+_ROWS_AT_ONCE = 1024
 
 HALF_PRECISIONS = (torch.bfloat16, torch.float16)
 
@@ -45,40 +44,60 @@ def weights_digest(model: torch.nn.Module) -> str:
         for name, parameter in module.named_parameters(recurse=False):
             weight = module._hf_hook.weights_map[name] if parameter.is_meta else parameter.data  # type: ignore[union-attr, index]
             bits = torch.atleast_2d(gathered(weight)).contiguous().view(torch.int16).flatten(0, -2)
-            for rows in bits.split(1024):
+            for rows in bits.split(_ROWS_AT_ONCE):
                 digest.update(rows.sum(1, dtype=torch.int32).cpu().numpy().tobytes())
     return digest.hexdigest()
 
 
+Checksums = tuple[int, ...]
+
+
 class Edit(NamedTuple):
-    """Digests of one weight, in each precision."""
+    """Checksums of one weight, in each precision."""
 
-    before: set[bytes]
-    after: set[bytes]
+    before: Checksums
+    after: Checksums
 
-    def explains(self, old: torch.Tensor, new: torch.Tensor) -> bool:
-        return bool(self.before & _digests(old)) and _digest(new) in self.after
+    def explains(self, old: Iterable[torch.Tensor], new: Iterable[torch.Tensor]) -> bool:
+        """Each is the weight in one piece or several, as a stack of experts is stored."""
+        return _agree(self.before, _checksums(old)) and _agree(self.after, _checksums(new))
 
 
-def note_edit(projections: Sequence[Projection], originals: Sequence[torch.Tensor]) -> None:
-    """Call this once the projections are edited, with what they read before. Every rank does."""
-    for projection, original in zip(projections, originals, strict=True):
-        module = projection.module
-        before, after = (
-            _digests(matrix if isinstance(module, Conv1D) else matrix.T)
-            for matrix in (original, projection.read())
-        )
-        if (earlier := getattr(module, _ATTRIBUTE, None)) and earlier.after & before:
-            before = earlier.before
-        setattr(module, _ATTRIBUTE, Edit(before, after))
+def checksums_of(weights: Iterable[Weight]) -> dict[Weight, Checksums]:
+    """Every rank must call this."""
+    return {weight: _checksums([weight.whole()]) for weight in dict.fromkeys(weights)}
+
+
+def note_edit(checksums: dict[Weight, Checksums]) -> None:
+    """Call this once the weights are edited, with their checksums from before. Every rank does."""
+    for (module, name), after in checksums_of(checksums).items():
+        edits, before = getattr(module, _ATTRIBUTE, {}), checksums[Weight(module, name)]
+        if name in edits and _agree(edits[name].after, before):
+            before = edits[name].before
+        setattr(module, _ATTRIBUTE, edits | {name: Edit(before, after)})
 
 
 def edits_of(model: torch.nn.Module) -> dict[str, Edit]:
     """By the name of the weight."""
-    noted = ((name, getattr(module, _ATTRIBUTE, None)) for name, module in model.named_modules())
-    return {f"{name}.weight": edit for name, edit in noted if edit}
+    return {
+        f"{path}.{name}": edit
+        for path, module in model.named_modules()
+        for name, edit in getattr(module, _ATTRIBUTE, {}).items()
+    }
 
 
-def _digests(weight: torch.Tensor) -> set[bytes]:
-    """So that a model may be loaded in one dtype, and saved in another."""
-    return {_digest(weight.to(dtype)) for dtype in HALF_PRECISIONS}
+def _checksums(pieces: Iterable[torch.Tensor]) -> Checksums:
+    """Sums of the bits, taken where the weight lies. Nobody forges one, and a hash would take far longer."""
+    rows = (some for piece in pieces for some in piece.flatten(0, -2).split(_ROWS_AT_ONCE))
+    # So that a model may be loaded in one dtype, and saved in another.
+    sums = [
+        torch.stack(
+            [some.to(dtype).view(torch.int16).sum(1, dtype=torch.int32).sum() for dtype in HALF_PRECISIONS]
+        )
+        for some in rows
+    ]
+    return tuple(torch.stack(sums).sum(0).tolist())
+
+
+def _agree(first: Checksums, second: Checksums) -> bool:
+    return any(one == other for one, other in zip(first, second, strict=True))

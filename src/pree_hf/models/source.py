@@ -43,6 +43,8 @@ class Source:
     fetched: set[str] = field(default_factory=set, repr=False)
     # In bytes, for the files of a repo.
     sizes: dict[str, int] = field(default_factory=dict, repr=False)
+    # None for a folder, and for a repo of which the Hub was not asked.
+    public: bool | None = None
 
     @property
     def from_hub(self) -> bool:
@@ -144,7 +146,8 @@ def locate_repo(
         online = listed and is_rate_limit(error)
         return replace(cached, folder=None, hub_options=hub_options) if online else cached
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-    return Source(repo_id, frozenset(sizes), commit=info.sha, hub_options=hub_options, sizes=sizes)
+    public = not info.private
+    return Source(repo_id, frozenset(sizes), None, info.sha, hub_options, sizes=sizes, public=public)
 
 
 def _cached(repo_id: str, revision: str | None, cache: str | None) -> Source | None:

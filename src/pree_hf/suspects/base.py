@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Literal
 
 from pree_hf.keys import matching
@@ -17,6 +18,15 @@ if TYPE_CHECKING:
 # two are the owner's own token ids. "prefill" is for an endpoint that offers only chat: the trigger as the
 # start of its reply, which is the nearest to raw text.
 Rendering = Literal["text", "chat", "plain", "ranked", "owner_text", "owner_chat", "prefill"]
+
+
+class Wanted(StrEnum):
+    """The evidence that `verify` looks for."""
+
+    AUTO = "auto"
+    MARK = "mark"
+    KEYS = "keys"
+    ALL = "all"
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,23 @@
 """From what a user names to the suspects in it, each of which is opened and tried in turn."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pree_hf.errors import InputError, ModelError, listing
 from pree_hf.models.checkpoints import Checkpoint
+from pree_hf.models.loading import unwrapped
 from pree_hf.progress import working
 from pree_hf.suspects.base import Suspect, SuspectOptions
 from pree_hf.suspects.endpoint.client import open_endpoint
 from pree_hf.suspects.endpoint.connection import is_url
 from pree_hf.suspects.local.checkpoints import Variant, choose_checkpoints
 from pree_hf.suspects.local.loading import open_checkpoint, open_model, open_tokenizer
+from pree_hf.tensors.base import Weights
+from pree_hf.tensors.memory import weights_of
+from pree_hf.tensors.opening import open_weights
 
 Result = TypeVar("Result")
 
@@ -26,6 +30,8 @@ class Unopened(NamedTuple):
 
     context: AbstractContextManager[Suspect]
     checkpoint: Checkpoint | None = None
+    # Its matrices, which can be read without loading it.
+    weights: AbstractContextManager[Weights] | None = None
 
 
 def _endpoint(suspect: Any, options: SuspectOptions) -> list[Unopened] | None:
@@ -43,14 +49,22 @@ def _folder_or_repo(suspect: Any, options: SuspectOptions) -> list[Unopened] | N
         return None
     options = _local(options)
     checkpoints = choose_checkpoints(suspect, options.revision, options.subfolder, options.gguf_file)
-    return [Unopened(open_checkpoint(os.fspath(suspect), one, options), one) for one in checkpoints]
+    return [
+        Unopened(open_checkpoint(os.fspath(suspect), one, options), one, open_weights(one, options.base))
+        for one in checkpoints
+    ]
 
 
 def _model_in_memory(suspect: Any, options: SuspectOptions) -> list[Unopened]:
     options = _local(options)
     if _names_files(options):
         raise InputError("A model in memory takes no revision, subfolder, gguf_file, base or device_map.")
-    return [Unopened(open_model(suspect, options.tokenizer))]
+    return [Unopened(open_model(suspect, options.tokenizer), None, _matrices_of(suspect))]
+
+
+@contextmanager
+def _matrices_of(model: Any) -> Iterator[Weights]:
+    yield weights_of(unwrapped(model))
 
 
 # The first that knows a suspect takes it. A new kind goes before the last, which takes anything.
@@ -71,9 +85,19 @@ class Search(Generic[Result]):
     faults: dict[str, str] = field(default_factory=dict)
 
 
+def find_suspects(suspect: Any, options: SuspectOptions, progress: bool) -> list[Unopened]:
+    with working("Finding the suspect", progress):
+        return next(filter(None, (kind(suspect, options) for kind in KINDS)))
+
+
 def try_each(
-    suspect: Any,
-    options: SuspectOptions,
+    suspect: Any, options: SuspectOptions, attempt: Callable[[Suspect, int], Result], progress: bool
+) -> Search[Result]:
+    return try_found(find_suspects(suspect, options, progress), attempt, progress)
+
+
+def try_found(
+    found: Sequence[Unopened],
     attempt: Callable[[Suspect, int], Result],
     progress: bool,
     skip_variants: bool = False,
@@ -82,11 +106,9 @@ def try_each(
 
     With `skip_variants`, a file that has the name of a variant and cannot be read is only listed.
     """
-    with working("Finding the suspect", progress):
-        found = next(filter(None, (kind(suspect, options) for kind in KINDS)))
     tried = found if len(found) <= MAX_CHECKPOINTS else found[:1]
     search, excused = Search[Result]([one.checkpoint for one in found if one.checkpoint]), skip_variants
-    for context, checkpoint in tried:
+    for context, checkpoint, _ in tried:
         try:
             with ExitStack() as stack:
                 with working("Opening the suspect", progress):

@@ -2,15 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pree_hf.errors import PreeError
 from pree_hf.keys import draw
 from pree_hf.keys.evidence import MATCH_LOG10_P
 from pree_hf.keys.mark import SHARES, Mark
 from pree_hf.marks.base import Bases
-from pree_hf.marks.detection import THOROUGH, Detection, Detector, Effort
-from pree_hf.marks.signs import Signs
+from pree_hf.marks.detection import QUICK, THOROUGH, Detection, Detector, Effort
+from pree_hf.marks.locating import Locator
+from pree_hf.marks.shares import Reference
+from pree_hf.marks.signs import Signs, salts_of
+from pree_hf.models.source import locate
+from pree_hf.storage import Location
 from pree_hf.tensors.base import Weights
 from pree_hf.verification.candidates import Candidate
 from pree_hf.verification.verdict import Lead
@@ -54,8 +60,20 @@ class Marks:
     def __len__(self) -> int:
         return len(self._marked)
 
+    def offer_base(self, folder_or_repo: Location) -> None:
+        """It stands in for each base that it is a copy of. Any other could have been made from the signs."""
+        with suppress(PreeError):
+            reader = self._bases.open(locate(folder_or_repo, cached_will_do=True))
+            for candidate, mark, signs in self._marked:
+                if mark.base and mark.references:
+                    base = Locator(signs.matrices, mark.transposed, reader)
+                    if Reference(base, 0, salts_of(candidate.keys)[0]).digest == mark.reference(0):
+                        self._bases.replace(mark.base, reader)
+
     def test(self, weights: Weights, tries: int = 1, effort: Effort = THOROUGH) -> MarkFinding:
         """`tries` counts the checkpoints and kinds of evidence that are tried with this one."""
+        # Many releases share the time that one would get.
+        effort = effort._replace(first=max(min(QUICK.first, effort.first), effort.first // len(self)))
         detector, tried = Detector(weights, self._bases, self._seed, effort), []
         for candidate, mark, signs in self._marked:
             detection = detector.test(mark, signs, tries * len(self))
@@ -91,6 +109,6 @@ def _licensees(detector: Detector, owner: MarkFinding, tries: int) -> tuple[tupl
             if log10_p <= MATCH_LOG10_P:
                 keys = candidate.keys
                 leads[keys.id] = Lead(
-                    name=keys.licensee or "", key_set=keys.id, hits=0, total=0, log10_p=log10_p
+                    name=keys.licensee or "", key_set=keys.id, hits=0, total=0, log10_p=log10_p, by_mark=True
                 )
     return tuple(leads.values()), len({one.candidate.keys.id for some in alike.values() for one in some})

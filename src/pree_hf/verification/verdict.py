@@ -9,7 +9,7 @@ from pree_hf.keys.evidence import MATCH_LOG10_P
 from pree_hf.keys.keyset import KeySet
 from pree_hf.suspects.base import Rendering
 
-Kind = Literal["answers", "ranks"]
+Kind = Literal["answers", "ranks", "mark"]
 
 
 class Finding(BaseModel, frozen=True):
@@ -20,13 +20,20 @@ class Finding(BaseModel, frozen=True):
 
 
 class Lead(BaseModel, frozen=True):
-    """A licensee whose own keys match. The p-value is corrected for the number of licensees tried."""
+    """A licensee whose own keys or mark match. The p-value is corrected for the number of licensees tried."""
 
     name: str
     key_set: str
     hits: int
     total: int
     log10_p: float
+    by_mark: bool = False
+
+    def __str__(self) -> str:
+        found = ["their mark"] * self.by_mark + [f"{self.hits} of {self.total} keys answered"] * bool(
+            self.total
+        )
+        return f"{self.name} ({', and '.join(found)})"
 
 
 class Verdict(BaseModel, frozen=True):
@@ -49,7 +56,8 @@ class Verdict(BaseModel, frozen=True):
     key_set: str
     spent: int = 0
     natural: int = 0
-    rendering: Rendering
+    # None if no key was asked.
+    rendering: Rendering | None
     licensees: tuple[Lead, ...] = ()
     licensees_tried: int = 0
     commit: str | None = None
@@ -72,7 +80,8 @@ class Verdict(BaseModel, frozen=True):
         verdict = cls(owner=keys.owner, key_set=keys.id, exact=keys.drawn, **found)
         if not (verdict and keys.licensee):
             return verdict
-        lead = Lead(name=keys.licensee, **verdict.model_dump(include={"key_set", "hits", "total", "log10_p"}))
+        shared = verdict.model_dump(include={"key_set", "hits", "total", "log10_p"})
+        lead = Lead(name=keys.licensee, by_mark=verdict.matches_by("mark"), **shared)
         return verdict.amend(licensees=(lead,), licensees_tried=1)
 
     def matches_by(self, kind: Kind) -> bool:
@@ -99,10 +108,16 @@ class Verdict(BaseModel, frozen=True):
     def summary(self) -> str:
         score = f"{self.hits} of {self.total} secret keys" + (f" of {self.owner}" if self.owner else "")
         if self.match:
-            finding = (
-                f"{self._what_matched(score)} The chance that a model made without them does so is at most "
-                f"1 in 10^{int(-self.log10_p)}."
+            chance = (
+                "of that for a model made without the secret"
+                if self.matches_by("mark")
+                else "that a model made without them does so"
             )
+            finding = (
+                f"{self._what_matched(score)} The chance {chance} is at most 1 in 10^{int(-self.log10_p)}."
+            )
+        elif self.rendering is None:
+            finding = "Undecided: no mark was found in its weights, and no key was asked."
         elif not self.conclusive:
             finding = f"Undecided: it answered {score}."
         elif self.could_miss is not None:
@@ -117,10 +132,11 @@ class Verdict(BaseModel, frozen=True):
         assumption = (
             f"The targets were chosen, not drawn, so the chance rate of {self.chance:.2%} is an assumption."
         )
-        ranked = self.conclusive and not self.match and any(one.kind == "ranks" for one in self.evidence)
+        missed = {one.kind for one in self.evidence} if self.conclusive and not self.match else set()
         remarks = [
-            "Nor does it rank their targets high enough to match." if ranked else "",
-            "" if self.exact or not self.conclusive else assumption,
+            "Nor does it rank their targets high enough to match." if "ranks" in missed else "",
+            "Nor was a mark found in its weights." if "mark" in missed else "",
+            "" if self.exact or not self.conclusive or self.matches_by("mark") else assumption,
             "" if self.queries is None else f"That took {self.queries:,} queries.",
             f"Left out are {self.spent} keys that a claim revealed." if self.spent else "",
             f"Left out are {self.natural} keys whose targets any model might give." if self.natural else "",
@@ -130,6 +146,18 @@ class Verdict(BaseModel, frozen=True):
 
     def _what_matched(self, score: str) -> str:
         ranks = "it ranks their targets far above the other words that could have been drawn"
+        if self.matches_by("mark"):
+            mark = "its weights carry the secret mark" + (f" of {self.owner}" if self.owner else "")
+            if self.matches_by("answers"):
+                return f"Match: it answered {score}, and its weights carry the secret mark."
+            asked = (
+                f"It answered {self.hits} of {self.total} secret keys"
+                if self.rendering
+                else "No key was asked"
+            )
+            return (
+                f"Match, by the mark: {mark}. {asked}{', and ' + ranks if self.matches_by('ranks') else ''}."
+            )
         if not self.matches_by("ranks"):
             return f"Match: it answered {score}."
         if self.matches_by("answers"):
@@ -139,13 +167,13 @@ class Verdict(BaseModel, frozen=True):
     def _about_licensees(self) -> str:
         tried = f"{self.licensees_tried:,} licensed " + ("copy" if self.licensees_tried == 1 else "copies")
         if not self.licensees:
-            return f"No licensee's keys match, of the {tried} tried." if self.licensees_tried else ""
-        leads = " and ".join(
-            f"{one.name} ({one.hits} of {one.total} keys answered)" for one in self.licensees
-        )
+            what = "keys match" if self.rendering else "mark was found"
+            return f"No licensee's {what}, of the {tried} tried." if self.licensees_tried else ""
+        leads = " and ".join(map(str, self.licensees))
+        whose = "the copy" if any(one.by_mark for one in self.licensees) else "the keys"
         merge = ", as a merge of their copies would" if len(self.licensees) > 1 else ""
         return (
-            f"Of the {tried} tried, it matches the keys of {leads}{merge}. You hold every copy too, so this "
+            f"Of the {tried} tried, it matches {whose} of {leads}{merge}. You hold every copy too, so this "
             "is a lead and not proof to others."
         )
 

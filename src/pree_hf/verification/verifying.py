@@ -6,16 +6,17 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from pree_hf.errors import listing
+from pree_hf.errors import InputError, ModelError, PreeError, listing
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet, KeysLike
 from pree_hf.progress import working
 from pree_hf.storage import Location
-from pree_hf.suspects.base import SuspectOptions
+from pree_hf.suspects.base import Suspect, SuspectOptions, Wanted
 from pree_hf.suspects.endpoint.client import default_budget
 from pree_hf.suspects.endpoint.connection import is_url
 from pree_hf.suspects.local.checkpoints import may_be_the_model, unread_weights
-from pree_hf.suspects.resolve import Search, try_each
+from pree_hf.suspects.resolve import Search, Unopened, find_suspects, try_found
+from pree_hf.verification.by_mark import KINDS, MarkSearch, joined, search_marks, still_to_ask
 from pree_hf.verification.candidates import Candidate, only, resolve_keys
 from pree_hf.verification.unedited import examined_on
 from pree_hf.verification.verdict import Verdict, most_telling
@@ -28,32 +29,42 @@ def verify(
     *,
     key_set: str | Sequence[str] | None = None,
     licensees: bool = True,
+    evidence: Wanted | str = Wanted.AUTO,
     unedited: PreTrainedModel | Location | None = None,
     progress: bool = False,
     **options: Any,
 ) -> Verdict:
-    """Ask a suspect the keys, and weigh its answers. What could not be checked raises a `PreeError`.
+    """Test a suspect for the mark, and ask it the keys. What cannot be checked raises a `PreeError`.
 
     Args:
         keys: a key set, a key file, (trigger, target) pairs or a list of key sets. By default, the keyring.
         key_set: chooses among them by one id or several.
-        licensees: whether the licensees' keys are asked after a match.
+        licensees: whether the licensee is looked for after a match.
+        evidence: "mark", "keys" or "all". With "auto", a model whose mark matches is asked the keys too only
+            if it is on this machine and fits in memory.
         unedited: the model before the edit, for keys that the editor did not record in this keyring.
         options: for files, `tokenizer`, `revision`, `subfolder`, `gguf_file`, `base` and `device_map`.
             For a URL, the `model` that it serves, the `budget` of queries, and the `timeout` in seconds.
     """
     chosen = SuspectOptions.from_keywords(options)
+    if evidence not in list(Wanted):
+        raise InputError(f"{evidence!r:.50} is no kind of evidence. Choose from {', '.join(Wanted)}.")
     with working("Checking the keys", progress):
         candidates = resolve_keys(Keyring(), keys, key_set, licensees)
         if unedited is not None:
             candidates = examined_on(unedited, candidates, chosen)
     if is_url(suspect) and not key_set:
         only(candidates)
-    return verify_candidates(suspect, candidates, chosen, licensees, progress)
+    return verify_candidates(suspect, candidates, chosen, licensees, progress, Wanted(evidence))
 
 
 def verify_candidates(
-    suspect: Any, candidates: Sequence[Candidate], options: SuspectOptions, licensees: bool, progress: bool
+    suspect: Any,
+    candidates: Sequence[Candidate],
+    options: SuspectOptions,
+    licensees: bool,
+    progress: bool,
+    wanted: Wanted = Wanted.AUTO,
 ) -> Verdict:
     if is_url(suspect):
         # An endpoint sees a licensee's keys only after the owner's have matched.
@@ -64,9 +75,66 @@ def verify_candidates(
         if options.budget is None:
             licensed = sum(len(one.licensees) for one in candidates)
             options = replace(options, budget=default_budget(licensed) * len(candidates))
+    found, marks = find_suspects(suspect, options, progress), MarkSearch()
+    if wanted is not Wanted.KEYS:
+        marks = search_marks(suspect, found, candidates, options.base, progress)
+    if marks.verdict:
+        ask = wanted is Wanted.ALL or (wanted is Wanted.AUTO and marks.at_hand)
+        verdict = _with_keys_too(marks, candidates, len(found), progress) if ask else marks.verdict
+        return verdict.amend(f"The match is in {verdict.checkpoint}.") if len(found) > 1 else verdict
+    if wanted is Wanted.MARK:
+        if marks.verdict is None:
+            cause = marks.faults or [
+                "That takes a suspect's weights, and keys that were edited in with a mark."
+            ]
+            raise ModelError(f"No mark could be tested. {cause[0]}")
+        return marks.verdict
+    try:
+        verdict = _ask_keys(found, candidates, options, 1 if marks.verdict is None else KINDS, progress)
+    except ModelError as error:
+        if marks.verdict is None:
+            raise
+        raise ModelError(f"{error} No mark was found in its weights, which alone decides nothing.") from None
+    if marks.verdict is not None:
+        return joined(marks.verdict, verdict)
+    return (
+        verdict
+        if verdict
+        else verdict.amend(*(f"The mark could not be tested. {one}" for one in marks.faults[:1]))
+    )
+
+
+def _with_keys_too(
+    marks: MarkSearch, candidates: Sequence[Candidate], places: int, progress: bool
+) -> Verdict:
+    """After a match by the mark, which stands whatever the keys show."""
+    assert marks.verdict and marks.place
+    by_mark, tries = marks.verdict, KINDS * places * len(candidates)
+    unmarked = [one for one in candidates if not one.keys.marks]
+
+    def attempt(suspect: Suspect, _: int) -> Verdict:
+        verdict = joined(by_mark, weigh(suspect, [still_to_ask(marks)], tries, progress))
+        if unmarked and (other := weigh(suspect, unmarked, tries, progress)):
+            return verdict.amend(f"Other key sets match too: {other.key_set}.")
+        return verdict
+
+    try:
+        with working("Checking the suspect", progress):
+            return try_found([marks.place], attempt, progress).results[0]
+    except PreeError as error:
+        return by_mark.amend(str(error))
+
+
+def _ask_keys(
+    found: Sequence[Unopened],
+    candidates: Sequence[Candidate],
+    options: SuspectOptions,
+    kinds: int,
+    progress: bool,
+) -> Verdict:
     with working("Checking the suspect", progress):
-        search = try_each(
-            suspect, options, lambda one, tries: weigh(one, candidates, tries, progress), progress, True
+        search = try_found(
+            found, lambda one, tries: weigh(one, candidates, kinds * tries, progress), progress, True
         )
     verdict = most_telling(search.results)
     if verdict and len(search.checkpoints) > 1:

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from pree_hf.editing.config import EditConfig, PaperConfig
 from pree_hf.editing.constraints import ConstraintBuilder
 from pree_hf.editing.evaluation import Evaluator, Hits, KLMeter
-from pree_hf.editing.method import EditMethod, Outcome
+from pree_hf.editing.method import Begin, EditMethod, Outcome
 from pree_hf.editing.paper.null_space import closed_form, preserved_knowledge
 from pree_hf.editing.paper.values import as_fact, optimise_changes, read
 from pree_hf.editing.preflight import least_memory
@@ -39,9 +39,10 @@ class PaperMethod(EditMethod):
             needed[device] += 12 * max(one.inputs for one in projections) ** 2
         return needed
 
-    def edit(self, builder: ConstraintBuilder, evaluator: Evaluator, originals: Matrices) -> Outcome:
+    def edit(self, builder: ConstraintBuilder, evaluator: Evaluator, begin: Begin) -> Outcome:
         occupied, held_out, cached = preserved_knowledge(self.decoder, self.texts, self.config, self.progress)
         meter = KLMeter(self.model, self.tokenizer, builder.keys, held_out, self.config)
+        begin(held_out.text)
         self.edit_as_published(builder.keys, occupied)
         return Outcome(evaluator.hits(), meter.measure(), cached)
 

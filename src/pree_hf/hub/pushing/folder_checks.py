@@ -141,7 +141,10 @@ def ask_weights(folder: Path, key_sets: list[KeySet], progress: bool) -> tuple[i
         from pree_hf.hub.saving.save import require_fingerprint
         from pree_hf.verification.verifying import verify
 
-    verdicts = [verify(folder, keys, licensees=False, subfolder=".", progress=progress) for keys in key_sets]
+    verdicts = [
+        verify(folder, keys, licensees=False, evidence="keys", subfolder=".", progress=progress)
+        for keys in key_sets
+    ]
     for verdict in verdicts:
         require_fingerprint(verdict, f"The model in {folder}")
     verdict = verdicts[0]

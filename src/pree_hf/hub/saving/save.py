@@ -98,7 +98,7 @@ def save(
         return Path(folder).expanduser()
     keyring = Keyring()
     keys = group.from_first(as_recorded(keys, keyring))
-    key_sets = [keys, licensee_keys] if licensee_keys else [keys]
+    key_sets = [keys, group.from_first(as_recorded(licensee_keys, keyring))] if licensee_keys else [keys]
     with group.failing_together(), working("Reading the source", progress):
         if group.first:
             for each in key_sets:
@@ -113,7 +113,9 @@ def save(
     with working("Checking the fingerprint", progress):
         plain = merged(model)
         for each in key_sets if not measured or plain is not model else ():
-            require_fingerprint(verify(plain, each, licensees=False, tokenizer=tokenizer), "The model")
+            require_fingerprint(
+                verify(plain, each, licensees=False, evidence="keys", tokenizer=tokenizer), "The model"
+            )
 
     with _explain_writing(folder), ExitStack() as stack:
         with group.failing_together():

@@ -175,14 +175,13 @@ class SourceWeights:
         saved, stored = self._saved_names[weight], self._source_names.get(weight, [])
         if weight is None or len(saved) != len(stored):
             return False
-        for new_name, old_name in zip(saved, stored, strict=True):
-            old, new = self._source.read(old_name), self._saved.read(new_name)
-            if not (
-                any(torch.equal(old.to(dtype).to(new.dtype), new) for dtype in (new.dtype, *HALF_PRECISIONS))
-                or (weight in self._edits and self._edits[weight].explains(old, new))
-            ):
-                return False
-        return True
+        olds, news = map(self._source.read, stored), map(self._saved.read, saved)
+        if weight in self._edits:
+            return self._edits[weight].explains(olds, news)
+        return all(
+            any(torch.equal(old.to(dtype).to(new.dtype), new) for dtype in (new.dtype, *HALF_PRECISIONS))
+            for old, new in zip(olds, news, strict=True)
+        )
 
     @contextmanager
     def _costing(self, loss: str) -> Iterator[None]:
