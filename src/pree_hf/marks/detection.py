@@ -1,41 +1,26 @@
-"""The owner's test: does a checkpoint carry a mark, and which licensees' marks beside it?"""
+"""The owner's test: which of several marks does a checkpoint carry?"""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from pree_hf.errors import PreeError
 from pree_hf.keys.evidence import MATCH_LOG10_P
-from pree_hf.keys.mark import Base, Mark, parse_matrices
+from pree_hf.keys.mark import Mark, parse_matrices
 from pree_hf.marks.base import Bases
 from pree_hf.marks.evidence import MarkEvidence
-from pree_hf.marks.locating import Locator, Reader, Stored
-from pree_hf.marks.residual import are_related, residual
-from pree_hf.marks.sampling import Slice, by_depth, slice_cost, slices_of
+from pree_hf.marks.locating import Locator, Reader
+from pree_hf.marks.sampling import BaseError, Effort, Sampler, SamplerWithBase
 from pree_hf.marks.signs import Signs
-from pree_hf.tensors.base import Values, Weights
+from pree_hf.tensors.base import Weights
 
-# A checkpoint is of another lineage if none of so many of its matrices is known.
-_MOST_UNKNOWN = 32
+QUICK = Effort(8 * 10**6, 2**27, 2**17)
+# Its slices are high enough to pair permuted columns by, in the widest matrices too.
+THOROUGH = Effort(2**26, 2**30, 2**19)
+
 # The log-likelihood ratio from which more is read. Against a base, a true copy is far above either.
 _PROMISING, _PROMISING_WITH_BASE = 3.0, 10.0
-# In a merge of four copies, a licensee's mark takes sixteen times the weights that the owner's does.
-_LICENSEE_FACTOR = 24
-_FEWEST_FOR_LICENSEES = 2**20
-_KEPT_RESIDUALS = 64
-
-
-class Effort(NamedTuple):
-    """Bytes of a suspect's weights for each mark: always `first`, and up to `most` while a match nears."""
-
-    first: int
-    most: int
-
-
-QUICK = Effort(8 * 10**6, 2**27)
-THOROUGH = Effort(2**26, 2**30)
+# Once one mark is found, others get so many times the weights that it took. In a merge of four copies, a
+# licensee's takes sixteen times what the owner's does.
+_FAINTER_FACTOR, _FEWEST_FOR_FAINTER = 24, 2**20
 
 
 @dataclass(frozen=True)
@@ -44,7 +29,7 @@ class Detection:
 
     log10_p: float
     weights: int
-    # Whether any of its matrices is one that was marked, changed or not. That alone is no evidence.
+    # Whether any of its matrices is like one that was marked. That alone is no evidence.
     related: bool
     with_base: bool
 
@@ -52,118 +37,54 @@ class Detection:
         return self.log10_p <= MATCH_LOG10_P
 
 
-@dataclass
-class _Reading:
-    """How far one test has got."""
-
-    spent: int = 0
-    related: bool = False
-    taken: set[int] = field(default_factory=set)
+def read_alike(mark: Mark) -> object:
+    """Marks for which this is equal can be tested on the same samples."""
+    return (
+        mark.base,
+        mark.transposed,
+        tuple(one[: 3 if mark.base else 4] for one in parse_matrices(mark.matrices)),
+    )
 
 
 class Detector:
-    """Tests one checkpoint. `seed` picks the slices, and tests with one seed share what they read."""
+    """Tests one checkpoint. `seed` picks the slices."""
 
     def __init__(self, weights: Weights, bases: Bases, seed: bytes, effort: Effort = THOROUGH) -> None:
         self._reader, self._bases, self._seed, self._effort = Reader(weights), bases, seed, effort
-        self._residuals: dict[tuple[Stored, int, int, int, Base | None], Values] = {}
-        self._locator = lru_cache(8)(_locator)
 
-    def test(self, mark: Mark, signs: Signs, tries: int) -> Detection:
-        """Stops at a match."""
-        evidence, reading = MarkEvidence(), _Reading()
-        for index, start, values in self._read(mark, reading):
-            evidence.add(*signs.score(index, start, values))
-            promising = _PROMISING_WITH_BASE if self._bases.get(mark.base) else _PROMISING
-            if evidence.log10_p(tries) <= MATCH_LOG10_P or (
-                reading.spent >= self._effort.first and evidence.best_log_ratio < promising
-            ):
-                break
-        with_base = reading.related and self._bases.get(mark.base) is not None
-        return Detection(evidence.log10_p(tries), evidence.weights, reading.related, with_base)
+    def test(
+        self, mark: Mark, each: Sequence[Signs], tries: int, found: Detection | None = None
+    ) -> list[Detection]:
+        """`each` are the signs of marks that are read like `mark`. `found` is one that the weights carry."""
+        matrices = parse_matrices(mark.matrices)
+        suspect = Locator(matrices, mark.transposed, self._reader), self._seed, self._effort
+        if mark.base and (base := self._bases.get(mark.base)):
+            try:
+                sampler = SamplerWithBase(*suspect, Locator(matrices, mark.transposed, base))
+                return self._weigh(sampler, each, tries, found)
+            except BaseError as error:
+                self._bases.give_up(mark.base, error)
+        # A second test of the same signs, so it is paid for.
+        return self._weigh(Sampler(*suspect), each, tries * (2 if mark.base else 1), found)
 
-    def test_licensees(self, mark: Mark, each: Sequence[Signs], tries: int, owner: Detection) -> list[float]:
-        """The p-values of marks that were added beside `mark`, which `owner` found."""
-        found, reading = [MarkEvidence() for _ in each], _Reading()
-        left = max(_FEWEST_FOR_LICENSEES, _LICENSEE_FACTOR * owner.weights)
-        open_ = list(zip(each, found, strict=True))
-        for index, start, values in self._read(mark, reading):
-            for signs, evidence in open_:
-                evidence.add(*signs.score(index, start, values))
-            open_ = [(signs, one) for signs, one in open_ if one.log10_p(tries) > MATCH_LOG10_P]
-            left -= values.size * bool(values.any())
-            if left <= 0 or reading.spent >= self._effort.first:
-                promising = _PROMISING_WITH_BASE if owner.with_base else _PROMISING
-                open_ = [(signs, one) for signs, one in open_ if one.best_log_ratio >= promising]
+    def _weigh(
+        self, sampler: Sampler, each: Sequence[Signs], tries: int, found: Detection | None
+    ) -> list[Detection]:
+        """A mark is left once it matches, and past the first look also once it holds no promise."""
+        with_base = isinstance(sampler, SamplerWithBase)
+        promising = _PROMISING_WITH_BASE if with_base else _PROMISING
+        evidence = [MarkEvidence() for _ in each]
+        open_, took = list(zip(each, evidence, strict=True)), found.weights if found else 0
+        for sample in sampler:
+            for signs, one in open_:
+                one.add(*signs.score(*sample))
+            tested = max(one.weights for _, one in open_)
+            unmatched = [(signs, one) for signs, one in open_ if one.log10_p(tries) > MATCH_LOG10_P]
+            took = took or (tested if len(unmatched) < len(open_) else 0)
+            hopeful = [(signs, one) for signs, one in unmatched if one.best_log_ratio >= promising]
+            enough = took and tested >= max(_FEWEST_FOR_FAINTER, _FAINTER_FACTOR * took)
+            open_ = hopeful if enough or sampler.spent >= self._effort.first else unmatched
+            sampler.going_on = bool(hopeful)
             if not open_:
                 break
-        return [evidence.log10_p(tries) for evidence in found]
-
-    def _read(self, mark: Mark, reading: _Reading) -> Iterator[tuple[int, int, Values]]:
-        """The residual of each slice, with its matrix and first row. No weight comes twice."""
-        suspect = self._locator(mark.matrices, mark.transposed, self._reader)
-        waiting: deque[Iterator[Slice]] = deque()
-
-        def take(slices: Iterator[Slice]) -> Iterator[tuple[int, int, Values]]:
-            if (one := next(slices, None)) and self._affords(one.cost, reading):
-                waiting.append(slices)
-                reading.spent += one.cost
-                yield one.piece.index, one.start, self._residual(mark, suspect, one)
-
-        for looked, stored in enumerate(by_depth(suspect, self._seed)):
-            if not reading.related and (looked == _MOST_UNKNOWN or reading.spent >= self._effort.first):
-                return
-            if self._affords(slice_cost(stored), reading):
-                for slices in self._slices_in(stored, mark, suspect, reading):
-                    yield from take(slices)
-        while waiting:
-            yield from take(waiting.popleft())
-
-    def _affords(self, cost: int, reading: _Reading) -> bool:
-        """A slice may overrun the first look by little, unless it is the first of all."""
-        within_first = reading.spent < self._effort.first and reading.spent > 0
-        limit = self._effort.first * 9 // 8 if within_first else self._effort.most
-        return reading.spent + cost <= limit
-
-    def _slices_in(
-        self, stored: Stored, mark: Mark, suspect: Locator, reading: _Reading
-    ) -> Iterator[Iterator[Slice]]:
-        pieces, permuted = suspect.pieces_in(stored), False
-        if not pieces and (piece := suspect.namesake(stored)) and self._bases.get(mark.base):
-            first = next(slices_of(piece, self._seed, permuted=True))
-            if not self._affords(first.cost, reading):
-                return
-            reference = self._reference(mark, first)
-            if reference is not None and are_related(suspect.read(*first), reference):
-                pieces, permuted = [piece], True
-            else:
-                reading.spent += first.cost
-        for piece in pieces:
-            reading.related = True
-            # A layer may have been doubled.
-            if piece.index not in reading.taken:
-                reading.taken.add(piece.index)
-                yield slices_of(piece, self._seed, permuted)
-
-    def _residual(self, mark: Mark, suspect: Locator, one: Slice) -> Values:
-        """Releases that share a base share their residuals too."""
-        key = one.piece.stored, one.piece.offset + one.start, one.stop - one.start, one.piece.index, mark.base
-        if (found := self._residuals.get(key)) is None:
-            found = residual(suspect.read(*one), self._reference(mark, one))
-            if len(self._residuals) < _KEPT_RESIDUALS and found.size <= _FEWEST_FOR_LICENSEES:
-                self._residuals[key] = found
-        return found
-
-    def _reference(self, mark: Mark, one: Slice) -> Values | None:
-        if not (mark.base and (reader := self._bases.get(mark.base))):
-            return None
-        try:
-            base = self._locator(mark.matrices, mark.transposed, reader)
-            return base.rows_of(one.piece.index, one.start, one.stop)
-        except PreeError as error:
-            self._bases.give_up(mark.base, error)
-            return None
-
-
-def _locator(matrices: tuple[str, ...], transposed: bool, reader: Reader) -> Locator:
-    return Locator(parse_matrices(matrices), transposed, reader)
+        return [Detection(one.log10_p(tries), one.weights, sampler.related, with_base) for one in evidence]

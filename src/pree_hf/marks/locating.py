@@ -15,7 +15,7 @@ from pree_hf.keys.mark import SKETCH_BITS, MarkedMatrix
 from pree_hf.tensors.base import Matrix, Values, Weights
 
 # The mean agreement of signs. Chance gives 0, with a standard deviation of 1/16.
-_SAME_SKETCH = 0.4
+SAME_SKETCH = 0.4
 # No read fetches more. A format that packs columns together is read a whole matrix at a time.
 MAX_READ_BYTES = 2**28
 _KEPT_READS = 96
@@ -34,35 +34,49 @@ def numbers_in(name: str) -> list[int]:
     return list(map(int, _NUMBER.findall(name)))
 
 
+def depth_of(name: str) -> int:
+    return sum(numbers_in(name)[:1])
+
+
+def _role_of(name: str) -> str:
+    """What follows the layer's number."""
+    return _NUMBER.split(name, maxsplit=1)[-1]
+
+
 class Stored:
     """One matrix of a checkpoint, or its transpose. Several marks share what is read of it."""
 
     def __init__(self, name: str, matrix: Matrix, transposed: bool) -> None:
-        self.name, self._matrix, self._transposed = name, matrix, transposed
+        self.name, self._matrix, self.transposed = name, matrix, transposed
         self.rows, self.columns = (matrix.rows, matrix.columns)[:: -1 if transposed else 1]
+        self.depth, self.role = depth_of(name), _role_of(name)
         self._firsts: dict[int, Values] = {}
 
     def read(self, start: int, stop: int, width: int | None = None) -> Values:
-        if self._transposed:
+        if self.transposed:
             return self._matrix.read(0, width or self.columns)[:, start:stop].T
         return self._matrix.read(start, stop, width)
 
     def cost(self, start: int, stop: int, width: int | None = None) -> int:
-        if self._transposed:
+        if self.transposed:
             return self._matrix.cost(0, width or self.columns)
         return self._matrix.cost(start, stop, width)
 
     def first_signs(self, row: int) -> Values:
         """Of the weights from this row on, with zeros for any that are missing or cannot be read."""
         if row not in self._firsts:
-            stop = min(self.rows, row - (-SKETCH_BITS // self.columns))
-            wanted = row, stop, min(self.columns, SKETCH_BITS)
             signs = np.zeros(SKETCH_BITS, np.float32)
-            if self.cost(*wanted) <= MAX_READ_BYTES:
-                found = np.sign(np.nan_to_num(self.read(*wanted).ravel()[:SKETCH_BITS]))
+            if self.cost_of_first(row) <= MAX_READ_BYTES:
+                found = np.sign(np.nan_to_num(self.read(*self._first(row)).ravel()[:SKETCH_BITS]))
                 signs[: len(found)] = found
             self._firsts[row] = signs
         return self._firsts[row]
+
+    def cost_of_first(self, row: int) -> int:
+        return self.cost(*self._first(row))
+
+    def _first(self, row: int) -> tuple[int, int, int]:
+        return row, min(self.rows, row - (-SKETCH_BITS // self.columns)), min(self.columns, SKETCH_BITS)
 
 
 class Reader:
@@ -112,6 +126,7 @@ class Locator:
         # Those that could hold a marked matrix.
         self.candidates = [one for one in every if one.columns in self._by_width]
         self._sketches: dict[int, Values] = {}
+        self._found: dict[int, Piece | None] = {}
         self._pieces: dict[Stored, list[Piece]] = {}
 
     def pieces_in(self, stored: Stored) -> list[Piece]:
@@ -127,22 +142,26 @@ class Locator:
             return None
         return Piece(index, stored, 0, stored.rows)
 
-    def find(self, index: int) -> Piece | None:
-        """The likeliest places are looked at first, since each look is a request."""
+    def nearest(self, index: int, shift: int = 0) -> list[Stored]:
+        """Where a marked matrix might lie, the likeliest first, if its layer has moved by about `shift`."""
         wanted = self.matrices[index]
-        depth = sum(numbers_in(wanted.name)[:1])
+        depth, role = depth_of(wanted.name) + shift, _role_of(wanted.name)
 
-        def distance(one: Stored) -> tuple[bool, int, bool, str]:
-            apart = abs(sum(numbers_in(one.name)[:1]) - depth)
-            return one.name != wanted.name, apart, one.rows != wanted.rows, one.name
+        def distance(one: Stored) -> tuple[int, bool, bool, str]:
+            apart = min(abs(one.depth - depth), 1 + abs(one.depth - depth + shift))
+            return apart, one.role != role, one.rows != wanted.rows, one.name
 
-        named = self.reader.upright.get(wanted.name)
-        if named and named.columns == wanted.columns and (found := self._among([named], index)):
-            return found
-        fitting = sorted((one for one in self.candidates if one.columns == wanted.columns), key=distance)
-        if found := self._among(fitting[:_MOST_SEARCHED], index):
-            return found
-        return self.namesake(named) if named and not (named in fitting and self.pieces_in(named)) else None
+        fitting = (one for one in self.candidates if one.columns == wanted.columns)
+        return sorted(fitting, key=distance)[:_MOST_SEARCHED]
+
+    def find(self, index: int) -> Piece | None:
+        """By its sketch, or else by its name."""
+        if index not in self._found:
+            pieces = (piece for one in self.nearest(index) for piece in self.pieces_in(one))
+            named = self.reader.upright.get(self.matrices[index].name)
+            by_name = self.namesake(named) if named else None
+            self._found[index] = next((piece for piece in pieces if piece.index == index), by_name)
+        return self._found[index]
 
     def read(self, piece: Piece, start: int, stop: int) -> Values:
         return self.reader.read(piece.stored, piece.offset + start, piece.offset + stop)
@@ -154,9 +173,6 @@ class Locator:
             return None
         return self.read(piece, start, stop)
 
-    def _among(self, places: Sequence[Stored], index: int) -> Piece | None:
-        return next((piece for one in places for piece in self.pieces_in(one) if piece.index == index), None)
-
     def _walk(self, stored: Stored) -> Iterator[Piece]:
         offset, indices, seen = 0, self._by_width[stored.columns], set()
         while offset < stored.rows:
@@ -165,7 +181,7 @@ class Locator:
                 self._sketches_of(stored.columns) @ signs / max(1, SKETCH_BITS * abs(signs).sum()) ** 0.5
             )
             index = indices[int(agreement.argmax())]
-            if agreement.max() < _SAME_SKETCH or index in seen:
+            if agreement.max() < SAME_SKETCH or index in seen:
                 return
             seen.add(index)
             rows = min(self.matrices[index].rows, stored.rows - offset)

@@ -27,12 +27,13 @@ def plan_marks(
     place = Base(name=base.name if base.commit else str(base.folder), commit=base.commit)
     with open_base(base) as reader, ThreadPoolExecutor(SHARES) as threads:
         locator = Locator(matrices, transposed, reader)
-        if not any(map(locator.pieces_in, by_depth(locator, b"")[:_LOOKED_AT])):
+        spread = by_depth(locator.candidates, lambda one: one.name, lambda one: one.cost_of_first(0))
+        if not any(map(locator.pieces_in, spread[:_LOOKED_AT])):
             raise ModelError(f"The model does not descend from {base.name}: their weights are unrelated.")
 
         def references(keys: KeySet) -> tuple[str, ...]:
-            # Only a claim needs them, and a licensee's set makes none.
-            salts = () if keys.licensee else salts_of(keys)
+            # A licensee's set makes no claim, and one share is enough to know a copy of the base by.
+            salts = salts_of(keys)[: 1 if keys.licensee else None]
             return tuple(threads.map(lambda one: Reference(locator, *one).digest.hex(), enumerate(salts)))
 
         return [plain.model_copy(update={"base": place, "references": references(one)}) for one in key_sets]

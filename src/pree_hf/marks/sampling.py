@@ -1,61 +1,173 @@
 """Which slices of a suspect the owner's test reads: a few from every depth, at places no thief can guess."""
 
 import random
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain, zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from pree_hf.errors import ModelError, PreeError
+from pree_hf.keys.mark import MarkedMatrix
+from pree_hf.marks.aligning import Aligner
 from pree_hf.marks.locating import Locator, Piece, Stored, numbers_in
-from pree_hf.marks.signs import BLOCK_WEIGHTS
+from pree_hf.marks.residual import residual
+from pree_hf.tensors.base import Values
 
-# Enough to match the columns of a permuted matrix by.
-_ROWS_IF_PERMUTED = 32
-# A slice of plain weights costs less.
-_CHEAP_BYTES = 2**20
+Item = TypeVar("Item")
+
+# A checkpoint is of another lineage if none of so many matrices is found in it.
+_MOST_UNKNOWN = 16
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-class Slice(NamedTuple):
-    piece: Piece
+class BaseError(ModelError):
+    """It is the base that cannot be read, and not the suspect."""
+
+
+class Effort(NamedTuple):
+    """Bytes of a suspect's weights: always `first`, and up to `most` while a match nears."""
+
+    first: int
+    most: int
+    slice_weights: int
+
+
+class Sample(NamedTuple):
+    """The residual of a marked matrix from row `start` on. A sampler never gives a weight twice."""
+
+    matrix: int
     start: int
-    stop: int
-
-    @property
-    def cost(self) -> int:
-        return self.piece.cost(self.start, self.stop)
+    values: Values
 
 
-def slice_cost(stored: Stored) -> int:
-    return stored.cost(0, min(stored.rows, max(1, BLOCK_WEIGHTS // stored.columns)))
-
-
-def by_depth(locator: Locator, seed: bytes) -> list[Stored]:
+def by_depth(items: Iterable[Item], name: Callable[[Item], str], key: Callable[[Item], float]) -> list[Item]:
     """One matrix of each layer, then a second, and so on. Any first few layers are spread over the depth."""
-    layers: defaultdict[tuple[int, ...], list[Stored]] = defaultdict(list)
-    for stored in locator.candidates:
-        layers[tuple(numbers_in(stored.name)[:1])].append(stored)
+    layers: defaultdict[tuple[int, ...], list[Item]] = defaultdict(list)
+    for item in sorted(items, key=key):
+        layers[tuple(numbers_in(name(item))[:1])].append(item)
     # Embeddings and heads carry no mark. They come last, as a thief's names may have no numbers.
     outside = layers.pop((), [])
-
-    def shuffled(some: list[Stored]) -> list[Stored]:
-        return sorted(some, key=lambda one: (max(slice_cost(one), _CHEAP_BYTES), _drawn(seed, one).random()))
-
     spread = sorted(enumerate(sorted(layers)), key=lambda layer: layer[0] * _GOLDEN % 1)
-    turns = zip_longest(*(shuffled(layers[number]) for _, number in spread))
-    return [*filter(None, chain.from_iterable(turns)), *shuffled(outside)]
+    turns = chain.from_iterable(zip_longest(*(layers[number] for _, number in spread)))
+    return [item for item in turns if item is not None] + outside
 
 
-def slices_of(piece: Piece, seed: bytes, permuted: bool) -> Iterator[Slice]:
-    """All of a piece, from a random slice on. Where a slice costs about as much as all, it is one slice."""
-    height = min(piece.rows, max(_ROWS_IF_PERMUTED if permuted else 1, BLOCK_WEIGHTS // piece.stored.columns))
-    if 2 * piece.cost(0, height) > piece.cost(0, piece.rows):
-        height = piece.rows
-    starts = range(0, piece.rows, height)
-    first = _drawn(seed, piece.stored).randrange(max(1, piece.rows // height))
-    for start in chain(starts[first:], starts[:first]):
-        yield Slice(piece, start, min(piece.rows, start + height))
+@dataclass
+class Sampler:
+    """Without a base, matrices are known by their sketches, or else by their names."""
+
+    suspect: Locator
+    seed: bytes
+    effort: Effort
+
+    def __post_init__(self) -> None:
+        self.spent, self.related = 0, False
+        # Whoever takes the samples sets this, to read past the first look.
+        self.going_on = False
+        # A format that packs columns together is read a matrix at a time, so the smallest come first.
+        self._whole = any(map(self._is_read_whole, self.suspect.candidates))
+
+    def __iter__(self) -> Iterator[Sample]:
+        """A slice of each matrix, then a second, and so on."""
+        waiting: deque[Iterator[Sample]] = deque()
+        for looked, samples in enumerate(self._each_matrix()):
+            if sample := next(samples, None):
+                waiting.append(samples)
+                yield sample
+            elif not waiting and (looked >= _MOST_UNKNOWN or self.spent >= self.effort.first):
+                return
+        while waiting:
+            if sample := next(samples := waiting.popleft(), None):
+                waiting.append(samples)
+                yield sample
+
+    def _each_matrix(self) -> Iterator[Iterator[Sample]]:
+        suspect, taken = self.suspect, set[int]()
+        for stored in by_depth(
+            suspect.candidates, lambda one: one.name, lambda one: self._rank(one.name, one)
+        ):
+            if stored.cost_of_first(0) > self._room:
+                continue
+            self.spent += stored.cost_of_first(0)
+            pieces = suspect.pieces_in(stored)
+            self.related |= bool(pieces)
+            # A thief may have spoilt the sketch, or put another matrix's there.
+            if namesake := suspect.namesake(stored):
+                pieces = [namesake, *pieces] if len(pieces) < 2 else pieces
+            for piece in pieces:
+                # A layer may have been doubled.
+                if piece.index not in taken:
+                    taken.add(piece.index)
+                    yield self._samples_of(piece)
+            if not pieces:
+                yield iter(())
+
+    def _samples_of(self, piece: Piece) -> Iterator[Sample]:
+        for start, stop in self._slices(piece.rows, piece.stored.columns):
+            if (cost := piece.cost(start, stop)) > self._room:
+                return
+            self.spent += cost
+            yield Sample(piece.index, start, residual(self.suspect.read(piece, start, stop), None))
+
+    @property
+    def _room(self) -> int:
+        """For one read, which overruns the first look by little, unless even the smallest matrix would."""
+        first, most, _ = self.effort
+        return (most if self.going_on or (self._whole and not self.related) else first * 9 // 8) - self.spent
+
+    def _rank(self, name: str, shape: Stored | MarkedMatrix) -> float:
+        return (
+            self._whole * shape.rows * shape.columns
+            + random.Random(self.seed + name.encode(errors="replace")).random()
+        )
+
+    def _slices(self, rows: int, columns: int) -> Iterator[tuple[int, int]]:
+        """All rows, from a secret slice on. It is the same for all of one shape, so that looks are shared."""
+        height = rows if self._whole else min(rows, max(1, self.effort.slice_weights // columns))
+        starts = range(0, rows, height)
+        first = random.Random(self.seed + f"{rows}x{columns}".encode()).randrange(rows // height)
+        return ((start, min(rows, start + height)) for start in chain(starts[first:], starts[:first]))
+
+    @staticmethod
+    def _is_read_whole(stored: Stored) -> bool:
+        return (
+            stored.rows > 64 and not stored.transposed and 2 * stored.cost(0, 1) > stored.cost(0, stored.rows)
+        )
 
 
-def _drawn(seed: bytes, stored: Stored) -> random.Random:
-    return random.Random(seed + stored.name.encode(errors="replace"))
+@dataclass
+class SamplerWithBase(Sampler):
+    """With one, they are known by their likeness to its rows."""
+
+    base: Locator
+
+    def _each_matrix(self) -> Iterator[Iterator[Sample]]:
+        aligner, matrices = Aligner(self.suspect, self.seed), self.suspect.matrices
+        widths = {one.columns for one in self.suspect.candidates}
+        fitting = (index for index, one in enumerate(matrices) if one.columns in widths)
+        for index in by_depth(
+            fitting, lambda i: matrices[i].name, lambda i: self._rank(matrices[i].name, matrices[i])
+        ):
+            yield self._aligned(aligner, index)
+
+    def _aligned(self, aligner: Aligner, index: int) -> Iterator[Sample]:
+        with _of_the_base():
+            piece = self.base.find(index)
+        for start, stop in self._slices(piece.rows, piece.stored.columns) if piece else ():
+            with _of_the_base():
+                reference = self.base.rows_of(index, start, stop) if self._room > 0 else None
+            rows = None if reference is None else aligner.rows_like(index, start, reference, self._room)
+            self.spent, self.related = aligner.spent, aligner.related
+            if rows is None:
+                return
+            yield Sample(index, start, residual(rows, reference))
+
+
+@contextmanager
+def _of_the_base() -> Iterator[None]:
+    try:
+        yield
+    except PreeError as error:
+        raise BaseError(str(error)) from None

@@ -9,6 +9,7 @@ import numpy as np
 
 from pree_hf.keys import draw
 from pree_hf.keys.mark import SHARES, MarkedMatrix
+from pree_hf.marks.aligning import Aligner
 from pree_hf.marks.evidence import MarkEvidence
 from pree_hf.marks.locating import Locator
 from pree_hf.marks.residual import residual
@@ -18,6 +19,8 @@ from pree_hf.tensors.base import Values
 # The blocks of a share whose reference is committed to, and the most that are read without a reference.
 WINDOW_WEIGHTS, WINDOW_BLOCKS = 2**23, 256
 MOST_WEIGHTS, MOST_BLOCKS = 2**28, 4096
+# With a reference: the most bytes of the suspect, and the blocks after which an unrelated one is left.
+_MOST_BYTES, _MOST_UNKNOWN = 2**31, 32
 
 
 class Block(NamedTuple):
@@ -58,13 +61,16 @@ class Reference:
 
     def __init__(self, base: Locator, share: int, salt: bytes) -> None:
         window = blocks_of(base.matrices, share, salt, WINDOW_WEIGHTS, WINDOW_BLOCKS)
-        self.blocks: dict[Block, Values | None] = {block: base.rows_of(*block) for block in window}
+        self.blocks: dict[Block, Values | None] = {}
+        for block in window:
+            # The layout in memory changes how sums are rounded, and must be no choice of a claimant's.
+            rows = base.rows_of(*block)
+            self.blocks[block] = None if rows is None else np.ascontiguousarray(rows, "<f4")
 
     @property
     def digest(self) -> bytes:
         hashes = (
-            b"" if rows is None else hashlib.sha256(np.ascontiguousarray(rows, "<f4").data).digest()
-            for rows in self.blocks.values()
+            b"" if rows is None else hashlib.sha256(rows.data).digest() for rows in self.blocks.values()
         )
         return draw.digest("mark reference", *hashes)
 
@@ -77,11 +83,29 @@ def share_log10_p(
     The caller has checked the digest of `reference`, and `tries` pays for testing with it and without.
     """
     (share,) = signs.share_keys
-    known = reference.blocks if reference else {}
     evidence = MarkEvidence()
-    for block in known or blocks_of(signs.matrices, share, salt, MOST_WEIGHTS, MOST_BLOCKS):
-        if (rows := suspect.rows_of(*block)) is not None:
-            evidence.add(*signs.score(block.matrix, block.start, residual(rows, known.get(block))))
-            if evidence.log10_p(tries) <= enough:
-                break
+    blocks = blocks_of(signs.matrices, share, salt, MOST_WEIGHTS, MOST_BLOCKS)
+    for block, rows, base in _aligned(suspect, reference, salt) if reference else _found(suspect, blocks):
+        evidence.add(*signs.score(block.matrix, block.start, residual(rows, base)))
+        if evidence.log10_p(tries) <= enough:
+            break
     return evidence.log10_p(tries)
+
+
+def _found(suspect: Locator, blocks: Iterator[Block]) -> Iterator[tuple[Block, Values, Values | None]]:
+    for block in blocks:
+        if (rows := suspect.rows_of(*block)) is not None:
+            yield block, rows, None
+
+
+def _aligned(
+    suspect: Locator, reference: Reference, salt: bytes
+) -> Iterator[tuple[Block, Values, Values | None]]:
+    aligner = Aligner(suspect, salt)
+    known = ((block, base) for block, base in reference.blocks.items() if base is not None)
+    for looked, (block, base) in enumerate(known):
+        if looked == _MOST_UNKNOWN and not aligner.related:
+            return
+        rows = aligner.rows_like(block.matrix, block.start, base, _MOST_BYTES - aligner.spent)
+        if rows is not None:
+            yield block, rows, base

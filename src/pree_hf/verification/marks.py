@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from pree_hf.errors import PreeError
 from pree_hf.keys import draw
-from pree_hf.keys.evidence import MATCH_LOG10_P
 from pree_hf.keys.mark import SHARES, Mark
 from pree_hf.marks.base import Bases
-from pree_hf.marks.detection import QUICK, THOROUGH, Detection, Detector, Effort
+from pree_hf.marks.detection import QUICK, THOROUGH, Detection, Detector, read_alike
 from pree_hf.marks.locating import Locator
+from pree_hf.marks.sampling import Effort
 from pree_hf.marks.shares import Reference
 from pree_hf.marks.signs import Signs, salts_of
 from pree_hf.models.source import locate
@@ -53,6 +53,7 @@ class Marks:
         self._bases = bases
         # The newest first: a release that was trained from an earlier one carries both marks.
         self._marked = [one for candidate in candidates for one in _marks_of(candidate)][::-1]
+        self._groups = _alike(self._marked)
         secret = self._marked[-1].candidate.keys.secret if self._marked else None
         # The Hub sees which slices are read. They tell nothing about any sign.
         self._seed = draw.derive(bytes.fromhex(secret or ""), "mark slices")
@@ -72,16 +73,23 @@ class Marks:
 
     def test(self, weights: Weights, tries: int = 1, effort: Effort = THOROUGH) -> MarkFinding:
         """`tries` counts the checkpoints and kinds of evidence that are tried with this one."""
-        # Many releases share the time that one would get.
-        effort = effort._replace(first=max(min(QUICK.first, effort.first), effort.first // len(self)))
-        detector, tried = Detector(weights, self._bases, self._seed, effort), []
-        for candidate, mark, signs in self._marked:
-            detection = detector.test(mark, signs, tries * len(self))
-            tried.append(MarkFinding(candidate, mark, detection, notes=self._notes(mark, detection)))
-            if detection:
-                leads, count = _licensees(detector, tried[-1], tries * len(self))
-                return MarkFinding(candidate, mark, detection, leads, count, tried[-1].notes)
-        return min(tried, key=lambda one: (one.detection.log10_p, not one.detection.related))
+        # Marks that cannot share their samples share the time.
+        effort = effort._replace(first=max(min(QUICK.first, effort.first), effort.first // len(self._groups)))
+        detector, tries = Detector(weights, self._bases, self._seed, effort), tries * len(self)
+        found: dict[int, Detection] = {}
+        for some in self._groups:
+            best = next(filter(None, found.values()), None)
+            detections = detector.test(some[0].mark, [one.signs for one in some], tries, best)
+            found |= dict(zip(map(id, some), detections, strict=True))
+        tried = [(one, found[id(one)]) for one in self._marked]
+        matches = [pair for pair in tried if pair[1]]
+        nearest = min(tried, key=lambda pair: (pair[1].log10_p, not pair[1].related))
+        (candidate, mark, _), detection = matches[0] if matches else nearest
+        notes = self._notes(mark, detection)
+        if also := sorted({one.candidate.keys.id for one, _ in matches} - {candidate.keys.id}):
+            notes += (f"Other key sets match too: {', '.join(also)}.",)
+        licensed = _licensees(detector, candidate, detection, tries) if detection else ((), 0)
+        return MarkFinding(candidate, mark, detection, *licensed, notes)
 
     def _notes(self, mark: Mark, detection: Detection) -> tuple[str, ...]:
         if not (mark.base and detection.related and (fault := self._bases.faults.get(mark.base))):
@@ -95,20 +103,29 @@ def _marks_of(candidate: Candidate) -> list[_Marked]:
     return [_Marked(candidate, one, Signs.of(keys, one, spent)) for one in keys.marks if len(spent) < SHARES]
 
 
-def _licensees(detector: Detector, owner: MarkFinding, tries: int) -> tuple[tuple[Lead, ...], int]:
+def _alike(marked: Sequence[_Marked]) -> list[list[_Marked]]:
+    groups: defaultdict[object, list[_Marked]] = defaultdict(list)
+    for one in marked:
+        groups[read_alike(one.mark)].append(one)
+    return list(groups.values())
+
+
+def _licensees(
+    detector: Detector, owner: Candidate, found: Detection, tries: int
+) -> tuple[tuple[Lead, ...], int]:
     """Those whose marks match, and how many were tried."""
-    alike: defaultdict[object, list[_Marked]] = defaultdict(list)
-    for candidate in owner.candidate.licensees:
-        for one in _marks_of(candidate):
-            alike[one.mark.matrices, one.mark.base].append(one)
-    count, leads = sum(map(len, alike.values())), {}
-    for some in alike.values():
-        signs = [one.signs for one in some]
-        log10_ps = detector.test_licensees(some[0].mark, signs, tries * count, owner.detection)
-        for (candidate, _, _), log10_p in zip(some, log10_ps, strict=True):
-            if log10_p <= MATCH_LOG10_P:
-                keys = candidate.keys
+    marked, leads = [one for candidate in owner.licensees for one in _marks_of(candidate)], {}
+    for some in _alike(marked):
+        detections = detector.test(some[0].mark, [one.signs for one in some], tries * len(marked), found)
+        for one, detection in zip(some, detections, strict=True):
+            if detection:
+                keys = one.candidate.keys
                 leads[keys.id] = Lead(
-                    name=keys.licensee or "", key_set=keys.id, hits=0, total=0, log10_p=log10_p, by_mark=True
+                    name=keys.licensee or "",
+                    key_set=keys.id,
+                    log10_p=detection.log10_p,
+                    by_mark=True,
+                    hits=0,
+                    total=0,
                 )
-    return tuple(leads.values()), len({one.candidate.keys.id for some in alike.values() for one in some})
+    return tuple(leads.values()), len({one.candidate.keys.id for one in marked})
