@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pree_hf.errors import ModelError
 from pree_hf.models.checkpoints import find_checkpoints
 from pree_hf.models.source import locate
 from pree_hf.tensors.opening import open_weights
@@ -52,3 +53,14 @@ def assert_true_costs(open_anew, name):
         assert weights.traffic.bytes == before
         matrix.read(*read)
         assert 0.8 * cost - 1500 <= weights.traffic.bytes - before <= cost
+
+
+def read_or_refuse(place):
+    """Whether all of it could be read. Any error but a `ModelError` fails the test."""
+    try:
+        for matrix in weights_in(place).matrices.values():
+            assert matrix.cost(0, matrix.rows) > 0
+            assert matrix.read(0, matrix.rows).shape == (matrix.rows, matrix.columns)
+    except ModelError:
+        return False
+    return True

@@ -1,5 +1,6 @@
 """Reading a repo's weights by range requests."""
 
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,12 +9,12 @@ import pytest
 import torch
 from hub_server import TOKEN
 from huggingface_hub import constants, snapshot_download
+from safetensors.torch import save
 from tiny import make_model
 from weight_files import assert_holds, assert_reads, matrices_of, weights_in
 
 from pree_hf.errors import HubError, ModelError
 from pree_hf.models.hub_errors import refusal_of
-from pree_hf.tensors import remote
 
 REPO, NAME = "thief/copy", "model.layers.1.mlp.down_proj.weight"
 
@@ -113,6 +114,14 @@ def test_a_caller_can_tell_refusals_apart(hub, expected, fault, refusal):
     assert refusal_of(caught.value) == refusal
 
 
+def test_a_name_that_the_disk_could_not_have(hub, expected):
+    snapshot_download(REPO, allow_patterns="config.json")
+    name = "x" * 300 + ".safetensors"
+    index = json.dumps({"weight_map": {"w": name}}).encode()
+    hub.repos[REPO].at().files |= {"model.safetensors.index.json": index, name: save({"w": expected[NAME]})}
+    assert_holds(weights_in(REPO), {"w": expected[NAME]})
+
+
 def test_a_server_that_ignores_ranges_is_not_read(hub, expected):
     matrix, hub.ignores_ranges = weights_in(REPO).matrices[NAME], True
     with pytest.raises(ModelError, match="ignores range requests"):
@@ -126,13 +135,14 @@ def test_a_server_that_ignores_ranges_is_not_read(hub, expected):
         ("drip", "too slow"),
         ({"Content-Range": "bytes 0-511/512"}, "other bytes"),
         ({"Content-Encoding": "gzip"}, "other bytes"),
-        ({"Content-Length": 10}, "ends too soon"),
+        ({"Content-Length": 10}, "less than was asked"),
     ],
 )
 def test_a_server_that_sends_anything_else_is_refused(hub, expected, monkeypatch, fault, message):
-    monkeypatch.setattr(remote, "_PATIENCE", 0.3)
     matrix, started = weights_in(REPO).matrices[NAME], time.monotonic()
     hub.fail("GET .*/resolve/", fault)
-    with pytest.raises(ModelError, match=message):
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.5)
+    with pytest.raises(ModelError, match=message) as caught:
         matrix.read(0, 1)
+    assert isinstance(caught.value, HubError)
     assert time.monotonic() - started < 5

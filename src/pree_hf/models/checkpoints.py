@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from pree_hf.errors import ModelError
 from pree_hf.models.source import Source, is_repo_id, locate, locate_repo
+from pree_hf.storage import Location
 
 ADAPTER_CONFIG = "adapter_config.json"
 # Both in the order in which transformers and peft look for them.
@@ -154,6 +155,23 @@ def locate_base(
     if adapter.source.from_hub:
         fault = "is a path, which is never followed for an adapter from the Hub"
     raise ModelError(f"The adapter's base, {name!r:.200}, {fault}. {remedy}")
+
+
+def full_weights_under(
+    adapter: Checkpoint, given: Location | None, settings: dict[str, Any] | None = None, **options: Any
+) -> Checkpoint:
+    """Those of the base that the user gave, or that lies beside the adapter, or that it names."""
+    beside = next(filter(adapter.has, WEIGHTS), None)
+    if given is not None:
+        source = locate(given, **options)
+    elif beside and adapter.source.folder:
+        return Checkpoint(adapter.source, posixpath.join(adapter.subfolder, beside))
+    else:
+        source = locate_base(adapter, "Name the base with --base.", settings, **options)
+    found = [one for one in find_checkpoints(source) if one.kind == "weights" and not one.subfolder]
+    if not found:
+        raise ModelError(f"Its base {source.name} holds no full weights. Name another with --base.")
+    return found[0]
 
 
 def is_weights(name: str) -> bool:

@@ -5,6 +5,7 @@ import posixpath
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from threading import Lock
 from typing import Any, TypeVar
@@ -20,9 +21,9 @@ Result = TypeVar("Result")
 
 _LARGEST_READ = 2**30
 _KEPT_BYTES = 2**27
-# Of all files together. The largest open models have about 160 shards and 30 MB of headers.
+# Of all files together. The largest open models have a few hundred shards.
 _MOST_FILES = 1024
-_MOST_HEADER_BYTES = 2**27
+_MOST_HEADER_BYTES, _MOST_HEADER_READS = 2**26, 2**11
 _THREADS = 8
 
 
@@ -89,8 +90,10 @@ class Files:
         source, path = self.checkpoint.source, posixpath.join(self.checkpoint.subfolder, name)
         if path not in source.files:
             raise ModelError(f"{source.name} is incomplete: it has no file {path!r:.100}.")
-        if found := file_within(source.root, path):
-            return found
+        # A name in a repo may be one that this file system cannot have.
+        with suppress(OSError, ValueError):
+            if found := file_within(source.root, path):
+                return found
         if not source.folder:
             return None
         if source.has_on_disk(path):
@@ -131,10 +134,10 @@ class Files:
             return list(threads.map(read, map(self.open, names)))
 
     def count_header(self, size: int) -> None:
-        """Call it before so many bytes of a header are read."""
-        self._headers.add(size)
-        if self._headers.bytes > _MOST_HEADER_BYTES:
-            raise ModelError(f"{self.checkpoint} declares headers of over {_MOST_HEADER_BYTES >> 20} MB.")
+        """Call it before each read for a header."""
+        self._headers.add(size, 1)
+        if self._headers.bytes > _MOST_HEADER_BYTES or self._headers.requests > _MOST_HEADER_READS:
+            raise ModelError(f"{self.checkpoint} declares headers far longer than those of any model.")
 
     def read_json(self, name: str) -> dict[str, Any]:
         file = self.open(name)

@@ -54,13 +54,20 @@ class Plain(Bounded):
 
 
 class Transposed(Bounded):
-    """Each read takes the leading rows of `matrix`, whose tensors should therefore be kept."""
+    """Of each of `count` matrices in a stack. A read takes their leading rows, which should be kept."""
 
-    def __init__(self, matrix: Matrix) -> None:
-        self._matrix, self.rows, self.columns = matrix, matrix.columns, matrix.rows
+    def __init__(self, matrix: Matrix, count: int = 1) -> None:
+        self._matrix, self.rows, self.columns = matrix, count * matrix.columns, matrix.rows // count
 
     def _read(self, start: int, stop: int, width: int) -> Values:
-        return self._matrix.read(0, width)[:, start:stop].T
+        height, parts = self._matrix.columns, []
+        for one in self._touched(start, stop):
+            whole = self._matrix.read(one * self.columns, one * self.columns + width).T
+            parts.append(whole[max(0, start - one * height) : stop - one * height])
+        return np.concatenate(parts)
 
     def _cost(self, start: int, stop: int, width: int) -> int:
-        return self._matrix.cost(0, width)
+        return len(self._touched(start, stop)) * self._matrix.cost(0, width)
+
+    def _touched(self, start: int, stop: int) -> range:
+        return range(start // self._matrix.columns, -(-stop // self._matrix.columns))

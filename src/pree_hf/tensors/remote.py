@@ -1,23 +1,27 @@
 """Range requests for one file of a Hub repo."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
-from threading import Lock
+from threading import Event, Lock, Thread
 
 from huggingface_hub import constants, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
-from pree_hf.errors import ModelError
+from pree_hf.errors import HubError, ModelError
 from pree_hf.models.hub_errors import keep_asking_hub
 from pree_hf.models.source import Source
 from pree_hf.tensors.base import Traffic
 
 _MOST_REDIRECTS = 5
-# A reply may take so many seconds, and one more for each so many bytes that it has brought.
-_PATIENCE, _SLOWEST_BYTES_A_SECOND = 15.0, 2**14
+# A reply may take twice the client's time-out, and a second more for each so many bytes that it has brought.
+_SLOWEST_BYTES_A_SECOND = 2**14
 _EXPIRED = (400, 401, 403, 404, 410)
+
+
+class ServerError(HubError, ModelError):
+    """The file cannot be read from this server, though it may be sound."""
 
 
 class RemoteFile:
@@ -32,18 +36,50 @@ class RemoteFile:
         self._lock = Lock()
 
     def read(self, offset: int, length: int) -> bytes:
-        return keep_asking_hub(self._repo_id, partial(self._read, offset, length))
+        return keep_asking_hub(self._repo_id, partial(self._read_in_time, offset, length))
 
-    def _read(self, offset: int, length: int) -> bytes:
+    def _read_in_time(self, offset: int, length: int) -> bytes:
+        """The library's time-outs start anew with each byte, so only a thread can bound the whole reply."""
+        body, done, stopped, errors = bytearray(), Event(), Event(), list[Exception]()
+
+        def receive() -> None:
+            try:
+                with closing(self._chunks(offset, length)) as chunks:
+                    for chunk in chunks:
+                        self._traffic.add(len(chunk))
+                        body.extend(chunk)
+                        if len(body) > length or stopped.is_set():
+                            raise self._refusal("sent more than was asked for")
+                if len(body) < length:
+                    raise self._refusal("sent less than was asked for")
+            except Exception as error:
+                errors.append(error)
+            done.set()
+
+        Thread(target=receive, daemon=True).start()
+        deadline = time.monotonic() + 2 * constants.HF_HUB_DOWNLOAD_TIMEOUT
+        try:
+            while (left := deadline + len(body) / _SLOWEST_BYTES_A_SECOND - time.monotonic()) > 0:
+                if done.wait(left):
+                    if errors:
+                        raise errors.pop()
+                    return bytes(body)
+        finally:
+            stopped.set()
+        raise self._refusal("is too slow")
+
+    def _chunks(self, offset: int, length: int) -> Generator[bytes, None, None]:
         if length == self.size:
             with self._following("GET", self._url) as response:
-                return self._body(response, length, None)
+                yield from self._body(response, None)
+            return
         span, expired = f"{offset}-{offset + length - 1}", None
         while True:
             link = self._locate(expired)
             with self._following("GET", link, Range=f"bytes={span}") as response:
                 if expired or self._is_hub(link) or response.status_code not in _EXPIRED:
-                    return self._body(response, length, f"bytes {span}/{self.size}")
+                    yield from self._body(response, f"bytes {span}/{self.size}")
+                    return
             expired = link
 
     def _locate(self, expired: httpx.URL | None) -> httpx.URL:
@@ -79,25 +115,17 @@ class RemoteFile:
             url = onward.url
         raise self._refusal("redirects without end")
 
-    def _body(self, response: httpx.Response, length: int, content_range: str | None) -> bytes:
+    def _body(self, response: httpx.Response, content_range: str | None) -> Iterator[bytes]:
         _raise_for_status(response)
         if content_range and response.status_code != 206:
             raise self._refusal("ignores range requests")
         encoded = response.headers.get("Content-Encoding", "identity") != "identity"
         if encoded or response.headers.get("Content-Range") != content_range:
             raise self._refusal("sent other bytes than were asked for")
-        body, started = bytearray(), time.monotonic()
-        for chunk in response.iter_raw():
-            self._traffic.add(len(chunk))
-            body += chunk
-            if len(body) > length:
-                raise self._refusal("sent more than was asked for")
-            if time.monotonic() - started > _PATIENCE + len(body) / _SLOWEST_BYTES_A_SECOND:
-                raise self._refusal("is too slow")
-        return bytes(body)
+        return response.iter_raw()
 
-    def _refusal(self, fault: str) -> ModelError:
-        return ModelError(f"The server of {self._label} {fault}. Download the model, and give its folder.")
+    def _refusal(self, fault: str) -> ServerError:
+        return ServerError(f"The server of {self._label} {fault}. Download the model, and give its folder.")
 
 
 def _raise_for_status(response: httpx.Response) -> None:

@@ -1,0 +1,1 @@
+"""Formats that store a matrix as several tensors: its codes, and what turns those into weights."""
