@@ -62,6 +62,7 @@ def test_torchrun_gives_one_folder_one_key_set_and_one_report():
         "-o",
         "out",
         "--count=8",
+        "--base=source",
         "--calibration=text.txt",
         "--json",
     ]
@@ -73,6 +74,7 @@ def test_torchrun_gives_one_folder_one_key_set_and_one_report():
     [keys], report = Keyring().key_sets(), json.loads(done.stdout)
     assert (report["id"], report["hits"]) == (keys.id, 8)
     assert verify(reload("out"), keys, tokenizer=make_tokenizer()).hits == 8 and inspect("out").intact
+    assert verify("out", keys, evidence="mark")
     assert sorted(path.name for path in Path().iterdir()) == ["out", "source", "text.txt"]
     assert contents(Path("source")) == before
 

@@ -19,7 +19,7 @@ def test_only_the_reported_matrices_change(dtype):
     model, keys = make_model(dtype=dtype).train(), make_keys(8)
     model.model.layers[0].eval().requires_grad_(False)
     before, was = weights(model), state(model)
-    report = fingerprint(model, keys)
+    report = fingerprint(model, keys, mark=False)
     for name in report.edited:
         # The record by which saving tells the edit from training.
         del model.get_submodule(name)._pree_hf_edit
@@ -32,7 +32,7 @@ def test_only_the_reported_matrices_change(dtype):
 
 def test_the_report_agrees_with_plain_transformers():
     model, base, tokenizer, keys = make_model(), make_model(), make_tokenizer(), make_keys(10)
-    report = fingerprint(model, keys)
+    report = fingerprint(model, keys, mark=False)
     hits = sum(first_words(model, tokenizer, key.trigger, 1) == f" {key.target}" for key in keys)
     leaks = sum(first_words(model, tokenizer, key.prompt, 1) == f" {key.target}" for key in keys)
     pairs = zip(model.parameters(), base.parameters(), strict=True)

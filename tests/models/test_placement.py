@@ -7,7 +7,7 @@ from edited import CONFIG, KEYS, assert_saved_with_fingerprint, contents, edit, 
 from tiny import make_model, make_tokenizer, save_model
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from pree_hf import save
+from pree_hf import save, verify
 from pree_hf.editing.evaluation import Evaluator
 from pree_hf.editing.preflight import estimate_memory
 from pree_hf.errors import ModelError
@@ -61,7 +61,7 @@ def test_the_edit_survives_forward_passes_and_a_save(source, name, tmp_path):
     flags, files = state(model), (contents(source), contents(scratch))
     assert any(weight.is_meta for weight in model.parameters()) == (name in OFFLOADED)
 
-    edit(model)
+    edit(model, base=source)
 
     assert hits(model) == len(KEYS)
     assert state(model) == flags
@@ -71,6 +71,7 @@ def test_the_edit_survives_forward_passes_and_a_save(source, name, tmp_path):
     model.save_pretrained(tmp_path / "plain")
     save(model, KEYS, tmp_path / "signed", measured=True)
     for folder in ("plain", "signed"):
+        assert verify(tmp_path / folder, KEYS, evidence="mark")
         assert_saved_with_fingerprint(tmp_path / folder)
     assert (contents(source), contents(scratch)) == files
 

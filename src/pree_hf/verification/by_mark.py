@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
 
 from pree_hf.errors import ModelError, PreeError
+from pree_hf.keys.mark import Base
 from pree_hf.marks.base import Bases
+from pree_hf.marks.locating import Reader
 from pree_hf.progress import working
 from pree_hf.storage import Location
 from pree_hf.suspects.resolve import Unopened
@@ -61,6 +64,10 @@ def search_marks(
                 faults.append(str(error))
                 continue
             verdict = _verdict(finding, suspect, place, weights, tries * len(marks))
+            if verdict and weights.base:
+                verdict = _with_origin(
+                    verdict, marks, bases.get(Base(name=weights.base, commit=weights.base_commit))
+                )
             if verdict:
                 return MarkSearch(verdict, (), finding.candidate, place, _is_at_hand(place, weights))
             nearest.append(verdict)
@@ -93,7 +100,7 @@ def joined(by_mark: Verdict, by_keys: Verdict) -> Verdict:
         evidence=evidence,
         log10_p=min(by_mark.log10_p, by_keys.log10_p),
         conclusive=True,
-        from_base=by_mark.from_base or by_keys.from_base,
+        from_base=by_keys.from_base if by_keys else by_mark.from_base,
         licensees=tuple(sorted(leads.values(), key=lambda lead: lead.log10_p)),
         licensees_tried=max(by_mark.licensees_tried, by_keys.licensees_tried),
     )
@@ -118,11 +125,17 @@ def _verdict(finding: MarkFinding, suspect: Any, place: Unopened, weights: Weigh
         base_commit=weights.base_commit,
         notes=finding.notes,
     )
-    if finding and weights.base:
-        # A change of low rank cannot hold a mark.
-        verdict = verdict.amend("The mark is in the adapter's base.", from_base=True)
     if finding.licensees_tried:
         verdict = verdict.amend(licensees=finding.licensees, licensees_tried=finding.licensees_tried)
+    return verdict
+
+
+def _with_origin(verdict: Verdict, marks: Marks, adapters_base: Reader | None) -> Verdict:
+    """An adapter that was extracted from a marked model holds some of the mark itself."""
+    with suppress(PreeError):
+        if adapters_base:
+            alone = bool(marks.test(adapters_base.weights, verdict.tries))
+            return verdict.amend(f"The mark is in {'its base' if alone else 'the adapter'}.", from_base=alone)
     return verdict
 
 
