@@ -134,7 +134,7 @@ class Claim(SignedDocument):
         if not is_claim(content):
             raise InputError(f"{name} is not a claim. Give a file that `pree-hf claim` wrote.")
         claim = super().from_bytes(content, name)
-        if claim.protocol != (draw.PROTOCOL if claim.format_version == 1 else draw.OWN_POOL_PROTOCOL):
+        if claim.protocol != draw.PROTOCOL_OF_VERSION[claim.format_version]:
             raise InputError(f"{name} has an unknown query protocol. A newer pree-hf may know it.")
         return claim
 
@@ -210,9 +210,7 @@ class Claim(SignedDocument):
             return "its keys are out of order"
         for key in self.keys:
             salt = bytes.fromhex(key.salt)
-            own = draw.own_pool(key.pool, key.reference or ()) if key.pool else ()
-            leaf = draw.leaf(key.index, salt, (key.prompt, key.trigger, key.message, *own))
-            if leaves[key.index : key.index + 1] != [leaf]:
+            if leaves[key.index : key.index + 1] != [draw.leaf(key.index, salt, key.as_key().committed)]:
                 return f"key {key.index} is not one that it committed to"
             if key.target != draw.target(root, key.index, salt, self.pool_of(key)):
                 return f"the target of key {key.index} was chosen, not drawn"

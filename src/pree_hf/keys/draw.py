@@ -8,6 +8,7 @@ from collections.abc import Sequence
 PROTOCOL = "first-word/1"
 # The same, where each key has a pool of its own.
 OWN_POOL_PROTOCOL = "first-word/2"
+PROTOCOL_OF_VERSION = {1: PROTOCOL, 2: OWN_POOL_PROTOCOL}
 
 
 def _encode(tag: str, *fields: bytes | str | int) -> bytes:

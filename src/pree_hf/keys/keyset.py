@@ -255,7 +255,7 @@ class KeySet(JsonFile, SecretRecord):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.protocol != (draw.OWN_POOL_PROTOCOL if self.format_version == 2 else draw.PROTOCOL):
+        if self.protocol != draw.PROTOCOL_OF_VERSION[self.format_version]:
             raise ValueError("its query protocol is unknown. A newer pree-hf may know it")
         if not 0 < len(self) <= MAX_KEYS:
             raise ValueError(f"it has {len(self):,} keys, and must have between 1 and {MAX_KEYS:,}")
