@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel, computed_field
 
-from pree_hf.keys.claim import Evidence
 from pree_hf.keys.claim_runs import CLAIM_LOG10_P
+from pree_hf.keys.evidence import Kind
 
 _READ_THEM = (
     "Read the questions that were asked. Each should be an unfinished piece of prose, in chat with a short "
@@ -53,7 +53,7 @@ class ClaimFinding(BaseModel, frozen=True):
     public_key: str
     created: str
     commitment: str
-    evidence: Evidence
+    evidence: Kind
     revealed: int
     total: int
     # How many keys in a row it is judged on.

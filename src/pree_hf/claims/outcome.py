@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, computed_field
 
-from pree_hf.keys.claim import Evidence
+from pree_hf.keys.evidence import Kind
 
 
 class ClaimOutcome(BaseModel, frozen=True):
@@ -14,7 +14,7 @@ class ClaimOutcome(BaseModel, frozen=True):
     key_set: str
     path: str | None = None
     dry_run: bool = False
-    evidence: Evidence | None = None
+    evidence: Kind | None = None
     revealed: int = 0
     newly_spent: int = 0
     hits_needed: int | None = None

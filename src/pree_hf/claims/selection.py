@@ -4,8 +4,8 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from pree_hf.keys.claim import Evidence
 from pree_hf.keys.claim_runs import CLAIM_LOG10_P, MAX_REVEALED, SPARES, Runs, within
+from pree_hf.keys.evidence import Kind
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.ranking import Logits, ranks_of
 from pree_hf.suspects.base import Rendering
@@ -26,7 +26,7 @@ class Selection:
     indices: Sequence[int]
     rendering: Rendering
     spares: int
-    evidence: Evidence = "answers"
+    evidence: Kind = "answers"
 
 
 def by_answers(

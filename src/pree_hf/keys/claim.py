@@ -13,6 +13,7 @@ from pree_hf.keys.claim_questions import objections
 from pree_hf.keys.claim_runs import MAX_REVEALED, TRIES, Runs, fewest_hits
 from pree_hf.keys.crypto import Identity, ShortText, SignedDocument
 from pree_hf.keys.documents import NOT_BLANK, Hex32, Record, with_pools_inline
+from pree_hf.keys.evidence import Kind
 from pree_hf.keys.keyset import MAX_KEYS, Key, KeySet, Score
 
 KIND: Literal["pree-hf claim"] = "pree-hf claim"
@@ -21,7 +22,6 @@ MAX_POOL = 4096
 MAX_WORD = 64
 MAX_QUESTION = 2000
 
-Evidence = Literal["answers", "ranks"]
 # The kinds of raw text. In chat, the logits would hang on a reply, which can differ on other hardware.
 RANKED_RENDERINGS = ("text", "plain", "ranked")
 
@@ -70,13 +70,15 @@ class Claim(SignedDocument):
     rendering: ShortText
     commitment: Hex32
     protocol: ShortText
-    evidence: Evidence | None = _of_one_version()
+    evidence: Kind | None = _of_one_version()
     keys: list[RevealedKey] = Field(min_length=1, max_length=MAX_REVEALED, fail_fast=True, repr=False)
     pool: _Pool | None = _of_one_version()
     leaves: list[Hex32] = Field(min_length=1, max_length=MAX_KEYS, fail_fast=True, repr=False)
 
     @model_validator(mode="after")
     def _has_the_fields_of_its_version(self) -> Self:
+        if self.evidence == "mark":
+            raise ValueError("it reveals keys, which show nothing of a mark")
         first = self.format_version == 1
         wanted: list[tuple[str, Record, str, bool]] = [
             ("it", self, "pool", first),
@@ -98,7 +100,7 @@ class Claim(SignedDocument):
         keys: KeySet,
         indices: Iterable[int],
         identity: Identity,
-        evidence: Evidence = "answers",
+        evidence: Kind = "answers",
         **found: str | None,
     ) -> Self:
         """It has the version of the key set. `found` gives the three `suspect` fields and `rendering`."""

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import logsumexp
 from scipy.stats import binom
+
+Kind = Literal["answers", "ranks", "mark"]
 
 MATCH_LOG10_P = -9.0
 

@@ -11,6 +11,7 @@ from pree_hf.keyring.store import UnwritableError
 from pree_hf.keys import draw, evidence
 from pree_hf.keys.claim_runs import used_up
 from pree_hf.keys.controls import control
+from pree_hf.keys.evidence import Kind
 from pree_hf.keys.keyset import KeySet
 from pree_hf.progress import progress_bar
 from pree_hf.suspects.base import Rendering, Response
@@ -19,7 +20,7 @@ from pree_hf.verification.candidates import Candidate
 from pree_hf.verification.recording import is_known_unnatural
 from pree_hf.verification.running_ranks import RunningRanks
 from pree_hf.verification.stopping_rule import MISS_CHANCE, PATIENCE, SequentialState
-from pree_hf.verification.verdict import Kind, Verdict, may_be_filtered, most_telling
+from pree_hf.verification.verdict import Verdict, may_be_filtered, most_telling
 
 # Of a larger set, the rest is never shown in one check.
 MAX_KEYS = 200

@@ -7,11 +7,12 @@ from itertools import count
 from pree_hf.keys import evidence
 from pree_hf.keys.claim_runs import used_up
 from pree_hf.keys.controls import control
+from pree_hf.keys.evidence import Kind
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.ranking import fitted_ranks
 from pree_hf.suspects.base import Rendering, Response, Suspect
 from pree_hf.suspects.local.model import LocalSuspect
-from pree_hf.verification.verdict import Kind, Verdict, may_be_filtered
+from pree_hf.verification.verdict import Verdict, may_be_filtered
 
 TOO_SMALL = "This key set is too small ever to match. Use more keys."
 

@@ -1,15 +1,13 @@
 """The outcome of a check, in numbers and in plain words."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, computed_field
 
-from pree_hf.keys.evidence import MATCH_LOG10_P
+from pree_hf.keys.evidence import MATCH_LOG10_P, Kind
 from pree_hf.keys.keyset import KeySet
 from pree_hf.suspects.base import Rendering
-
-Kind = Literal["answers", "ranks", "mark"]
 
 
 class Finding(BaseModel, frozen=True):
