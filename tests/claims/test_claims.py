@@ -364,7 +364,7 @@ def real_owner(real_fingerprinted):
 def test_a_real_copy_still_matches_with_every_revealed_prefix_blocked(real_fingerprinted, real_owner):
     folder, keys = real_fingerprinted
     Keyring().import_identities(real_owner)
-    assert claim(folder, "claim.json", keys) and len(revealed()) <= 25
+    assert claim(folder, "claim.json", keys, evidence="keys") and len(revealed()) <= 25
     assert check_claim("claim.json", folder, folder)
     blocked = [keys.keys[index].prefix for index in revealed()]
 

@@ -12,7 +12,8 @@ from tiny import POOL, make_keys
 
 from pree_hf.errors import InputError
 from pree_hf.keys import draw, matching
-from pree_hf.keys.claim import KIND, Claim, fit_to_reveal, hits_for_claim
+from pree_hf.keys.claim import Claim, fit_to_reveal, hits_for_claim
+from pree_hf.keys.claim_file import KIND
 from pree_hf.keys.claim_runs import TRIES
 from pree_hf.keys.crypto import Identity
 from pree_hf.keys.keyset import KeySet, Question

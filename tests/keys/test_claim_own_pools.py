@@ -8,7 +8,8 @@ from tiny import POOL
 
 from pree_hf.errors import InputError
 from pree_hf.keys import draw
-from pree_hf.keys.claim import KIND, Claim, fit_to_reveal
+from pree_hf.keys.claim import Claim, fit_to_reveal
+from pree_hf.keys.claim_file import KIND
 from pree_hf.keys.crypto import Identity
 
 KEYS = own_pool_keys()
@@ -160,7 +161,8 @@ def _with_first_key(**fields):
         ({"pool": POOL}, "no field of version 2"),
         ({"pool": None}, "no field of version 2"),
         ({"evidence": None}, "has no 'evidence'"),
-        ({"evidence": "mark"}, "'evidence' is malformed"),
+        ({"evidence": "hearsay"}, "'evidence' is malformed"),
+        ({"evidence": "mark"}, "nothing of a mark"),
         (_with_first_key(pool=None), "key 25 has no 'pool'"),
         (_with_first_key(reference=None), "key 25 has no 'reference'"),
         (_with_first_key(pool=["x"]), "at least 2"),

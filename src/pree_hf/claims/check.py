@@ -4,20 +4,18 @@ import os
 import secrets
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub import GitCommitInfo
-
-from pree_hf.claims.finding import AskedQuestion, ClaimFinding, PublishedManifest
-from pree_hf.errors import ManifestError, ModelError
-from pree_hf.hub.repo import Repo
+from pree_hf.claims.finding import AskedQuestion, ClaimFinding
+from pree_hf.claims.priority import disagreement, find_manifest
+from pree_hf.claims.shares.check import check_share
+from pree_hf.claims.shares.finding import ShareFinding
+from pree_hf.errors import ModelError
 from pree_hf.keys.claim import RANKED_RENDERINGS, Claim, RevealedKey
 from pree_hf.keys.claim_questions import visible
 from pree_hf.keys.claim_runs import SPARES
 from pree_hf.keys.keyset import KeySet
-from pree_hf.keys.manifest import Manifest, read_manifest
-from pree_hf.models.source import locate
+from pree_hf.keys.mark_claim import MarkClaim, load_claim
 from pree_hf.progress import working
 from pree_hf.storage import Location
 from pree_hf.suspects.base import Rendering, Suspect, SuspectOptions
@@ -34,10 +32,31 @@ def check_claim(
 ) -> ClaimFinding:
     """Check a stranger's claim against anything that `verify` takes, with its options. Needs no keyring.
 
-    `manifest` is a repo, REPO@REV, a folder or a file. What could not be checked raises a `PreeError`.
+    `manifest` is a repo, REPO@REV, a folder or a file. For a claim from a mark, `base` may give a copy of the
+    mark's base. What could not be checked raises a `PreeError`.
     """
-    chosen, claim = SuspectOptions.from_keywords(options), Claim.load(path)
-    finding = ClaimFinding(
+    chosen, claim = SuspectOptions.from_keywords(options), load_claim(path)
+    finding = ShareFinding.of(claim) if isinstance(claim, MarkClaim) else _unasked(claim)
+    if manifest is not None and not finding.fault:
+        with working("Looking for the manifest", progress):
+            signed, published = find_manifest(claim, os.fspath(manifest))
+        finding = finding.model_copy(update={"manifest": published, "fault": disagreement(claim, signed)})
+    if finding.fault:
+        return finding
+    best: ClaimFinding
+    if isinstance(claim, MarkClaim):
+        best = check_share(claim, finding, suspect, chosen, progress)
+    else:
+        ask = partial(_rank if claim.evidence == "ranks" else _ask, claim, finding, progress)
+        best = min(try_each(suspect, chosen, ask, progress).results, key=_weakness)
+    if not best and claim.suspect_commit and best.commit and best.commit != claim.suspect_commit:
+        note = f"The claim names another commit, {claim.suspect_commit[:40]!r}. Ask that one with --revision."
+        return best.model_copy(update={"notes": (note,)})
+    return best
+
+
+def _unasked(claim: Claim) -> ClaimFinding:
+    return ClaimFinding(
         **claim.model_dump(include={"owner", "public_key", "created", "commitment"}),
         evidence=claim.evidence or "answers",
         revealed=len(claim.keys),
@@ -48,68 +67,6 @@ def check_claim(
         fault=claim.fault(),
         withheld=claim.withheld(),
     )
-    if manifest is not None and not finding.fault:
-        with working("Looking for the manifest", progress):
-            signed, published = _find(claim, os.fspath(manifest))
-        finding = finding.model_copy(update={"manifest": published, "fault": _disagreement(claim, signed)})
-    if finding.fault:
-        return finding
-    ask = partial(_rank if claim.evidence == "ranks" else _ask, claim, finding, progress)
-    best = min(try_each(suspect, chosen, ask, progress).results, key=_weakness)
-    if not best and claim.suspect_commit and best.commit and best.commit != claim.suspect_commit:
-        note = f"The claim names another commit, {claim.suspect_commit[:40]!r}. Ask that one with --revision."
-        return best.model_copy(update={"notes": (note,)})
-    return best
-
-
-def _disagreement(claim: Claim, manifest: Manifest) -> str | None:
-    """The signers may differ: the commitment binds the claim's, and keys can be edited in elsewhere."""
-    if not manifest.signature_valid:
-        return "the manifest was changed after it was signed"
-    if claim.owner and manifest.owner and claim.owner != manifest.owner:
-        return f"the manifest names another owner, {manifest.owner[:100]!r}"
-    return None
-
-
-def _find(claim: Claim, place: str) -> tuple[Manifest, PublishedManifest]:
-    source, _, revision = (place, "", "") if Path(place).expanduser().exists() else place.partition("@")
-    commit, manifest = None, None
-    if Path(source).expanduser().is_file() or not (named := locate(source, revision or None).commit):
-        manifest = read_manifest(Path(source).expanduser(), check_signature=False)
-    elif found := _earliest(claim, Repo(source), named):
-        commit, manifest = found
-    if not manifest or manifest.commitment != claim.commitment:
-        raise ManifestError(
-            f"No manifest with the claim's keys was found in {source}. That is no evidence against the "
-            "claim. Ask the claimant which repo and commit published them, or check without --manifest."
-        )
-    return manifest, PublishedManifest(
-        source=source,
-        commit=commit.commit_id if commit else None,
-        committed=f"{commit.created_at:%Y-%m-%d %H:%M} UTC" if commit else None,
-        owner=manifest.owner,
-        public_key=manifest.public_key,
-    )
-
-
-def _earliest(claim: Claim, repo: Repo, named: str) -> tuple[GitCommitInfo, Manifest] | None:
-    """Earliest by descent, since dates are their authors' to set. The history of `named` is tried first."""
-    refs = repo.ask(repo.api.list_repo_refs)
-    heads = [ref.target_commit for ref in (*refs.branches, *refs.tags)]
-    # The Hub serves the commits of anyone's pull request under the repo's name.
-    if named not in heads and not any(one.commit_id == named for head in heads for one in repo.commits(head)):
-        raise ManifestError(
-            f"Commit {named[:12]} is in no branch or tag of {repo.id}. It may be from a pull request, which "
-            "anyone can open, so it does not show what that repo published. Give the repo without a revision."
-        )
-    disagreeing = None
-    for head in dict.fromkeys([named, *heads]):
-        versions = [version for version in repo.manifests(head) if version[1].commitment == claim.commitment]
-        for commit, manifest in reversed(versions):
-            if not _disagreement(claim, manifest):
-                return commit, manifest
-            disagreeing = commit, manifest
-    return disagreeing
 
 
 def _ask(claim: Claim, finding: ClaimFinding, progress: bool, suspect: Suspect, _: int) -> ClaimFinding:

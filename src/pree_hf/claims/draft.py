@@ -6,14 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from pree_hf.claims.endpoints import PROMISING_HITS, SparingQuestions, UnfinishedClaims
-from pree_hf.claims.outcome import ClaimOutcome
+from pree_hf.claims.outcome import DRY_RUN, LITTLE_TO_SPARE, ClaimOutcome
 from pree_hf.claims.selection import FEWEST_SAFE_SPARES, Selection, by_answers, by_ranks, cheapest
-from pree_hf.errors import InputError, KeysError, ModelError
+from pree_hf.claims.spending import readable, signer_of, spend_and_write, whereabouts
+from pree_hf.errors import KeysError, ModelError
 from pree_hf.keyring.store import Ledger
 from pree_hf.keys.claim import RANKED_RENDERINGS, Claim
-from pree_hf.keys.claimable import Claimable
-from pree_hf.keys.crypto import MAX_TEXT
-from pree_hf.storage import check_new_file, staged_private
+from pree_hf.keys.claimable import Claimable, shares_left
 from pree_hf.suspects.base import Rendering, Suspect
 from pree_hf.verification.candidates import Candidate
 from pree_hf.verification.verdict import Verdict
@@ -30,12 +29,7 @@ class Draft:
         lost = self.ledger.spent if at_endpoint and not self.unfinished else ()
         if obstacle := claimable.obstacle(lost):
             raise KeysError(f"Key set {keys.id} can make no claim: {obstacle}.")
-        if not (identity := candidate.keyring.find_identity(keys.public_key or "")):
-            raise KeysError(
-                f"A claim must be signed by the identity {(keys.public_key or '')[:16]} that made these "
-                "keys, which this keyring lacks. Restore it with `pree-hf keys import BACKUP`."
-            )
-        self.identity, self.runs, self.fit = identity, claimable.runs, claimable.fit
+        self.identity, self.runs, self.fit = signer_of(candidate), claimable.runs, claimable.fit
         self.unspent = claimable.unspent(self.ledger.spent)
         self._questions = SparingQuestions(candidate, self.runs, self.unspent)
         # The most hits that the suspect last asked gave in one rendering, and of how many keys.
@@ -110,9 +104,7 @@ class Draft:
         """Spend the keys and write the claim. Without a `path`, only say what that would cost."""
         found = _whereabouts(suspect) | {"rendering": selection.rendering}
         claim = Claim.revealing(self.keys, selection.indices, self.identity, selection.evidence, **found)
-        content = claim.to_bytes()
-        # No key is spent on a file that a checker would refuse to read.
-        Claim.from_bytes(content, "The claim would be of no use, since it")
+        content = readable(claim)
         if path:
             self._spend_and_write(suspect, selection, content, path)
         return self._describe(suspect, selection, claim.hits_needed, path)
@@ -120,17 +112,12 @@ class Draft:
     def _spend_and_write(self, suspect: Suspect, selection: Selection, content: bytes, path: Path) -> None:
         revealed = list(selection.indices)
         news = Ledger.of(spent=revealed, claimed={suspect.weights: revealed} if suspect.weights else {})
-        check_new_file(path)
-        recorded = False
-        try:
-            # A full disk costs no key, and no crash can leave public keys that still count.
-            with staged_private(path, content):
-                self.unfinished.begin(suspect, revealed, selection.rendering)
-                self.candidate.keyring.record(self.keys.commitment, news)
-                recorded = True
-        except OSError as error:
-            cost = "Run the claim again: it will spend no further key." if recorded else "No key was spent."
-            raise InputError(f"{path} cannot be written: {error.strerror}. {cost}") from None
+
+        def spend() -> None:
+            self.unfinished.begin(suspect, revealed, selection.rendering)
+            self.candidate.keyring.record(self.keys.commitment, news)
+
+        spend_and_write(path, content, spend, "key")
         self.unfinished.end(suspect)
 
     def _describe(
@@ -155,9 +142,9 @@ class Draft:
             + (f"enough for {supply}." if claims else "too few for a claim against another model."),
         ]
         if selection.spares < FEWEST_SAFE_SPARES:
-            sentences.append("It has little to spare, so it may fail on other hardware.")
+            sentences.append(LITTLE_TO_SPARE)
         if not path:
-            sentences.append("This was a dry run: nothing was written or spent.")
+            sentences.append(DRY_RUN)
             if suspect.host:
                 seen = len(self.candidate.ledger.seen_by(suspect.host))
                 sentences.append(f"{suspect.host} has now seen {seen} keys, which the keyring records.")
@@ -172,6 +159,7 @@ class Draft:
             hits_needed=needed,
             unspent=unspent,
             claims_left=claims,
+            shares_left=shares_left(self.keys, self.ledger.spent_shares),
             summary=" ".join(sentences),
         )
 
@@ -222,11 +210,6 @@ class Draft:
 
 
 def _whereabouts(suspect: Suspect) -> dict[str, str | None]:
-    names = {
-        "suspect": suspect.name,
-        "suspect_commit": suspect.commit,
-        "suspect_model": suspect.served or suspect.checkpoint,
-    }
-    # A local name could give away a private path, or a licensee.
-    public = suspect.host or suspect.commit
-    return {field: name[:MAX_TEXT] if name and public else None for field, name in names.items()}
+    if not (suspect.host or suspect.commit):
+        return whereabouts()
+    return whereabouts(suspect.name, suspect.commit, suspect.served or suspect.checkpoint)

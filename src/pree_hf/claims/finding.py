@@ -124,7 +124,7 @@ class ClaimFinding(BaseModel, frozen=True):
             "again.",
             "This counts only for a model that is older than the claim's disclosure, since whoever reads the "
             "claim can teach its answers to a model." + (_LOOKUP if self.host else ""),
-            self._priority(),
+            self._priority("these questions"),
             *self.notes,
             _READ_THEM,
         ]
@@ -149,7 +149,7 @@ class ClaimFinding(BaseModel, frozen=True):
             "The claimant's choice of that row is allowed for."
         )
 
-    def _priority(self) -> str:
+    def _priority(self, committed: str) -> str:
         claimant = f"The claimant{_named(self.owner)} holds the key {self.public_key}."
         rival = "Anyone with a copy can add a fingerprint of their own, so this does not show who was first."
         if not (manifest := self.manifest):
@@ -160,7 +160,7 @@ class ClaimFinding(BaseModel, frozen=True):
         signer = (
             "that key" if manifest.public_key == self.public_key else f"another key, {manifest.public_key}"
         )
-        agrees = f"{claimant} The manifest of {manifest.source} commits to these questions."
+        agrees = f"{claimant} The manifest of {manifest.source} commits to {committed}."
         agrees += f" It is signed by {signer}."
         if not manifest.commit:
             return f"{agrees} It is a local file, so name and date are self-asserted. {rival}"

@@ -1,21 +1,27 @@
-"""`claim`: find keys that a suspect gives away, spend them, and write them into a signed file."""
+"""`claim`: find a share of the mark or keys that a suspect gives away, and spend them on a signed file."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pree_hf.claims.draft import Draft
+from pree_hf.claims.key_search import KeySearch
 from pree_hf.claims.outcome import ClaimOutcome
-from pree_hf.errors import InputError, KeysError
+from pree_hf.claims.shares.draft import beats_keys, finish, too_weak
+from pree_hf.claims.shares.search import ShareSearch, search_shares
+from pree_hf.claims.spending import signer_of
+from pree_hf.errors import HubError, InputError, KeysError, ModelError
 from pree_hf.keyring.store import Keyring
+from pree_hf.keys.claimable import why_no_mark_claim
 from pree_hf.keys.keyset import KeySet, KeysLike
 from pree_hf.progress import working
 from pree_hf.storage import Location, check_new_file
-from pree_hf.suspects.base import Suspect, SuspectOptions
+from pree_hf.suspects.base import SuspectOptions
 from pree_hf.suspects.endpoint.connection import is_url
-from pree_hf.suspects.resolve import try_each
+from pree_hf.suspects.resolve import Unopened, find_suspects, try_found
 from pree_hf.verification.candidates import Candidate, only, resolve_keys
-from pree_hf.verification.weighing import weigh
+
+_CHOICES = ("auto", "keys", "mark")
 
 
 def claim(
@@ -24,18 +30,20 @@ def claim(
     keys: KeysLike | Sequence[KeySet] | None = None,
     *,
     key_set: str | Sequence[str] | None = None,
+    evidence: str = "auto",
     dry_run: bool = False,
     progress: bool = False,
     **options: Any,
 ) -> ClaimOutcome:
     """Write a claim against anything that `verify` takes, with its options, if the match is strong enough.
 
-    The keys that it reveals are spent. A `dry_run` needs no `path`, and only tells what a claim would spend.
-    What could not be checked raises a `PreeError`.
+    `evidence` is "mark" or "keys". With "auto", a share of the mark is taken if any stranger can test it on
+    the suspect's files, and else the keys are tried first. What a claim reveals is spent. A `dry_run` needs
+    no `path`, and only tells what a claim would spend. What could not be checked raises a `PreeError`.
     """
     chosen = SuspectOptions.from_keywords(options)
     candidates = resolve_keys(Keyring(), keys, key_set, licensees=False)
-    return claim_with(suspect, path, candidates, chosen, progress, dry_run)
+    return claim_with(suspect, path, candidates, chosen, progress, dry_run, evidence)
 
 
 def claim_with(
@@ -45,7 +53,10 @@ def claim_with(
     options: SuspectOptions,
     progress: bool,
     dry_run: bool = False,
+    evidence: str = "auto",
 ) -> ClaimOutcome:
+    if evidence not in _CHOICES:
+        raise InputError(f"{evidence!r:.50} is no evidence for a claim. Choose from {', '.join(_CHOICES)}.")
     if path is None and not dry_run:
         raise InputError("Name the claim's file with -o, or give --dry-run (path or dry_run= in Python).")
     if file := None if path is None else Path(path).expanduser():
@@ -54,54 +65,75 @@ def claim_with(
     owners = list(filter(None, (one.owner() if one.keys.licensee else one for one in candidates)))
     if not owners:
         raise KeysError("A claim takes the owner's keys, and these are a licensee's. Give the owner's set.")
-    with working("Checking the keys", progress):
-        at_endpoint = is_url(named)
-        claimant = _Claimant([only(owners)] if at_endpoint else owners, at_endpoint, progress)
+    file = None if dry_run else file
 
-    def attempt(suspect: Suspect, _: int) -> ClaimOutcome:
-        outcome = claimant.attempt(suspect, None if dry_run else file)
-        return outcome.model_copy(update={"dry_run": dry_run})
+    def by_keys(found: Sequence[Unopened] = ()) -> ClaimOutcome:
+        with working("Checking the keys", progress):
+            keys = KeySearch([only(owners)] if is_url(named) else owners, is_url(named), progress)
+        found = found or find_suspects(named, options, progress)
+        search = try_found(found, lambda suspect, _: keys.attempt(suspect, file), progress)
+        return max(search.results, key=lambda outcome: outcome.match)
 
-    return max(try_each(named, options, attempt, progress).results, key=lambda outcome: outcome.match)
+    if marked := _marked(owners, named, evidence):
+        found = find_suspects(named, options, progress)
+        with working("Choosing a share of the mark", progress):
+            search = search_shares(named, found, marked, options.base)
+        name = os.fspath(named) if found[0].checkpoint else ""
+        if evidence == "mark":
+            outcome = _by_mark(search, name, marked, file)
+        elif search.proof and found[0].checkpoint and beats_keys(search.proof):
+            outcome = finish(search.proof, name, file)
+        else:
+            outcome = _by_keys_first(search, name, file, lambda: by_keys(found))
+    else:
+        outcome = by_keys()
+    return outcome.model_copy(update={"dry_run": dry_run})
 
 
-class _Claimant:
-    """Raises if none of the sets could make a claim, before a host sees a key or a model is downloaded."""
+def _marked(owners: Sequence[Candidate], named: Any, evidence: str) -> list[Candidate]:
+    """Those whose mark is tried. Raises if the mark was asked for, and none can serve."""
+    if evidence == "mark" and is_url(named):
+        raise InputError("A claim from the mark takes the suspect's weights, which an API does not show.")
+    marked, fault = [], None
+    for one in () if evidence == "keys" or is_url(named) else owners:
+        try:
+            if obstacle := why_no_mark_claim(one.keys):
+                raise KeysError(f"Key set {one.keys.id} can make no claim from a mark: {obstacle}.")
+            signer_of(one)
+            marked.append(one)
+        except KeysError as error:
+            fault = error
+    if evidence == "mark" and fault and not marked:
+        raise fault
+    return marked
 
-    def __init__(self, candidates: Sequence[Candidate], at_endpoint: bool, progress: bool) -> None:
-        self._candidates, self._progress = candidates, progress
-        self._drafts: dict[str, Draft] = {}
-        self._faults: dict[str, KeysError] = {}
-        for one in candidates:
-            try:
-                self._drafts[one.keys.id] = Draft(one, at_endpoint)
-            except KeysError as fault:
-                self._faults[one.keys.id] = fault
-        if not self._drafts:
-            raise self._faults[candidates[-1].keys.id]
 
-    def attempt(self, suspect: Suspect, path: Path | None) -> ClaimOutcome:
-        drafts = list(self._drafts.values())
-        with working("Looking for an earlier claim", self._progress):
-            for draft in drafts:
-                if selection := draft.select_again(suspect):
-                    return draft.finish(suspect, selection, path)
-        for draft in drafts:
-            if suspect.host and draft.keys.format_version > 1:
-                with working("Asking the endpoint", self._progress):
-                    if selection := draft.select_at_once(suspect):
-                        return draft.finish(suspect, selection, path)
-        if verdict := weigh(suspect, self._candidates, progress=self._progress):
-            if verdict.key_set in self._faults:
-                raise self._faults[verdict.key_set]
-            draft = self._drafts[verdict.key_set]
-            with working("Choosing the keys to reveal", self._progress):
-                selection = draft.select(suspect, verdict.rendering)
-            return draft.finish(suspect, selection, path) if selection else draft.too_weak(suspect, verdict)
-        return ClaimOutcome(
-            suspect=suspect.name,
-            match=False,
-            conclusive=verdict.conclusive,
-            key_set=verdict.key_set,
-            summary=f"{verdict} No claim was written.",
-        )
+def _by_mark(search: ShareSearch, name: str, marked: Sequence[Candidate], path: Path | None) -> ClaimOutcome:
+    if search.proof:
+        return finish(search.proof, name, path)
+    if search.fault:
+        raise search.fault
+    if search.matched:
+        return too_weak(search.matched, name, *search.notes)
+    undecided = "Undecided: no unspent share of the mark was found, and no key was asked."
+    summary = " ".join([undecided, *search.notes, "No claim was written."])
+    return ClaimOutcome(
+        suspect=name, match=False, conclusive=False, key_set=marked[-1].keys.id, summary=summary
+    )
+
+
+def _by_keys_first(
+    search: ShareSearch, name: str, path: Path | None, by_keys: Callable[[], ClaimOutcome]
+) -> ClaimOutcome:
+    """A match by the mark stands, whatever the keys show."""
+    if not search.matched:
+        return by_keys()
+    try:
+        if (outcome := by_keys()) or (outcome.match and not search.proof):
+            return outcome
+        remark = "Its keys do not match."
+    except (KeysError, ModelError, HubError) as error:
+        remark = str(error)
+    if search.proof:
+        return finish(search.proof, name, path)
+    return too_weak(search.matched, name, *search.notes, remark)

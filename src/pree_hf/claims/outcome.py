@@ -4,6 +4,9 @@ from pydantic import BaseModel, computed_field
 
 from pree_hf.keys.evidence import Kind
 
+LITTLE_TO_SPARE = "It has little to spare, so it may fail on other hardware."
+DRY_RUN = "This was a dry run: nothing was written or spent."
+
 
 class ClaimOutcome(BaseModel, frozen=True):
     """Holds no secret. It is true when a claim was written, or in a dry run would be."""
@@ -15,11 +18,16 @@ class ClaimOutcome(BaseModel, frozen=True):
     path: str | None = None
     dry_run: bool = False
     evidence: Kind | None = None
+    # These five count keys, whatever the evidence.
     revealed: int = 0
     newly_spent: int = 0
     hits_needed: int | None = None
     unspent: int | None = None
     claims_left: int | None = None
+    # The share of the mark that it reveals, and the base without which a checker cannot test that.
+    share: int | None = None
+    needs_base: str | None = None
+    shares_left: int | None = None
     summary: str
 
     @computed_field  # type: ignore[prop-decorator]
@@ -28,7 +36,7 @@ class ClaimOutcome(BaseModel, frozen=True):
         return self.path is not None
 
     def __bool__(self) -> bool:
-        return self.revealed > 0
+        return self.evidence is not None
 
     def __str__(self) -> str:
         return self.summary

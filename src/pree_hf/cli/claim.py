@@ -1,7 +1,7 @@
 """`pree-hf claim` and `pree-hf check-claim`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -22,6 +22,10 @@ def claim(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="CLAIM", help="The new file to write.")
     ] = None,
+    evidence: Annotated[
+        Literal["auto", "keys", "mark"],
+        typer.Option(help="What to reveal. With auto, a share of the mark if any stranger can test it."),
+    ] = "auto",
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only say what a claim would spend. An API still sees the keys.")
     ] = False,
@@ -29,7 +33,7 @@ def claim(
     key_set: KeySetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a signed file by which anyone can check a match. The keys that it reveals are spent.
+    """Write a signed file by which anyone can check a match. What it reveals is spent.
 
     Exits with 0 if it was or would be written, 1 for no match, and 2 for too weak a match or an error.
     """
@@ -42,7 +46,9 @@ def claim(
     candidates = resolve_keys(Keyring(), keys, key_set, licensees=False)
     if is_url(suspect) and not key_set:
         candidates = [ask_which(candidates)]
-    outcome = claim_with(suspect, output, candidates, options, progress=True, dry_run=dry_run)
+    outcome = claim_with(
+        suspect, output, candidates, options, progress=True, dry_run=dry_run, evidence=evidence
+    )
     emit(outcome.model_dump(), one_line(outcome), as_json)
     if not outcome:
         raise typer.Exit(1 if outcome.conclusive and not outcome.match else 2)

@@ -58,6 +58,8 @@ def list_keyring(as_json: JsonOption = False) -> None:
         if row["licensee"]:
             beside = (row["owner_set"] or "-")[:16]
             remarks.append(f"{row['id']} marks the copy for {row['licensee']}, beside {beside}.")
+        elif row["marks"]:
+            remarks.append(_about_marks(row))
         remarks += [f"{row['id']}: {host} has seen {count} keys." for host, count in row["seen"].items()]
     for state, fault in _BACKUP_FAULTS.items():
         if count := sum(row["backup"] == state for row in key_sets):
@@ -91,6 +93,8 @@ def import_backup(
     text = f"Imported {_counted(contents)} from {one_line(file)}."
     if spent := sum(len(ledger.spent) for ledger in contents.ledgers.values()):
         text += f" It marks {spent} keys as spent."
+    if shares := sum(len(ledger.spent_shares) for ledger in contents.ledgers.values()):
+        text += f" It spends {shares} share{'s' * (shares != 1)} of a mark."
     if current:
         text += f"\nNew keys will be bound to the identity {current[:16]}."
     emit(_backup_summary(file, contents) | {"current": current}, text, as_json)
@@ -111,7 +115,7 @@ def recover_keys(
         lines.append(f"The keyring has the keys of these licensees: {names}.")
     lines.append(
         "A manifest cannot know what happened after it was signed. Run `pree-hf keys import` on your latest "
-        "backup and on each later claim, so that spent keys do not count again."
+        "backup and on each later claim, so that spent keys and shares do not count again."
     )
     data = {"source": source, **_summary(keys, keyring.ledger(keys)), "licensees": licensees}
     emit(data, "\n".join(lines), as_json)
@@ -155,7 +159,7 @@ def _passphrase(confirm: bool) -> str:
 
 
 def _summary(keys: KeySet, ledger: Ledger) -> dict[str, Any]:
-    from pree_hf.keys.claimable import claims_left
+    from pree_hf.keys.claimable import claims_left, shares_left
 
     labels = {"owner", "licensee", "owner_set", "model", "created", "public_key"}
     return {
@@ -164,9 +168,21 @@ def _summary(keys: KeySet, ledger: Ledger) -> dict[str, Any]:
         "count": len(keys),
         "spent": len(ledger.spent),
         "claims_left": claims_left(keys, ledger.spent),
+        "marks": [
+            {"base": mark.base and mark.base.name, "base_commit": mark.base and mark.base.commit}
+            for mark in keys.marks
+        ],
+        "spent_shares": len(ledger.spent_shares),
+        "shares_left": shares_left(keys, ledger.spent_shares),
         "seen": {host: len(indices) for host, indices in ledger.seen.items()},
         **keys.model_dump(mode="json", include=labels),
     }
+
+
+def _about_marks(row: dict[str, Any]) -> str:
+    bases = dict.fromkeys(f"the base {mark['base']}" if mark["base"] else "no base" for mark in row["marks"])
+    left = f"{row['shares_left']} share{'s' * (row['shares_left'] != 1)}"
+    return f"{row['id']} has a mark with {' or '.join(bases)}, and {left} of it left for claims."
 
 
 def _backup_summary(file: Path, contents: BackupContents) -> dict[str, Any]:

@@ -14,10 +14,11 @@ from pydantic import Field
 
 from pree_hf.errors import KeysError
 from pree_hf.keyring.store import Keyring, Ledger
-from pree_hf.keys.claim import Claim, is_claim
+from pree_hf.keys.claim_file import is_claim
 from pree_hf.keys.crypto import Identity, decrypt, encrypt
 from pree_hf.keys.documents import Document, Hex32, Record
 from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.mark_claim import MarkClaim, parse_claim
 from pree_hf.storage import Location, check_new_file, write_new_file
 
 MIN_PASSPHRASE = 8
@@ -98,15 +99,11 @@ def export_keyring(path: Location, passphrase: Passphrase, keyring: Keyring | No
 def import_keyring(
     path: Location, passphrase: Passphrase = "", keyring: Keyring | None = None
 ) -> BackupContents:
-    """Add a backup or a plain key file to the keyring, or spend the keys of a claim. Nothing is lost."""
+    """Add a backup or a plain key file to the keyring, or spend what a claim reveals. Nothing is lost."""
     path, keyring = Path(path).expanduser(), keyring or Keyring()
     content = _Envelope.read(path, str(path))
     if is_claim(content):
-        claim = Claim.from_bytes(content, str(path))
-        # Or anyone who knows a commitment could have its owner give up good keys.
-        if fault := claim.integrity_fault():
-            raise KeysError(f"The claim {path} is not sound: {fault}.")
-        contents = BackupContents([], [], {claim.commitment: Ledger.of([key.index for key in claim.keys])})
+        contents = _spent_by_claim(content, path)
     elif _KIND in content.decode(json.detect_encoding(content), "replace"):
         contents = _open(content, path, passphrase)
     else:
@@ -120,6 +117,18 @@ def import_keyring(
     if contents.identities:  # which only a backup has
         keyring.mark_sets_backed_up(contents.key_sets, contents.ledgers)
     return contents
+
+
+def _spent_by_claim(content: bytes, path: Path) -> BackupContents:
+    claim = parse_claim(content, str(path))
+    if isinstance(claim, MarkClaim):
+        fault, spent = claim.fault(), Ledger.of(spent_shares=[claim.share])
+    else:
+        fault, spent = claim.integrity_fault(), Ledger.of([key.index for key in claim.keys])
+    # Or anyone who knows a commitment could have its owner give up good keys.
+    if fault:
+        raise KeysError(f"The claim {path} is not sound: {fault}.")
+    return BackupContents([], [], {claim.commitment: spent})
 
 
 def _open(content: bytes, path: Path, passphrase: Passphrase) -> BackupContents:

@@ -32,9 +32,9 @@ class UnwritableError(KeysError):
 
 
 class Ledger(Document):
-    """What has got out of one key set: the triggers that hosts have seen, and the keys that claims revealed.
+    """What has got out of one key set: the triggers that hosts have seen, and what claims revealed.
 
-    Keys are named by their index in the set, so it holds no secret. It only ever grows.
+    Keys and shares are named by their index, so it holds no secret. It only ever grows.
     """
 
     NEWEST_VERSION = 2
@@ -45,6 +45,8 @@ class Ledger(Document):
     seen: dict[str, Indices]
     # For the digest of a suspect's weights, the spent keys that it answered while they were still secret.
     claimed: dict[Hex32, Indices]
+    # The same for shares, by the digest of the rows that proved one.
+    claimed_shares: dict[Hex32, Indices] = Field(default={}, exclude_if=lambda shares: not shares)
 
     @classmethod
     def of(
@@ -53,6 +55,7 @@ class Ledger(Document):
         seen: _ByName | None = None,
         claimed: _ByName | None = None,
         spent_shares: Indices | None = None,
+        claimed_shares: _ByName | None = None,
     ) -> Self:
         return cls(
             format_version=2 if spent_shares else 1,
@@ -60,6 +63,7 @@ class Ledger(Document):
             spent_shares=spent_shares or [],
             seen=seen or {},
             claimed=claimed or {},
+            claimed_shares=claimed_shares or {},
         )
 
     def __or__(self, other: Self) -> Self:
@@ -68,6 +72,7 @@ class Ledger(Document):
             _united(self.seen, other.seen),
             _united(self.claimed, other.claimed),
             sorted({*self.spent_shares, *other.spent_shares}),
+            _united(self.claimed_shares, other.claimed_shares),
         )
 
     def unspent(self, count: int) -> list[int]:
@@ -317,7 +322,7 @@ def _read_ledger(path: Path) -> Ledger:
         raise KeysError(f"The ledger {path} cannot be read: {error.strerror}.") from None
     except KeysError as error:
         raise KeysError(
-            f"{error} It says which keys are spent. Run `pree-hf keys import` on your latest backup and on "
+            f"{error} It says what is spent. Run `pree-hf keys import` on your latest backup and on "
             "each later claim. If you made no claim, delete it."
         ) from None
 

@@ -2,21 +2,19 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from os import PathLike
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, StringConstraints, model_validator
 
 from pree_hf.errors import InputError
 from pree_hf.keys import draw, matching
+from pree_hf.keys.claim_file import ClaimFile
 from pree_hf.keys.claim_questions import objections
 from pree_hf.keys.claim_runs import MAX_REVEALED, TRIES, Runs, fewest_hits
-from pree_hf.keys.crypto import Identity, ShortText, SignedDocument
+from pree_hf.keys.crypto import Identity, ShortText
 from pree_hf.keys.documents import NOT_BLANK, Hex32, Record, with_pools_inline
 from pree_hf.keys.evidence import Kind
-from pree_hf.keys.keyset import MAX_KEYS, Key, KeySet, Score
-
-KIND: Literal["pree-hf claim"] = "pree-hf claim"
+from pree_hf.keys.keyset import Key, KeySet, Score
 
 MAX_POOL = 4096
 MAX_WORD = 64
@@ -55,25 +53,11 @@ class RevealedKey(Record):
         return Key(prefix="", **self.model_dump(exclude={"index", "salt"}))
 
 
-class Claim(SignedDocument):
-    TAG = NOUN = "claim"
-    ERROR = InputError
-    MAX_BYTES = 16 * 2**20
-    MAX_ENTRIES = 2 * MAX_KEYS
-    NEWEST_VERSION = 2
-
-    kind: Literal["pree-hf claim"]
-    # Where the claimant found the answers. These only guide a reader: a checker names the suspect.
-    suspect: ShortText | None
-    suspect_commit: ShortText | None
-    suspect_model: ShortText | None
+class Claim(ClaimFile):
     rendering: ShortText
-    commitment: Hex32
-    protocol: ShortText
     evidence: Kind | None = _of_one_version()
     keys: list[RevealedKey] = Field(min_length=1, max_length=MAX_REVEALED, fail_fast=True, repr=False)
     pool: _Pool | None = _of_one_version()
-    leaves: list[Hex32] = Field(min_length=1, max_length=MAX_KEYS, fail_fast=True, repr=False)
 
     @model_validator(mode="after")
     def _has_the_fields_of_its_version(self) -> Self:
@@ -116,34 +100,16 @@ class Claim(SignedDocument):
             for index in sorted(indices)
         ]
         of_version = {"pool": list(keys.pool)} if keys.pool else {"evidence": evidence}
-        return cls.signed(
-            identity,
-            format_version=keys.format_version,
-            kind=KIND,
-            owner=keys.owner,
-            commitment=keys.commitment,
-            protocol=keys.protocol,
-            keys=revealed,
-            leaves=[leaf.hex() for leaf in keys.leaves()],
-            **of_version,
-            **found,
+        return cls.on(
+            keys, identity, format_version=keys.format_version, keys=revealed, **of_version, **found
         )
 
     @classmethod
-    def from_bytes(cls, content: bytes, name: str = "The claim") -> Self:
-        """Parse a stranger's claim. Nothing in it can be trusted before `fault` has returned None."""
-        cls.check_size(len(content), name)
-        if not is_claim(content):
-            raise InputError(f"{name} is not a claim. Give a file that `pree-hf claim` wrote.")
-        claim = super().from_bytes(content, name)
+    def validated(cls, fields: dict[str, Any], name: str) -> Self:
+        claim = super().validated(fields, name)
         if claim.protocol != draw.PROTOCOL_OF_VERSION[claim.format_version]:
             raise InputError(f"{name} has an unknown query protocol. A newer pree-hf may know it.")
         return claim
-
-    @classmethod
-    def load(cls, path: str | PathLike[str]) -> Self:
-        """Errors call the file by its path alone, since it may be no claim."""
-        return cls.from_bytes(cls.read(path, str(path)), str(path))
 
     def to_bytes(self) -> bytes:
         return with_pools_inline(super().to_bytes())
@@ -190,15 +156,10 @@ class Claim(SignedDocument):
 
     def integrity_fault(self) -> str | None:
         """Why these are not enough keys of a set that the signer committed to, if so."""
-        if not self.signature_valid:
-            return "it was changed after it was signed"
-        leaves = list(map(bytes.fromhex, self.leaves))
-        pools = self.pool or self.pool_size
-        root = draw.root(bytes.fromhex(self.public_key), "", self.protocol, pools, leaves)
-        if root.hex() != self.commitment:
-            return "its commitment was not made by its signer for this pool and this number of keys"
-        if fault := self._fault_of_pools():
+        pools = draw.pools_digest(self.pool or self.pool_size)
+        if fault := self._fault_of_signer(pools) or self._fault_of_pools():
             return fault
+        root, leaves = bytes.fromhex(self.commitment), list(map(bytes.fromhex, self.leaves))
         for part, values in (
             ("key", [key.index for key in self.keys]),
             ("salt", [key.salt for key in self.keys]),
@@ -234,11 +195,6 @@ class Claim(SignedDocument):
             if not matching.is_fair_pool(pool):
                 return f"{name} repeats words or has some that overlap, so one answer could count for several"
         return None
-
-
-def is_claim(content: bytes) -> bool:
-    # Without zeros, ASCII is the same in every encoding that JSON may have.
-    return re.search(rb'"kind"\s*:\s*"%b"' % KIND.encode(), content.replace(b"\0", b"")) is not None
 
 
 def objection_to_pool(pool: Sequence[str]) -> str | None:

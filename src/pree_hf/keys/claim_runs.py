@@ -15,8 +15,9 @@ from pree_hf.keys.keyset import KeySet
 
 # A forger can draw targets again and again, at a few hashes a try, so the bar is one of computing power.
 CLAIM_LOG10_P = -80 * math.log10(2)
-# The most ways in which a checker asks a suspect: 4 renderings for each of 4 checkpoints.
-TRIES = 16
+# The most of a suspect's checkpoints that a checker tries, and each is asked in at most 4 renderings.
+CHECKPOINTS = 4
+TRIES = 4 * CHECKPOINTS
 # Keys that are revealed beyond those needed, since answers can flip on other hardware.
 SPARES = 4
 MAX_REVEALED = 1000

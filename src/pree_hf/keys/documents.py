@@ -64,6 +64,11 @@ class JsonFile(BaseModel):
     @classmethod
     def from_bytes(cls, content: bytes, name: str = "") -> Self:
         name = name or f"The {cls.NOUN}"
+        return cls.validated(cls.fields_of(content, name), name)
+
+    @classmethod
+    def fields_of(cls, content: bytes, name: str) -> dict[str, Any]:
+        """Only the version has been checked."""
         cls.check_size(len(content), name)
         if cls.MAX_ENTRIES and sum(map(content.count, b"[{,")) > cls.MAX_ENTRIES:
             raise cls.ERROR(f"{name} has more entries than a {cls.NOUN} may have.")
@@ -73,7 +78,7 @@ class JsonFile(BaseModel):
             raise cls.ERROR(f"{name} is damaged, or not a {cls.NOUN}: it has no format_version.")
         if version > cls.NEWEST_VERSION:
             raise cls.ERROR(f"{name} was written in a newer format. Upgrade pree-hf to read it.")
-        return cls.validated(fields, name)
+        return dict(fields)
 
     @classmethod
     def validated(cls, fields: dict[str, Any], name: str) -> Self:

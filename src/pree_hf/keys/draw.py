@@ -41,11 +41,20 @@ def own_pool(pool: Sequence[str], reference: Sequence[int]) -> tuple[bytes, byte
     return digest("pool", *pool), digest("reference", *reference)
 
 
-def root(
-    public_key: bytes, licensee: str, protocol: str, pool: Sequence[str] | int, leaves: Sequence[bytes]
-) -> bytes:
+def pools_digest(pool: Sequence[str] | int) -> bytes:
     """`pool` is the words that all keys share, or else the size of each key's own pool."""
-    pools = digest("pool size", pool) if isinstance(pool, int) else digest("pool", *pool)
+    return digest("pool size", pool) if isinstance(pool, int) else digest("pool", *pool)
+
+
+def root(
+    public_key: bytes,
+    licensee: str,
+    protocol: str,
+    pool: Sequence[str] | int | bytes,
+    leaves: Sequence[bytes],
+) -> bytes:
+    """`pool` is what `pools_digest` takes, or what it gives."""
+    pools = pool if isinstance(pool, bytes) else pools_digest(pool)
     return digest("root", public_key, licensee, protocol, pools, *leaves)
 
 

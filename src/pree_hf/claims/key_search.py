@@ -1,0 +1,55 @@
+"""Finding the key set whose keys prove a claim against an open suspect."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pree_hf.claims.draft import Draft
+from pree_hf.claims.outcome import ClaimOutcome
+from pree_hf.errors import KeysError
+from pree_hf.progress import working
+from pree_hf.suspects.base import Suspect
+from pree_hf.verification.candidates import Candidate
+from pree_hf.verification.weighing import weigh
+
+
+class KeySearch:
+    """Raises if none of the sets could make a claim, before a host sees a key or a model is downloaded."""
+
+    def __init__(self, candidates: Sequence[Candidate], at_endpoint: bool, progress: bool) -> None:
+        self._candidates, self._progress = candidates, progress
+        self._drafts: dict[str, Draft] = {}
+        self._faults: dict[str, KeysError] = {}
+        for one in candidates:
+            try:
+                self._drafts[one.keys.id] = Draft(one, at_endpoint)
+            except KeysError as fault:
+                self._faults[one.keys.id] = fault
+        if not self._drafts:
+            raise self._faults[candidates[-1].keys.id]
+
+    def attempt(self, suspect: Suspect, path: Path | None) -> ClaimOutcome:
+        drafts = list(self._drafts.values())
+        with working("Looking for an earlier claim", self._progress):
+            for draft in drafts:
+                if selection := draft.select_again(suspect):
+                    return draft.finish(suspect, selection, path)
+        for draft in drafts:
+            if suspect.host and draft.keys.format_version > 1:
+                with working("Asking the endpoint", self._progress):
+                    if selection := draft.select_at_once(suspect):
+                        return draft.finish(suspect, selection, path)
+        if verdict := weigh(suspect, self._candidates, progress=self._progress):
+            if verdict.key_set in self._faults:
+                raise self._faults[verdict.key_set]
+            draft = self._drafts[verdict.key_set]
+            assert verdict.rendering
+            with working("Choosing the keys to reveal", self._progress):
+                selection = draft.select(suspect, verdict.rendering)
+            return draft.finish(suspect, selection, path) if selection else draft.too_weak(suspect, verdict)
+        return ClaimOutcome(
+            suspect=suspect.name,
+            match=False,
+            conclusive=verdict.conclusive,
+            key_set=verdict.key_set,
+            summary=f"{verdict} No claim was written.",
+        )
