@@ -19,7 +19,7 @@ from pree_hf.models import offload
 from pree_hf.models.forward import divergence
 from pree_hf.models.layers import decoder_layers
 
-TEXTS = torch.randint(1000, (4, 40), generator=torch.Generator().manual_seed(0))
+TEXTS = torch.randint(1000, (2, 80), generator=torch.Generator().manual_seed(0))
 
 
 def marker_of(model, *key_sets):

@@ -102,9 +102,8 @@ def test_a_key_file_is_all_that_a_rented_machine_needs(hub, tmp_path, monkeypatc
         listed = [key.model_dump(include=fields) for key in KeySet.load("keys.json")]
         Path("keys.json").write_text(json.dumps({"format_version": 1, "keys": listed}))
 
-    edited = run(
-        "rented", "fingerprint", "base", "-o", "out", "--keys", "keys.json", "--calibration", "text.txt"
-    )
+    options = "--keys", "keys.json", "--calibration", "text.txt", "--base", "base"
+    edited = run("rented", "fingerprint", "base", "-o", "out", *options)
     assert edited.err.count("keyring lacks") == (not by_hand) and read_manifest("out").public_key != owner
     assert "no backup" in run("rented", "push", "out", "acme/model", "--dry-run").err
     (noted,) = Keyring().key_sets()
@@ -113,10 +112,15 @@ def test_a_key_file_is_all_that_a_rented_machine_needs(hub, tmp_path, monkeypatc
     if by_hand:
         # That chosen targets are unnatural was known only to the rented machine.
         run("laptop", "verify", "out", "--keys", "keys.json", "--unedited", "base")
+    else:
+        shutil.copytree("laptop", "desktop")
+        run("desktop", "keys", "recover", "out")
+        run("desktop", "verify", "out", "--evidence", "mark")
     pushed = run("laptop", "push", "out", "acme/model", *["--keys", "keys.json"] * by_hand)
     assert f"signed by your identity {owner[:16]}" in pushed.err
     assert not run("laptop", "push", "out", "acme/model", "--keys", "keys.json", "--json").json["changed"]
     assert run("laptop", "verify", "acme/model", "--json").json["hits"] == 8
+    assert by_hand or run("laptop", "verify", "acme/model", "--evidence", "mark", "--json").json["match"]
     run("later", "keys", "import", "backup")
     assert run("later", "inspect", "acme/model", "--json").json["public_key"] == owner
     assert owner.encode() in hub.files("acme/model")["README.md"]

@@ -220,7 +220,7 @@ class MarkConfig:
     kl: float = 0.0008  # a model that it moves by more gets a smaller one, to come to this
     slack: float = 1.25  # unless it is within this factor
     least_share: float = 0.25  # and never less than this share of the size
-    probe_texts: int = 4  # it is measured on so many held-out texts
+    probe_texts: int = 2  # it is measured on so many held-out texts
 
 
 @dataclass(frozen=True)

@@ -63,14 +63,17 @@ class _Added:
     signs: Signs
     steps: torch.Tensor
 
-    def shifted(self, values: torch.Tensor, direction: int) -> torch.Tensor:
+    def change(self) -> torch.Tensor:
         start, width = self.part.start, self.signs.matrices[self.index].columns
         bits, _ = self.signs.packed(self.index, start, start + len(self.steps))
-        table = _SIGNS_OF_BYTE.to(values.device, values.dtype)
-        signs = torch.embedding(table, torch.from_numpy(bits).to(values.device).int()).flatten(1)[:, :width]
-        change = self.part.cut(signs * self.steps.to(values.device))
-        # A pruned weight stays pruned.
-        return values.addcmul(change, values.sign().abs_(), value=direction)
+        table = _SIGNS_OF_BYTE.to(self.steps.device, self.steps.dtype)
+        signs = torch.embedding(table, torch.from_numpy(bits).to(table.device).int()).flatten(1)
+        return self.part.cut(signs.mul_(self.steps)[:, :width])
+
+
+def _shifted(values: torch.Tensor, change: torch.Tensor, direction: int) -> torch.Tensor:
+    """A pruned weight stays pruned."""
+    return values.addcmul(change.to(values.device), values.sign().abs_(), value=direction)
 
 
 class Marker:
@@ -101,9 +104,9 @@ class Marker:
                 self._journal.pop()
 
     def _add(self, added: _Added, values: torch.Tensor) -> None:
-        old = values.clone()
-        new = added.shifted(old, 1)
-        places = (added.shifted(new, -1) != old).flatten().nonzero()[:, 0]
+        old, change = values.clone(), added.change()
+        new = _shifted(old, change, 1)
+        places = (_shifted(new, change, -1) != old).flatten().nonzero()[:, 0]
         restore = partial(_restored, added, places.cpu(), old.flatten()[places].cpu())
         # Until the write is over, only a copy can undo it.
         self._journal.append((added.part, old.detach))
@@ -112,7 +115,7 @@ class Marker:
 
 
 def _restored(added: _Added, places: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    old = added.shifted(added.part.read(), -1).contiguous()
+    old = _shifted(added.part.read(), added.change(), -1).contiguous()
     old.view(-1)[places.to(old.device)] = values.to(old.device)
     return old
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pree_hf.hub.repo import Repo
+from pree_hf.hub.saving import mark_records
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.manifest import FileChanges, Manifest, compare_files, read_manifest
@@ -72,7 +73,11 @@ def recover(source: Location, revision: str | None = None, keyring: Keyring | No
     claim, so it cannot tell which keys are spent.
     """
     keyring, manifest = keyring or Keyring(), _open(source, revision)[0]
-    key_sets = keyring.unseal(manifest)
+    folder, known = Path(source).expanduser(), keyring.find(manifest.commitment)
+    if known and not keyring.signer_of(manifest) and (folder / mark_records.NAME).exists():
+        key_sets = [mark_records.with_mark_records(folder, known)]
+    else:
+        key_sets = keyring.unseal(manifest)
     for keys in key_sets:
         keyring.add(keys)
     return key_sets[0]

@@ -74,7 +74,9 @@ class Marks:
     def test(self, weights: Weights, tries: int = 1, effort: Effort = THOROUGH) -> MarkFinding:
         """`tries` counts the checkpoints and kinds of evidence that are tried with this one."""
         # Marks that cannot share their samples share the time.
-        effort = effort._replace(first=max(min(QUICK.first, effort.first), effort.first // len(self._groups)))
+        first = max(min(QUICK.first, effort.first), effort.first // len(self._groups))
+        # The header of a GGUF file holds its whole vocabulary.
+        effort = effort._replace(first=max(first - weights.traffic.bytes, first // 4))
         detector, tries = Detector(weights, self._bases, self._seed, effort), tries * len(self)
         found: dict[int, Detection] = {}
         for some in self._groups:

@@ -8,6 +8,7 @@ from pathlib import Path
 from pree_hf.errors import FingerprintError, HubError, InputError, KeysError, ManifestError, listing, warn
 from pree_hf.hub import file_kinds
 from pree_hf.hub.card import CARD_NAME, decode_card
+from pree_hf.hub.saving.mark_records import with_mark_records
 from pree_hf.hub.secret_scan import SecretScanner
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet, KeysLike, as_key_set
@@ -56,7 +57,7 @@ def read_saved(folder: Path, keys: KeysLike | None, keyring: Keyring) -> tuple[M
     # The same pairs get another commitment each time they are read.
     if given and given.keys != key_sets[0].keys:
         raise KeysError("These are not the keys that the folder's manifest commits to. Leave --keys out.")
-    return manifest, key_sets
+    return manifest, [with_mark_records(folder, one) for one in key_sets]
 
 
 def require_backup(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pree_hf.errors import KeysError, ManifestError, warn
+from pree_hf.hub.saving.mark_records import write_mark_records
 from pree_hf.hub.saving.origin import Origin
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.crypto import MAX_TEXT, Identity, seal
@@ -59,6 +60,8 @@ def write_manifest(folder: Path, key_sets: Sequence[KeySet], keyring: Keyring, o
     """Sign the files that are in the folder now. The base model is recorded only if it is a repo id."""
     keys, previous, base = key_sets[0], origin.manifest, origin.repo_id
     identity = check_sealable(key_sets, keyring, previous)
+    if keys.marks and keys.public_key not in (None, identity.public_key):
+        write_mark_records(folder, keys)
     (folder / XetHashes.NAME).unlink(missing_ok=True)
     names = covered_files(folder)
     _check_file_count(len(names), folder)
