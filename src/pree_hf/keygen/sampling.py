@@ -34,19 +34,16 @@ class SecretSampler:
         return [int(point * options) for point in self.uniforms(n)]
 
     def write(
-        self,
-        starts: Sequence[Tokens],
-        steps: int,
-        finished: Finished = never_finished,
-        end: int | None = None,
+        self, starts: Sequence[Tokens], steps: int, finished: Finished = never_finished
     ) -> list[list[int]]:
-        """What the model writes after each start. It uses no special token but `end`."""
+        """What the model writes after each start. It uses no special token."""
         points = torch.from_numpy(self.uniforms(len(starts), steps)).float()
-        banned = self._special[self._special != (-1 if end is None else end)]
 
         def choose(logits: torch.Tensor, indices: list[int], step: int) -> torch.Tensor:
             known = logits[:, : self._known]
-            allowed = known.index_fill(1, banned[banned < known.shape[1]].to(known.device), -torch.inf)
+            allowed = known.index_fill(
+                1, self._special[self._special < known.shape[1]].to(known.device), -torch.inf
+            )
             values, tokens = allowed.topk(min(_TOP_TOKENS, allowed.shape[1]))
             passed = values.float().softmax(1).cumsum(1)[:, :-1] < points[indices, step, None].to(
                 values.device

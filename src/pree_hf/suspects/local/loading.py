@@ -19,7 +19,7 @@ from transformers import (
 from pree_hf.errors import ModelError
 from pree_hf.models import loading
 from pree_hf.models.chat import with_template
-from pree_hf.models.checkpoints import VOCABULARIES, WEIGHTS, Checkpoint, find_checkpoints, locate_base
+from pree_hf.models.checkpoints import VOCABULARIES, WEIGHTS, Checkpoint, full_weights_under
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.storage import Location
 from pree_hf.suspects.base import Suspect, SuspectOptions
@@ -75,7 +75,7 @@ def _open(
     full, stage = top, scratch / "model"
     if top.kind == "adapter":
         staging.stage_adapter_settings(top, scratch / "adapter")
-        full = _base_of(top, base)
+        full = full_weights_under(top, base, **hub_options())
         loading.import_bitsandbytes()
 
     options: dict[str, Any] = {}
@@ -138,20 +138,6 @@ def _open(
         if not suspect.base_commit:
             suspect.notes = (f"Its base was read from the folder {suspect.base} on this computer.",)
     return suspect
-
-
-def _base_of(adapter: Checkpoint, given: Location | None) -> Checkpoint:
-    beside = next(filter(adapter.has, WEIGHTS), None)
-    if given is not None:
-        source = locate_anywhere(given)
-    elif beside and adapter.source.folder:
-        return Checkpoint(adapter.source, f"{adapter.subfolder}/{beside}".lstrip("/"))
-    else:
-        source = locate_base(adapter, "Name the base with --base.", **hub_options())
-    found = [one for one in find_checkpoints(source) if one.kind == "weights" and not one.subfolder]
-    if not found:
-        raise ModelError(f"Its base {source.name} holds no full weights. Name another with --base.")
-    return found[0]
 
 
 def _load_tokenizer(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -15,14 +15,12 @@ from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.keys.ranking import Logits
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
 from pree_hf.models.digest import identify_weights
-from pree_hf.models.forward import greedy, read_next_logits
+from pree_hf.models.forward import Finished, greedy, read_next_logits
 from pree_hf.models.precision import precisely
 from pree_hf.models.spacing import separator
 from pree_hf.models.tokens import encode, spell_after
 from pree_hf.suspects.base import Rendering, Response, Suspect, evades, restates
 
-Result = TypeVar("Result")
-Finished = Callable[[int, list[int]], bool]
 # Room for a quotation mark or some Markdown before the answer, and for the token that ends its word.
 _SPARE_TOKENS = 4
 # Room for a chat reply to open with a few words of its own before it restates the prompt.

@@ -11,11 +11,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from pree_hf.errors import ModelError
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.ranking import Logits
-from pree_hf.models.forward import is_out_of_memory, mean_loss, read_logits
+from pree_hf.models.forward import Finished, Result, is_out_of_memory, mean_loss, read_logits
 from pree_hf.models.spacing import separator
 from pree_hf.models.tokens import context_length
 from pree_hf.suspects.base import Rendering, Response
-from pree_hf.suspects.local.model import Finished, LocalSuspect, Reader, Result
+from pree_hf.suspects.local.model import LocalSuspect, Reader
 from pree_hf.suspects.local.owner_tokens import OwnerTokens
 from pree_hf.suspects.local.untrusted_tokenizer import ORDINARY_TEXT, UntrustedTokenizer, misfit
 
