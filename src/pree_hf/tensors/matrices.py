@@ -19,7 +19,8 @@ class Bounded(Matrix):
         start, stop, width = self._cut(start, stop, width)
         if start == stop or not width:
             return np.zeros((stop - start, width), np.float32)
-        if (stop - start) * width > _MOST_WEIGHTS:
+        # Some formats unpack whole rows, whatever the width.
+        if (stop - start - 1) * self.columns + width > _MOST_WEIGHTS:
             raise ModelError(f"A matrix of {self.rows:,} by {self.columns:,} is too large to read at once.")
         # A file may hold any bits, and callers expect weights that are not finite.
         with np.errstate(all="ignore"):

@@ -31,17 +31,18 @@ def weights_of(model: torch.nn.Module) -> Weights:
             {}, unreadable={name: _SHARDED for name, one in model.named_parameters() if one.dim() > 1}
         )
     traffic = Traffic()
-    tensors, seen, lost, layers = TorchTensors(traffic), set(), {}, {}
+    tensors, seen, lost, layers = TorchTensors(traffic), set[int](), dict[str, str](), dict[str, Any]()
     for prefix, module, adapters in _modules(model, ""):
-        layers |= {prefix + "weight": adapters[0]} if adapters else {}
+        if adapters:
+            layers[prefix + "weight"] = adapters[0]
         for own, value in _own_tensors(module):
             if id(value) in seen and not adapters:
                 continue
             seen.add(id(value))
-            if fault := _fault(module, value, adapters):
-                lost |= {prefix + own: fault} if value.dim() > 1 else {}
-            else:
+            if not (fault := _fault(module, value, adapters)):
                 _add(tensors, prefix, module, own, value)
+            elif value.dim() > 1:
+                lost[prefix + own] = fault
     config = getattr(model, "config", None)
     matrices, unreadable = matrices_of(
         tensors, lambda: {"quantization_config": config and quantization_of(config)}
@@ -107,21 +108,18 @@ def _is_lora(layer: Any) -> bool:
 def _add(tensors: TorchTensors, prefix: str, module: Any, own: str, value: Any) -> None:
     """With the tensors that bitsandbytes would save beside it. Its `state_dict` may change the layer."""
     name = prefix + own
+    tensors[name] = _lazy(tensors, name, module, own)
     if state := getattr(value, "quant_state", None):
         if getattr(state, "packing_format_for_cpu", False):
-            _add_repacked(tensors, name, value.data, state)
-        else:
-            tensors.add(name, value.data)
-            for suffix, side in state.as_dict(packed=True).items():
-                tensors.add(f"{name}.{suffix}", side)
-        return
-    tensors[name] = _lazy(tensors, name, module, own)
+            state = _restore_packing(tensors, name, value.data, state)
+        for suffix, side in state.as_dict(packed=True).items():
+            tensors.add(f"{name}.{suffix}", side)
     for holder in (value, getattr(module, "state", None)) if value.dtype == torch.int8 else ():
         if (largest := getattr(holder, "SCB", None)) is not None:
             tensors.add(f"{prefix}SCB", largest)
 
 
-def _add_repacked(tensors: TorchTensors, name: str, pairs: torch.Tensor, repacked: Any) -> None:
+def _restore_packing(tensors: TorchTensors, name: str, pairs: torch.Tensor, repacked: Any) -> Any:
     """On some CPUs a forward pass rearranges the codes, and leaves the scales transposed and not nested."""
     restore = optional_library("bitsandbytes").functional._convert_weight_packed_for_cpu_inverse
     state = copy.copy(repacked)
@@ -129,8 +127,7 @@ def _add_repacked(tensors: TorchTensors, name: str, pairs: torch.Tensor, repacke
     state.absmax, state.original_storage_type = repacked.absmax.T, None
     state.original_qshape = (pairs.numel(), 1)
     tensors.add(name, pairs, lambda: restore(pairs, copy.copy(state))[0])
-    for suffix, side in state.as_dict(packed=True).items():
-        tensors.add(f"{name}.{suffix}", side)
+    return state
 
 
 def _lazy(tensors: TorchTensors, name: str, module: Any, own: str) -> Tensor:

@@ -33,10 +33,9 @@ class FourBit(Bounded):
     def __init__(self, parts: Parts, kind: str) -> None:
         self._parts, self._kind = parts, kind
         self._note = parts.take_note(f".quant_state.bitsandbytes__{kind}", "U8")
-        self._pairs, self._largest = (
-            _flat(parts.take("").as_bytes()),
-            _flat(parts.take(".absmax", "U8", *FLOATS)),
-        )
+        self._pairs = _flat(parts.take("").as_bytes())
+        self._largest = _flat(parts.take(".absmax", "U8", *FLOATS))
+        # The library has its own copy of this table.
         parts.find(".quant_map")
         self._nested = None
         if self._largest.dtype == "U8":

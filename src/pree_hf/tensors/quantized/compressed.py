@@ -45,7 +45,7 @@ def with_scale(parts: Parts) -> Matrix:
     if codes.dtype == "U8":
         return _float4(parts, codes, scales)
     points = parts.find(".weight_zero_point", *_BYTES)
-    return _scaled(parts, Plain(codes), codes, scales, points and as_scales(points))
+    return _scaled(parts, Plain(codes), codes, scales, as_scales(points) if points else None)
 
 
 def with_inverse_scale(parts: Parts) -> Matrix:
