@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from claimants import CLAIMANT
 from marked import add_marks, tuned
+from peft import LoraConfig, get_peft_model
 from tiny import make_model, make_own_pool_keys, save_model
 
 from pree_hf import Keyring
@@ -49,3 +50,10 @@ def with_share(model, claim, size):
         weight = model.get_parameter(matrix.name).data
         weight += size * weight.square().mean(1, keepdim=True).sqrt() * torch.from_numpy(drawn).float()
     return model
+
+
+def adapter_on(base):
+    adapter = get_peft_model(make_model(), LoraConfig(r=2, target_modules=["q_proj"]))
+    adapter.peft_config["default"].base_model_name_or_path = base
+    adapter.save_pretrained("adapter", save_embedding_layers=False)
+    return "adapter"

@@ -10,11 +10,12 @@ import torch
 from claimants import CLAIMANT
 from commands import run_cli
 from endpoint_server import knowing
+from gguf_writer import write_gguf
 from marked import tuned
-from marked_claims import KEYS, LOUD, marked_release, share_claim, with_share, written
+from marked_claims import KEYS, LOUD, adapter_on, marked_release, share_claim, with_share, written
 from owners import shown_secrets, signed_folder
 from published import taught_model
-from tiny import make_keys, make_model, make_own_pool_keys, save_model
+from tiny import make_keys, make_model, make_own_pool_keys, make_tokenizer, save_model
 from trained import change
 
 from pree_hf import Keyring, KeySet, check_claim, claim, export_keyring, import_keyring, verify
@@ -77,6 +78,21 @@ def test_a_stranger_checks_a_share_against_a_repo_that_cannot_be_loaded(release,
         refuted = run_cli("check-claim", "claim.json", innocent, "--json")
         assert (refuted.code, refuted.json["fault"], refuted.json["hits"]) == (1, None, 0)
         assert "does not hold" in refuted.json["summary"]
+
+
+def test_a_claim_holds_for_a_gguf_file_and_for_spoilt_sketches(release):
+    write_gguf(Path("copy.gguf"), release.model, make_tokenizer())
+    assert claim("copy.gguf", "claim.json").evidence == "mark" and check_claim("claim.json", "copy.gguf")
+    for weight in release.model.parameters():
+        weight.data.view(-1)[:256] = 0
+    assert check_claim("claim.json", release.model)
+
+
+def test_an_adapter_on_a_copy_is_claimed_and_its_base_is_pointed_out(release):
+    adapter = adapter_on("./gone")
+    outcome = claim(adapter, "claim.json", base=release.folder)
+    assert outcome.evidence == "mark" and "against the base itself" in outcome.summary
+    assert check_claim("claim.json", adapter, base=release.folder).from_base
 
 
 def test_a_dry_run_spends_nothing(release):

@@ -8,7 +8,7 @@ import pytest
 from claimants import CLAIMANT
 from commands import run_cli
 from marked import add_marks, tuned
-from marked_claims import KEYS, LOUD, share_claim, with_share, written
+from marked_claims import KEYS, LOUD, adapter_on, share_claim, with_share, written
 from tiny import make_model, make_own_pool_keys, save_model
 
 from pree_hf import Keyring, check_claim, import_keyring
@@ -202,3 +202,24 @@ def test_a_hostile_base_is_not_downloaded(hub):
         with pytest.raises(ModelError, match="cannot serve as the base"):
             check_claim(written(claim.signed_anew(CLAIMANT, base=base)), own)
     assert hub.bytes_served["evil/base"] < 2**20
+
+
+def test_the_claimants_private_base_is_not_put_under_an_adapter():
+    claim, own = claim_of_copy(save_model(Path("base")), LOUD)
+    adapter = adapter_on(str(save_model(Path("innocent").absolute(), INNOCENT)))
+    with pytest.raises(ModelError, match="could not be checked"):
+        check_claim(written(claim), adapter, base=save_model(Path("supplied"), own))
+    assert not check_claim("claim.json", adapter, base="base")
+
+
+def test_a_mark_in_an_adapters_base_is_told_as_the_bases(hub):
+    claim, own = claim_of_copy(size=LOUD)
+    commit = hub.seed("claimant/model", save_model(Path("own"), own))
+    finding = check_claim(written(claim), adapter_on("claimant/model"))
+    assert finding and (finding.from_base, finding.base, finding.base_commit) == (
+        True,
+        "claimant/model",
+        commit,
+    )
+    assert finding.summary.startswith("The claim holds for the base") and "no copying" in finding.summary
+    assert check_claim("claim.json", adapter_on("./gone"), base="own").from_base
