@@ -9,6 +9,7 @@ from claimants import CLAIMANT
 from commands import run_cli
 from marked import add_marks, tuned
 from marked_claims import KEYS, LOUD, adapter_on, share_claim, with_share, written
+from safetensors.torch import save_file
 from tiny import make_model, make_own_pool_keys, save_model
 
 from pree_hf import Keyring, check_claim, import_keyring
@@ -223,3 +224,12 @@ def test_a_mark_in_an_adapters_base_is_told_as_the_bases(hub):
     )
     assert finding.summary.startswith("The claim holds for the base") and "no copying" in finding.summary
     assert check_claim("claim.json", adapter_on("./gone"), base="own").from_base
+
+
+def test_a_mark_in_an_adapters_own_files_is_told_as_its_own():
+    claim, own = claim_of_copy(size=LOUD)
+    # Its files replace every matrix of the innocent model that lies beside them.
+    save_model(Path(adapter_on("./gone")), INNOCENT)
+    save_file(own.state_dict(), "adapter/adapter_model.safetensors")
+    finding = check_claim(written(claim), "adapter")
+    assert finding and finding.from_base is False and finding.summary.startswith("The claim holds: adapter")

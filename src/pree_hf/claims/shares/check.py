@@ -11,10 +11,10 @@ from pree_hf.claims.finding import ClaimFinding
 from pree_hf.claims.shares.testing import committed_reference, score_share
 from pree_hf.errors import ModelError, PreeError, listing
 from pree_hf.keys.claim_runs import CHECKPOINTS, CLAIM_LOG10_P
-from pree_hf.keys.mark import Base
 from pree_hf.keys.mark_claim import HubBase, MarkClaim
-from pree_hf.marks.base import locate_pinned, open_base
+from pree_hf.marks.base import open_base
 from pree_hf.marks.shares import Reference
+from pree_hf.models.checkpoints import Checkpoint, full_weights_under
 from pree_hf.models.source import Source, is_repo_id, locate_repo
 from pree_hf.progress import working
 from pree_hf.storage import Location
@@ -22,18 +22,18 @@ from pree_hf.suspects.base import SuspectOptions
 from pree_hf.suspects.local.staging import hub_options, locate_anywhere
 from pree_hf.suspects.resolve import Unopened, find_suspects
 from pree_hf.tensors.base import Weights
+from pree_hf.tensors.opening import open_weights
 
 
 def check_share(
     claim: MarkClaim, finding: ClaimFinding, suspect: Any, options: SuspectOptions, progress: bool
 ) -> ClaimFinding:
     """If the claim might have held but for something that could not be read, that is an error."""
-    checker = _Checker(claim, options.base)
-    name = os.fspath(suspect) if isinstance(suspect, str | os.PathLike) else ""
+    name, copy = os.fspath(suspect) if isinstance(suspect, str | os.PathLike) else "", options.base
     # A private base comes from the claimant. Under an adapter, it would bring any mark that they like.
     if claim.has_private_base or not name:
         options = replace(options, base=None)
-    found = find_suspects(suspect, options, progress)
+    found, checker = find_suspects(suspect, options, progress), _Checker(claim, copy, options.base)
     results, faults = [], []
     for place in found[:CHECKPOINTS]:
         if not place.weights:
@@ -68,8 +68,8 @@ def check_share(
 class _Checker:
     """`copy` may be a copy of the mark's base."""
 
-    def __init__(self, claim: MarkClaim, copy: Location | None) -> None:
-        self._claim = claim
+    def __init__(self, claim: MarkClaim, copy: Location | None, adapters_base: Location | None) -> None:
+        self._claim, self._adapters_base = claim, adapters_base
         self._bases: list[tuple[str, Callable[[], Source]]] = []
         if copy is not None:
             self._bases.append((os.fspath(copy), partial(locate_anywhere, copy)))
@@ -105,15 +105,17 @@ class _Checker:
         }
         if place.checkpoint:
             found |= {"commit": place.checkpoint.source.commit, "checkpoint": place.checkpoint.path}
-        if weights.base:
-            base = Base(name=weights.base, commit=weights.base_commit)
-            from_base = self._holds_for(base, reference) if holds else None
-            found |= {"base": base.name, "base_commit": base.commit, "from_base": from_base}
+        if place.checkpoint and weights.base:
+            from_base = self._holds_under(place.checkpoint, reference) if holds else None
+            found |= {"base": weights.base, "base_commit": weights.base_commit, "from_base": from_base}
         return found
 
-    def _holds_for(self, base: Base, reference: Reference | None) -> bool | None:
-        with suppress(PreeError), open_base(locate_pinned(base)) as reader:
-            return self._log10_p(reader.weights, reference) <= CLAIM_LOG10_P
+    def _holds_under(self, adapter: Checkpoint, reference: Reference | None) -> bool | None:
+        """For its base alone. An adapter that was extracted from a marked model holds some of the mark."""
+        with suppress(PreeError):
+            full = full_weights_under(adapter, self._adapters_base, **hub_options())
+            with open_weights(full) as weights:
+                return self._log10_p(weights, reference) <= CLAIM_LOG10_P
         return None
 
     def _log10_p(self, weights: Weights, reference: Reference | None) -> float:
