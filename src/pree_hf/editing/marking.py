@@ -26,7 +26,8 @@ _SIGNS_OF_BYTE = (torch.arange(256)[:, None] >> torch.arange(7, -1, -1) & 1) * 2
 
 def weights_to_mark(model: PreTrainedModel, layers: Sequence[torch.nn.Module]) -> dict[str, Weight]:
     """Every matrix of these decoder layers, by the name that it has without an adapter."""
-    names, found = {module: name for name, module in model.named_modules()}, {}
+    names = {module: name for name, module in model.named_modules()}
+    found: dict[int, tuple[str, Weight]] = {}
 
     def visit(module: torch.nn.Module, name: str) -> None:
         while isinstance(module, BaseTunerLayer):

@@ -89,4 +89,4 @@ def refuse_unfit_texts(
 def warn_if_unclaimable(config: KeygenConfig, keys: KeySet) -> None:
     """Of keys from the owner's own texts, while they can still be made anew."""
     if keys.drawn and (config.prompts or config.prefixes) and (cause := why_no_claim(keys)):
-        warn(f"This key set can never make a claim to a third party: {cause}.")
+        warn(f"These keys can never make a claim to a third party, though a mark can: {cause}.")

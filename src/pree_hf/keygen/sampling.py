@@ -41,9 +41,8 @@ class SecretSampler:
 
         def choose(logits: torch.Tensor, indices: list[int], step: int) -> torch.Tensor:
             known = logits[:, : self._known]
-            allowed = known.index_fill(
-                1, self._special[self._special < known.shape[1]].to(known.device), -torch.inf
-            )
+            banned = self._special[self._special < known.shape[1]]
+            allowed = known.index_fill(1, banned.to(known.device), -torch.inf)
             values, tokens = allowed.topk(min(_TOP_TOKENS, allowed.shape[1]))
             passed = values.float().softmax(1).cumsum(1)[:, :-1] < points[indices, step, None].to(
                 values.device

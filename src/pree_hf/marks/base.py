@@ -15,7 +15,10 @@ from pree_hf.tensors.opening import open_weights
 
 @contextmanager
 def open_base(source: Source) -> Iterator[Reader]:
-    with open_weights(find_checkpoints(source)[0]) as weights:
+    """Of full weights with an adapter beside them, the weights alone."""
+    with open_weights(
+        min(find_checkpoints(source), key=lambda one: (one.subfolder, one.kind == "adapter"))
+    ) as weights:
         yield Reader(weights)
 
 

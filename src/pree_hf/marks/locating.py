@@ -155,13 +155,21 @@ class Locator:
         return sorted(fitting, key=distance)[:_MOST_SEARCHED]
 
     def find(self, index: int) -> Piece | None:
-        """By its sketch, or else by its name."""
+        """By its sketch, or else by its name. Where all names and shapes are as they were, by its name."""
         if index not in self._found:
             pieces = (piece for one in self.nearest(index) for piece in self.pieces_in(one))
             named = self.reader.upright.get(self.matrices[index].name)
             by_name = self.namesake(named) if named else None
-            self._found[index] = next((piece for piece in pieces if piece.index == index), by_name)
+            found = (piece for piece in pieces if piece.index == index)
+            self._found[index] = by_name if self._same_layout else next(found, by_name)
         return self._found[index]
+
+    @cached_property
+    def _same_layout(self) -> bool:
+        deepest = max((one.depth for one in self.candidates), default=0)
+        named = (self.reader.upright.get(one.name) for one in self.matrices)
+        unmoved = deepest == max(depth_of(one.name) for one in self.matrices)
+        return unmoved and all(one and self.namesake(one) for one in named)
 
     def read(self, piece: Piece, start: int, stop: int) -> Values:
         return self.reader.read(piece.stored, piece.offset + start, piece.offset + stop)

@@ -30,7 +30,8 @@ def unit_rows(rows: Values) -> Values:
     with np.errstate(all="ignore"):
         scales = 1 / np.sqrt(_overlap(rows, rows))
         usable = np.isfinite(scales) & (scales > 0)
-        return rows * scales if usable.all() else np.where(usable, rows * scales, np.float32(0))
+        scaled = (rows * scales).astype(np.float32, copy=False)
+        return scaled if usable.all() else np.where(usable, scaled, np.float32(0))
 
 
 def _overlap(rows: Values, others: Values) -> Values:

@@ -139,6 +139,7 @@ def _name_licensees(
     suspect: Suspect, verdict: Verdict, licensees: Sequence[Candidate], tries: int, progress: bool
 ) -> Verdict:
     """By answers, and then by ranks unless the suspect is one licensee's copy, nearly intact."""
+    assert verdict.rendering
     faults: list[str] = []
     searches = [_Licensee(suspect, one, verdict.rendering, tries, len(licensees)) for one in licensees]
     named: dict[_Licensee, Verdict] = {}
