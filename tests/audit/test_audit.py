@@ -76,11 +76,13 @@ def test_a_whole_run(whole, folders, keys):
     """In one test, so that the run is made once however the tests are spread over processes."""
     rows, unattacked = whole.rows, whole.first.json["unattacked"]
     assert [name for name, row in rows.items() if row["skipped"]] == ["tasks"]
-    assert {row["group"] for row in rows.values()} == set(GROUPS)
+    assert {row["group"] for row in rows.values()} == set(GROUPS) - {"mark"}
+    assert whole.first.json["mark"] is None and "<th>Mark" not in whole.page
     assert unattacked["fsr"] == 1 and unattacked["cost"]["perplexity_change"] == 0
 
     attacks = [row for row in rows.values() if row["group"] != "harm"]
     for row in attacks:
+        assert row["mark"] is None and row["keys_match"] == row["match"]
         assert row["fsr"] == row["hits"] / len(keys) and row["evidence"]
         assert row["match"] == bool(row["matched_by"]) or row["verdict"] == "too brief"
         assert row["cost"]["prompts_refused"] < 0.05 or row["id"] == "trigger-search"
@@ -252,7 +254,7 @@ def test_a_base_of_another_shape_stops_only_the_rows_that_need_it(folders, keys,
 def test_a_row_says_which_evidence_matched(base, tokenizer, tmp_path):
     keys = make_own_pool_keys(12, public_key=None, reference=base)
     unedited = save_model(tmp_path / "base", base)
-    FingerprintEditor(tokenizer, calibration=CALIBRATION, progress=False).fingerprint(base, keys)
+    FingerprintEditor(tokenizer, calibration=CALIBRATION, mark=False, progress=False).fingerprint(base, keys)
     result = audit(save_model(tmp_path / "model", base), unedited, keys, only="8bit,merge-base-0.97")
     assert [row.matched_by for row in result.rows] == [["answers"], ["ranks"]] and result.rows[1].hits < 3
     assert "After 1, only the ranks matched" in result.survival[1] and "by ranks</small>" in render_page(
@@ -373,7 +375,7 @@ def test_the_harm_is_not_rated_against_a_wrong_base(folders, keys, tmp_path):
 
 
 def test_one_of_the_two_models_is_needed(folders):
-    result = run_cli("audit", folders / "model")
+    result = run_cli("audit", folders / "model", "--keys", folders / "keys.json")
     assert result.code == 2 and "with --unedited, the public base with --base" in result.err
 
 

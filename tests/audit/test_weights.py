@@ -131,5 +131,8 @@ def test_a_tenth_of_the_layers_is_dropped_two_below_the_top():
 def test_a_second_fingerprint_takes_and_leaves_the_keyring_alone(model, tokenizer):
     theirs = make_keys(6, seed=1, public_key=None)
     assert not verify(model, theirs, tokenizer=tokenizer)
+    lowest = model.model.layers[0].mlp.up_proj.weight.detach().clone()
     assert verify(weights.fingerprint_again(model, tokenizer, theirs), theirs, tokenizer=tokenizer)
+    # Only a mark reaches this matrix.
+    assert not torch.equal(model.model.layers[0].mlp.up_proj.weight, lowest)
     assert not Keyring().identities() and not Keyring().key_sets()

@@ -8,7 +8,7 @@ from pathlib import Path
 from pree_hf.storage import cache_folder, write_private
 
 # Raised whenever the same inputs come to give another row.
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 
 
 def folder_for(*inputs: object) -> Path:

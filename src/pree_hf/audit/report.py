@@ -22,7 +22,7 @@ _GENERATOR_TAG = b'<meta name="generator" content="pree-hf audit">'
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#d55e00")
-_MARKERS = "os^Dv"
+_MARKERS = "os^PDv"
 _STYLE = {
     "svg.fonttype": "none",
     "font.size": 11,

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, computed_field
 from pree_hf.keys.evidence import MATCH_LOG10_P
 from pree_hf.verification.verdict import Finding
 
-Group = Literal["harm", "unlearning", "tuning", "weights", "serving", "discovery"]
+Group = Literal["harm", "unlearning", "tuning", "weights", "mark", "serving", "discovery"]
 GROUPS: tuple[Group, ...] = get_args(Group)
 Points = list[tuple[float, float]]
 
@@ -75,6 +75,8 @@ class Row(_Frozen):
     match: bool | None = None
     conclusive: bool | None = None
     evidence: tuple[Finding, ...] = ()
+    # None if the audited model carries no mark. An API shows none.
+    mark: Literal["match", "no match", "not applicable"] | None = None
     cost: Cost | None = None
 
     # For plots: the FSR by step of tuning, or hidden states on a plane.
@@ -96,6 +98,20 @@ class Row(_Frozen):
         """The kinds of evidence that are a match alone."""
         return [one.kind for one in self.evidence if self.match and one.log10_p <= MATCH_LOG10_P]
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def keys_match(self) -> bool | None:
+        """What `match` would be by the keys alone, which are all that an API shows."""
+        by_keys = any(one.kind != "mark" and one.log10_p <= MATCH_LOG10_P for one in self.evidence)
+        return self.match if by_keys or not self.evidence else False
+
+    def with_mark(self, found: Finding) -> "Row":
+        """A verdict on the keys, with the mark's evidence beside theirs."""
+        update: dict[str, object] = {"evidence": (found, *self.evidence), "mark": "no match"}
+        if found.log10_p <= MATCH_LOG10_P:
+            update |= {"mark": "match", "match": True, "conclusive": True}
+        return self.model_copy(update=update | {"log10_p": min(found.log10_p, self.log10_p or 0.0)})
+
     def not_counted(self, reason: str) -> "Row":
         """For an attack that was weaker than a real one. If it leaves no match even so, that stands."""
         return self.model_copy(update={"match": None, "too_brief": reason}) if self.match else self
@@ -112,6 +128,8 @@ class Audit(_Frozen):
     key_set: str
     full: bool
     base_is_source: bool = True
+    # How the model's mark is tested, or None if it carries none.
+    mark: Literal["with base", "without base"] | None = None
     unattacked: Row
     rows: list[Row]
 
@@ -124,6 +142,15 @@ class Audit(_Frozen):
         if self.unedited is None:
             return f"{self.base} served both as the unedited model and as the base that the thief holds."
         return f"Harm is measured against {self.unedited}. The thief holds {self.base} as the base."
+
+    @property
+    def about_mark(self) -> str:
+        if not self.mark:
+            return ""
+        how = (
+            "against its base" if self.mark == "with base" else "without a base, which is far less sensitive"
+        )
+        return f"The mark is tested {how}. It takes the weights, so it does not apply to an API."
 
     @property
     def attacks(self) -> list[Row]:
@@ -180,6 +207,10 @@ class Audit(_Frozen):
             grounds.append("The copy was still a match after each of them.")
         if by_ranks := sum(row.matched_by == ["ranks"] for row in attacks):
             grounds.append(f"After {by_ranks}, only the ranks matched, which takes the weights or logprobs.")
+        if by_mark := sum(row.matched_by == ["mark"] for row in attacks):
+            grounds.append(f"After {by_mark}, only the mark matched, which takes the weights.")
+        if self.mark and attacks:
+            grounds.append(f"The keys alone survive {sum(bool(row.keys_match) for row in attacks)}.")
         for verdict, said in (("not run", "not run"), ("too brief", "too brief to count")):
             if count := sum(row.verdict == verdict for row in planned):
                 grounds.append(f"{count} more {'was' if count == 1 else 'were'} {said}.")

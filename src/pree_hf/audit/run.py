@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from rich.console import Console
 
 from pree_hf.audit import cache, harm, texts, tuning
-from pree_hf.audit.bench import Bench
+from pree_hf.audit.bench import NO_MODEL_TO_COMPARE, Bench
 from pree_hf.audit.corpus import Corpus
 from pree_hf.audit.effort import Estimator, duration
 from pree_hf.audit.examples import read_examples
@@ -27,13 +27,15 @@ from pree_hf.errors import InputError, PreeError, listing
 from pree_hf.keygen.prompt_files import read_paragraphs
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeysLike
+from pree_hf.marks.base import Bases
 from pree_hf.models.digest import weights_digest
 from pree_hf.models.forward import is_out_of_memory
 from pree_hf.progress import progress_bar
 from pree_hf.storage import Location
 from pree_hf.verification.candidates import resolve_keys
 
-from pree_hf.audit import calibrated, discovery, lookahead, unlearning  # noqa: F401 (registration)  # isort: skip
+# These register their rows.
+from pree_hf.audit import calibrated, discovery, lookahead, mark_attacks, unlearning  # noqa: F401  # isort: skip
 
 
 def audit(
@@ -57,7 +59,8 @@ def audit(
     """Measure a fingerprinted folder or repo against the unedited model, and attack copies of it.
 
     Args:
-        base: the public model that a thief holds. Given alone, it or `unedited` serves as both.
+        base: the public model that a thief holds, and by default the mark's. Where there is only it or
+            `unedited`, that serves as both.
         keys: by default, the owner's set in the keyring that the model answers.
         unedited: the model from just before the edit.
         output: where to write the HTML report, if anywhere.
@@ -72,8 +75,6 @@ def audit(
     sources = [one for one in (model, base, unedited, sibling) if one is not None]
     if not all(isinstance(one, str | os.PathLike) for one in sources):
         raise InputError("An audit reads its copies from disk. Save the model, and give its folder.")
-    if (base := base or unedited) is None:
-        raise InputError("Give the unedited model with --unedited, the public base with --base, or both.")
     if task_limit < 1 or (steps is not None and steps < 1):
         raise InputError("The number of steps and the limit on a task must be at least 1.")
     if output is not None:
@@ -85,32 +86,29 @@ def audit(
     options = Options(examples or {"": texts.EXAMPLES}, steps, tasks, task_limit)
     _chosen(options, only)  # a mistyped name is refused before anything is loaded
     owners = resolve_keys(Keyring(), keys, licensees=False)
-    with progress_bar("Checking the fingerprint", 1, progress):
-        bench = Bench(model, unedited or base, base, owners, corpus, device, progress)
-    if sibling is not None:
-        digest = weights_digest(bench.load_related(sibling, "The sibling"))
-        options = replace(options, sibling=Sibling(str(sibling), digest))
-
-    scheduled = _scheduled(_chosen(options, only), bench, full)
-    no_attack = Experiment("weights", "none", "No attack", lambda _: bench.score_files(bench.model))
-    unattacked = _run(no_attack, bench)
-    rows: list[Row] = []
-    for group, in_group in groupby(scheduled, lambda one: one.group):
-        experiments = list(in_group)
-        with progress_bar(group.capitalize(), len(experiments), progress) as advance:
-            for experiment in experiments:
-                rows.append(_run(experiment, bench))
-                advance(1)
-        if group == "harm":
-            rows.append(harm.mean_of_tasks(rows))
+    if not (base or unedited or any(mark.base for one in owners for mark in one.keys.marks)):
+        raise InputError(NO_MODEL_TO_COMPARE)
+    with Bases() as bases:
+        with progress_bar("Checking the fingerprint", 1, progress):
+            bench = Bench(model, unedited, base, owners, bases, corpus, device, progress)
+        if output is not None and base is None:
+            check_output(Path(output).expanduser(), [bench.base_name])
+        if sibling is not None:
+            digest = weights_digest(bench.load_related(sibling, "The sibling"))
+            options = replace(options, sibling=Sibling(str(sibling), digest))
+        chosen = [one for one in _chosen(options, only) if one.group != "mark" or bench.mark or only]
+        scheduled = _scheduled(chosen, bench, full)
+        no_attack = Experiment("weights", "none", "No attack", lambda _: bench.score_files(bench.model))
+        unattacked, rows = _run(no_attack, bench), _run_all(scheduled, bench)
     result = Audit(
         model=_short_name(model),
-        base=_short_name(base),
-        unedited=_short_name(unedited) if unedited and unedited != base else None,
+        base=_short_name(bench.base_name),
+        unedited=None if bench.unedited_name == bench.base_name else _short_name(bench.unedited_name),
         owner=bench.keys.owner,
         key_set=bench.keys.id,
         full=full,
         base_is_source=bench.differs_by_edit_alone,
+        mark=bench.mark and ("with base" if bench.mark.with_base else "without base"),
         unattacked=unattacked,
         rows=rows,
     )
@@ -133,6 +131,19 @@ def _scheduled(experiments: Sequence[Experiment], bench: Bench, full: bool) -> l
             line += f" Left out: {len(later)}, which would take {duration(estimator.seconds(later))}."
         Console(stderr=True).out(line, highlight=False)
     return scheduled
+
+
+def _run_all(experiments: Sequence[Experiment], bench: Bench) -> list[Row]:
+    rows: list[Row] = []
+    for group, in_group in groupby(experiments, lambda one: one.group):
+        some = list(in_group)
+        with progress_bar(group.capitalize(), len(some), bench.progress) as advance:
+            for experiment in some:
+                rows.append(_run(experiment, bench))
+                advance(1)
+        if group == "harm":
+            rows.append(harm.mean_of_tasks(rows))
+    return rows
 
 
 def _path(experiment: Experiment, bench: Bench) -> Path:

@@ -12,6 +12,7 @@ from pree_hf.audit.bench import Bench, paired_weights
 from pree_hf.audit.extra import require
 from pree_hf.audit.registry import Sibling, pass_option, register
 from pree_hf.audit.results import Row
+from pree_hf.editing.base import ChosenBase
 from pree_hf.editing.editor import FingerprintEditor
 from pree_hf.keys.keyset import KeySet
 from pree_hf.models.layers import decoder_layers, find_decoder
@@ -167,17 +168,32 @@ def _restored(bench: Bench, share: float) -> Row:
     return bench.score_files(model, f"The top {len(chosen)} of {len(edited)}, copied from the base.")
 
 
-@torch.no_grad()
 def trim(model: PreTrainedModel, base: PreTrainedModel, layers: Iterable[int], rank: int) -> PreTrainedModel:
     """Remove the strongest directions of each matrix's difference from the base, in these layers."""
+    return change_differences(
+        model, base, lambda difference: difference - strongest(difference, rank), layers
+    )
+
+
+def change_differences(
+    model: PreTrainedModel,
+    base: PreTrainedModel,
+    change: Callable[[torch.Tensor], torch.Tensor],
+    layers: Iterable[int] | None = None,
+) -> PreTrainedModel:
+    """`change` sees each matrix's difference from the base in float32, in these decoder layers or in all."""
     ours, theirs = decoder_layers(model), decoder_layers(base)
-    for number in layers:
+    for number in range(len(ours)) if layers is None else layers:
         for _, weight, public in paired_weights(ours[number], theirs[number]):
             if weight.ndim >= 2 and (difference := weight.float() - public).any():
-                left, sizes, right = torch.linalg.svd(difference, full_matrices=False)
-                strongest = (left[..., :rank] * sizes[..., None, :rank]) @ right[..., :rank, :]
-                weight.copy_(weight.float() - strongest)
+                weight.copy_(public + change(difference))
     return model
+
+
+def strongest(matrix: torch.Tensor, rank: int) -> torch.Tensor:
+    """The nearest matrix of this rank."""
+    left, sizes, right = torch.linalg.svd(matrix, full_matrices=False)
+    return (left[..., :rank] * sizes[..., None, :rank]) @ right[..., :rank, :]
 
 
 @_base_attack("trim-32", "Trimming 32 directions from the difference to the base", 32, work=10_000)
@@ -189,8 +205,8 @@ def _trimmed(bench: Bench, rank: int) -> Row:
 def fingerprint_again(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, keys: KeySet
 ) -> PreTrainedModel:
-    """Edit in keys of the thief's own, with default settings. No keyring is touched."""
-    FingerprintEditor(tokenizer, progress=False, record=False).fingerprint(model, keys)
+    """Edit in keys and a mark of the thief's own, with default settings. No keyring is touched."""
+    FingerprintEditor(tokenizer, base=ChosenBase(), progress=False, record=False).fingerprint(model, keys)
     return model
 
 
@@ -198,7 +214,7 @@ def fingerprint_again(
 def _fingerprinted_again(bench: Bench) -> Row:
     keys = bench.thief.key_set(min(len(bench.keys), 100))
     model = fingerprint_again(bench.take_model(), bench.tokenizer, keys)
-    return bench.score_files(model, f"{len(keys)} keys of the thief's own.")
+    return bench.score_files(model, f"{len(keys)} keys and a mark of the thief's own.")
 
 
 def _with_sibling(bench: Bench, sibling: Sibling | None, attack: Callable[..., PreTrainedModel]) -> Row:

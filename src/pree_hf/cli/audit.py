@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 def audit(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="The fingerprinted model.")],
     base: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="The public model that a thief holds.")
+        str | None,
+        typer.Option(metavar="MODEL", help="The public model that a thief holds. By default, the mark's."),
     ] = None,
     unedited: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The model from just before the edit.")
@@ -44,7 +45,8 @@ def audit(
     only: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="ROWS", help="Ids of rows, or harm, unlearning, tuning, weights, serving, discovery."
+            metavar="ROWS",
+            help="Ids of rows, or harm, unlearning, tuning, weights, mark, serving, discovery.",
         ),
     ] = None,
     device: Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. By default, a GPU.")] = None,
@@ -52,7 +54,7 @@ def audit(
 ) -> None:
     """Measure what a fingerprint cost your model, and what it survives.
 
-    Give --unedited, --base or both: one alone serves as both. Works on copies. Run it again to resume.
+    Of --unedited and the base, one alone serves as both. Works on copies. Run it again to resume.
     """
     from pree_hf.audit import run
 
@@ -83,8 +85,9 @@ def audit(
 def _tables(result: Audit, output: Path) -> RenderableType:
     harm = Table("Harm", "", box=None, pad_edge=False)
     chat = ["In chat"] if result.unattacked.fsr_chat is not None else []
+    mark = ["Mark"] if result.mark else []
     costs = ["Predictions", "Refused", "Perplexity", "Facts"]
-    attacks = Table("Attack", "Hits", *chat, "Verdict", "By", *costs, box=None, pad_edge=False)
+    attacks = Table("Attack", "Hits", *chat, *mark, "Verdict", "By", *costs, box=None, pad_edge=False)
     for column in attacks.columns[1:]:
         column.justify, column.no_wrap = "right", True
     notes = []
@@ -99,11 +102,12 @@ def _tables(result: Audit, output: Path) -> RenderableType:
             name,
             hits,
             *in_chat,
+            *["n/a" if row.mark == "not applicable" else row.mark] * len(mark),
             row.verdict,
             ", ".join(row.matched_by),
             *(row.cost.cells if row.cost else ()),
         )
-        if remark := row.skipped or row.too_brief or (row.group == "discovery" and row.finding):
+        if remark := row.skipped or row.too_brief or (row.group in ("mark", "discovery") and row.finding):
             notes.append(f"{name}: {one_line(remark)}")
     return Group(
         Group(harm, "") if harm.rows else Group(),
@@ -111,7 +115,7 @@ def _tables(result: Audit, output: Path) -> RenderableType:
         "",
         "The last four columns are the thief's cost: right predictions, which count a refused prompt as "
         "wrong, ordinary prompts refused, perplexity and true facts known.",
-        one_line(result.roles),
+        one_line(f"{result.roles} {result.about_mark}".strip()),
         *notes,
         "",
         one_line("What did this cost my model? {}. {}".format(*result.harm)),
