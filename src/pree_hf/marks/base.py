@@ -16,9 +16,8 @@ from pree_hf.tensors.opening import open_weights
 @contextmanager
 def open_base(source: Source) -> Iterator[Reader]:
     """Of full weights with an adapter beside them, the weights alone."""
-    with open_weights(
-        min(find_checkpoints(source), key=lambda one: (one.subfolder, one.kind == "adapter"))
-    ) as weights:
+    first = min(find_checkpoints(source), key=lambda one: (one.subfolder, one.kind == "adapter"))
+    with open_weights(first) as weights:
         yield Reader(weights)
 
 

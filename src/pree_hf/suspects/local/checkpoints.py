@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pree_hf.errors import ModelError, listing
-from pree_hf.models.checkpoints import WEIGHTS, Checkpoint, find_checkpoints, may_hold_weights
+from pree_hf.models.checkpoints import WEIGHTS, Checkpoint, find_checkpoints, gguf_parts, may_hold_weights
 from pree_hf.models.source import Source
 from pree_hf.storage import Location
 from pree_hf.suspects.local.staging import locate_anywhere
@@ -55,7 +55,8 @@ def choose_checkpoints(
 ) -> list[Checkpoint]:
     path = Path(suspect).expanduser()
     if path.suffix.lower() == ".gguf" and path.is_file():
-        source = Source(str(path.parent), frozenset([path.name]), path.absolute().parent)
+        parts = frozenset(one for one in gguf_parts(path.name) if path.with_name(one).is_file())
+        source = Source(str(path.parent), parts, path.absolute().parent)
     else:
         source = locate_anywhere(suspect, revision)
     chosen = found = _find(source)
