@@ -11,6 +11,7 @@ from pree_hf.cli.claim import check_claim, claim
 from pree_hf.cli.console import emit, run
 from pree_hf.cli.fingerprint import fingerprint, keygen, prefix_prompt
 from pree_hf.cli.publish import inspect, push
+from pree_hf.cli.scan import scan
 from pree_hf.cli.verify import verify
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ app = typer.Typer(
     # A pretty traceback can show local variables, and ours hold keys.
     pretty_exceptions_enable=False,
 )
-for command in (keygen, fingerprint, push, verify, inspect, audit, claim, check_claim, prefix_prompt):
+for command in (keygen, fingerprint, push, verify, scan, inspect, audit, claim, check_claim, prefix_prompt):
     app.command()(command)
 app.add_typer(keys.app, name="keys")
 

@@ -1,0 +1,1 @@
+"""Looking for copies on the Hub by the marks in their weights."""

@@ -1,0 +1,112 @@
+"""Testing one commit of a repo for the marks."""
+
+from typing import NamedTuple
+
+from pree_hf.errors import HubError, ModelError, PreeError, listing
+from pree_hf.hub.scanning.choosing import model_of, ranked_checkpoints, unread_files
+from pree_hf.hub.scanning.releases import Releases
+from pree_hf.hub.scanning.results import Cause, Check
+from pree_hf.marks.detection import QUICK
+from pree_hf.marks.sampling import Effort
+from pree_hf.models.checkpoints import Checkpoint
+from pree_hf.models.hub_errors import refusal_of
+from pree_hf.models.source import Source
+from pree_hf.tensors.base import Traffic, Weights
+from pree_hf.tensors.libraries import MissingLibraryError
+from pree_hf.tensors.opening import open_weights
+from pree_hf.verification.marks import MarkFinding
+from pree_hf.verification.verdict import Lead
+
+MOST_CHECKPOINTS = 3
+NO_WEIGHTS = "It holds no file of weights."
+_LISTED = 20
+_LONGEST_TEXT = 400
+# Against a base one slice can match, and this still reaches several depths.
+_FEWEST_BYTES = 2 * 10**6
+
+
+class _Tested(NamedTuple):
+    checkpoint: Checkpoint
+    finding: MarkFinding
+    base: str | None
+
+
+def check_source(source: Source, releases: Releases) -> Check:
+    if not (ranked := ranked_checkpoints(source)):
+        if others := unread_files(source, ()):
+            return not_checked(source.commit, "unreadable", f"A scan cannot read {listing(others)}.")
+        return not_checked(source.commit, "no weights", NO_WEIGHTS)
+    tries, models = min(len(ranked), MOST_CHECKPOINTS), min(len(set(map(model_of, ranked))), MOST_CHECKPOINTS)
+    tested: list[_Tested] = []
+    faults: list[PreeError] = []
+    spent = Traffic()
+    for checkpoint in ranked:
+        if len(tested) + len(faults) == tries or any(one.finding for one in tested):
+            break
+        if model_of(checkpoint) not in [model_of(one.checkpoint) for one in tested]:
+            try:
+                tested.append(_test(checkpoint, releases, tries, models, spent))
+            except PreeError as error:
+                faults.append(error)
+    return _outcome(source, tested, faults).model_copy(update={"bytes_read": spent.bytes})
+
+
+def not_checked(commit: str | None, cause: Cause, reason: str) -> Check:
+    return Check(outcome="not checked", commit=commit, cause=cause, reason=reason[:_LONGEST_TEXT])
+
+
+def failure(commit: str | None, error: Exception) -> Check:
+    if not isinstance(error, PreeError):
+        # The message of an exception that nobody planned for may quote a key.
+        return not_checked(commit, "failed", f"Unexpected {type(error).__name__}. Try `pree-hf verify`.")
+    if not _may_pass(error):
+        return not_checked(commit, "unreadable", str(error))
+    refusal = refusal_of(error)
+    return not_checked(commit, refusal if refusal in ("gated", "missing") else "failed", str(error))
+
+
+def _may_pass(error: PreeError) -> bool:
+    """Whether the fault lies with the Hub or with a library that is not installed, and not with the files."""
+    return isinstance(error, HubError | MissingLibraryError)
+
+
+def _test(checkpoint: Checkpoint, releases: Releases, tries: int, models: int, spent: Traffic) -> _Tested:
+    with open_weights(checkpoint) as weights:
+        try:
+            effort = _shared_effort(weights, models) if releases.have_bases() else QUICK
+            finding = releases.marks.test(weights, tries, effort)
+        finally:
+            spent.add(weights.traffic.bytes)
+    if not finding.detection.weights and (weights.unreadable or not weights.matrices):
+        reason = next(iter(weights.unreadable.values()), "It holds no matrix.")
+        raise ModelError(f"The weights of {checkpoint} cannot be read. {reason}")
+    return _Tested(checkpoint, finding, weights.base)
+
+
+def _shared_effort(weights: Weights, models: int) -> Effort:
+    """A repo's models share one first look, and their headers count: a GGUF file's takes megabytes."""
+    return QUICK._replace(first=max(_FEWEST_BYTES, QUICK.first // models - weights.traffic.bytes))
+
+
+def _outcome(source: Source, tested: list[_Tested], faults: list[PreeError]) -> Check:
+    # The checkpoint that failed may be the copy.
+    passing = [error for error in faults if _may_pass(error)]
+    if not any(one.finding for one in tested) and (passing or not tested):
+        return failure(source.commit, (passing or faults)[0])
+    checkpoint, finding, base = min(tested, key=lambda one: one.finding.detection.log10_p)
+    keys, log10_p, leads = finding.candidate.keys, finding.detection.log10_p, finding.licensees
+    unread = unread_files(source, [one.checkpoint for one in tested])
+    if finding and keys.licensee:
+        leads = (Lead(name=keys.licensee, key_set=keys.id, hits=0, total=0, log10_p=log10_p, by_mark=True),)
+    return Check(
+        outcome="match" if finding else "no mark found",
+        commit=source.commit,
+        log10_p=log10_p,
+        related=any(one.finding.detection.related for one in tested),
+        key_set=keys.id if finding else None,
+        licensees=leads,
+        checkpoint=checkpoint.path[:_LONGEST_TEXT],
+        base=base,
+        unread=tuple(name[:_LONGEST_TEXT] for name in unread[:_LISTED]),
+        unread_count=len(unread),
+    )
