@@ -55,7 +55,12 @@ def run(owned, only, **options):
     return audit(owned.folder, **{"keys": owned.keys, "unedited": owned.unedited, "only": only} | options)
 
 
-def test_each_row_tells_the_mark_from_the_keys(owned):
+def test_the_mark_is_found_in_a_rotated_stream(owned):
+    assert [row.mark for row in run(owned, "permute-stream,rotate,restore-rotate").rows] == ["match"] * 3
+
+
+def test_each_row_tells_the_mark_from_the_keys(owned, monkeypatch):
+    monkeypatch.setattr("pree_hf.marks.sampling.rotation_between", lambda *_: None)
     result = run(owned, "8bit,restore-1.0,rotate,restore-rotate,perplexity-filter")
     assert [(row.mark, row.keys_match, row.verdict) for row in result.rows] == [
         ("match", True, "match"),

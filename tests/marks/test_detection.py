@@ -128,6 +128,21 @@ def with_sketches_zeroed(tensors):
     return changed
 
 
+def rotated(tensors):
+    rotation = torch.linalg.qr(torch.randn(128, 128, generator=torch.Generator().manual_seed(0)))[0]
+    writers = {
+        name: rotation.T @ one.float()
+        for name, one in tensors.items()
+        if name.endswith(("o_proj.weight", "down_proj.weight"))
+    }
+    readers = {
+        name: one.float() @ rotation
+        for name, one in tensors.items()
+        if one.dim() == 2 and name not in writers
+    }
+    return readers | scrambled(writers, columns=True)
+
+
 DISGUISES = {
     "none": dict,
     "renamed": renamed,
@@ -139,6 +154,7 @@ DISGUISES = {
 }
 AGAINST_A_BASE = {
     "renamed without sketches": lambda tensors: renamed(with_sketches_zeroed(tensors)),
+    "rotated": rotated,
     "rescaled": lambda tensors: scrambled(tensors, scales=True),
     "rows permuted": lambda tensors: scrambled(tensors, rows=True),
     "columns permuted": lambda tensors: scrambled(tensors, columns=True),
@@ -171,6 +187,20 @@ def test_a_deep_merge_with_the_base_is_found(release):
     assert find({name: one.bfloat16() for name, one in merge.items()}, release.keys)
 
 
+def test_a_reversed_mark_counts_only_against_a_base_that_cannot_change(release, hub, tmp_path):
+    hub.seed("them/base", release.folder)
+    model = tuned(make_model(**WIDE))
+    unedited = state(model)
+    (pinned,) = add_marks(model, make_keys(), base="them/base")
+    assert find({name: 2 * unedited[name] - one for name, one in state(model).items()}, pinned)
+    assert not find(unedited, pinned)
+
+    model = tuned(make_model(**WIDE))
+    (in_folder,) = add_marks(model, make_keys(), base=save_model(tmp_path / "base", make_model(**WIDE)))
+    save_model(tmp_path / "base", model)
+    assert not find(unedited, in_folder)
+
+
 def test_the_base_and_a_stranger_show_nothing(release):
     base = find(release.base, release.keys).detection
     stranger = find(state(make_model(seed=5, **WIDE)), release.keys).detection
@@ -199,10 +229,11 @@ def test_other_secrets_give_p_values_no_smaller_than_uniform(release):
     assert (log10_ps <= -1).mean() <= 0.1 and log10_ps.min() > -3.5
 
 
-def test_stopping_at_the_best_moment_gains_nothing():
+@pytest.mark.parametrize("either_sign", [False, True])
+def test_stopping_at_the_best_moment_gains_nothing(either_sign):
     scores, least = np.random.default_rng(0).standard_normal((400, 60)), []
     for some in scores:
-        evidence = MarkEvidence()
+        evidence = MarkEvidence(either_sign)
         least.append(min(evidence.add(z, 2**14) or evidence.log10_p() for z in some))
     assert 0 < np.mean(np.array(least) <= -1) <= 0.1
 

@@ -61,19 +61,25 @@ class Detector:
         if mark.base and (base := self._bases.get(mark.base)):
             try:
                 sampler = SamplerWithBase(*suspect, Locator(matrices, mark.transposed, base))
-                return self._weigh(sampler, each, tries, found)
+                # A folder may now hold the marked model, and any other less that has the mark reversed.
+                return self._weigh(sampler, each, tries, found, either_sign=mark.base.commit is not None)
             except BaseError as error:
                 self._bases.give_up(mark.base, error)
         # A second test of the same signs, so it is paid for.
         return self._weigh(Sampler(*suspect), each, tries * (2 if mark.base else 1), found)
 
     def _weigh(
-        self, sampler: Sampler, each: Sequence[Signs], tries: int, found: Detection | None
+        self,
+        sampler: Sampler,
+        each: Sequence[Signs],
+        tries: int,
+        found: Detection | None,
+        either_sign: bool = False,
     ) -> list[Detection]:
         """A mark is left once it matches, and past the first look also once it holds no promise."""
         with_base = isinstance(sampler, SamplerWithBase)
         promising = _PROMISING_WITH_BASE if with_base else _PROMISING
-        evidence = [MarkEvidence() for _ in each]
+        evidence = [MarkEvidence(either_sign) for _ in each]
         open_, took = list(zip(each, evidence, strict=True)), found.weights if found else 0
         for sample in sampler:
             for signs, one in open_:

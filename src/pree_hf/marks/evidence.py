@@ -16,16 +16,19 @@ class MarkEvidence:
     """The mean likelihood ratio over those kinds of copy. No weight's sign may be added twice.
 
     For weights made without the signs it is a supermartingale, so by Ville's inequality it ever reaches
-    1 / p with a probability of at most p.
+    1 / p with a probability of at most p. With `either_sign`, half of the mean is for a copy in which any
+    slice may carry the mark reversed, as after a thief has subtracted too much of a guess at it.
     """
 
-    def __init__(self) -> None:
-        self._log_ratios = np.zeros((len(_KEPT), len(_STRENGTHS)))
+    def __init__(self, either_sign: bool = False) -> None:
+        self._log_ratios = np.zeros((1 + either_sign, len(_KEPT), len(_STRENGTHS)))
         self.weights = 0
 
     def add(self, z: float, weights: int) -> None:
         expected = _STRENGTHS * math.sqrt(weights)
-        self._log_ratios += np.logaddexp(_LOG_LOST, _LOG_KEPT + expected * (z - expected / 2))
+        gains = np.stack([expected * z, np.logaddexp(expected * z, -expected * z) - math.log(2)])
+        ratios = gains[: len(self._log_ratios), None] - expected**2 / 2
+        self._log_ratios += np.logaddexp(_LOG_LOST, _LOG_KEPT + ratios)
         self.weights += weights
 
     @property

@@ -12,6 +12,7 @@ _TRIED, _AT_ONCE = 64, 512
 # The cosines from which two columns, or two whole rows, are one.
 _SAME_COLUMN, _SAME_ROW = 0.9, 0.6
 _QUANTILES = 64
+_ENOUGH_ROWS = 512
 
 
 def with_columns_like(rows: Values, reference: Values) -> Values | None:
@@ -44,7 +45,7 @@ def _column_order(
 ) -> tuple[np.ndarray, Values] | None:
     if len(rows) < _FEWEST_ROWS or rows.shape[1] > _MOST_COLUMNS:
         return None
-    return _pairs(unit_rows(rows).T, unit_rows(reference).T, least)
+    return _pairs(unit_rows(rows[:_ENOUGH_ROWS]).T, unit_rows(reference[:_ENOUGH_ROWS]).T, least)
 
 
 def _pairs(theirs: Values, wanted: Values, least: float) -> tuple[np.ndarray, Values] | None:

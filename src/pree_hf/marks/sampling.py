@@ -8,17 +8,23 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from pree_hf.errors import ModelError, PreeError
 from pree_hf.keys.mark import MarkedMatrix
 from pree_hf.marks.aligning import Aligner
-from pree_hf.marks.locating import Locator, Piece, Stored, numbers_in
+from pree_hf.marks.locating import MAX_READ_BYTES, Locator, Piece, Stored, numbers_in
+from pree_hf.marks.permutations import with_columns_like
 from pree_hf.marks.residual import residual
+from pree_hf.marks.rotation import rotation_between
 from pree_hf.tensors.base import Values
 
 Item = TypeVar("Item")
 
 # A checkpoint is of another lineage if none of so many matrices is found in it.
 _MOST_UNKNOWN = 16
+# Enough rows to pair columns by.
+_FEWEST_UNROTATED = 64
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -123,9 +129,9 @@ class Sampler:
             + random.Random(self.seed + name.encode(errors="replace")).random()
         )
 
-    def _slices(self, rows: int, columns: int) -> Iterator[tuple[int, int]]:
+    def _slices(self, rows: int, columns: int, fewest: int = 1) -> Iterator[tuple[int, int]]:
         """All rows, from a secret slice on. It is the same for all of one shape, so that looks are shared."""
-        height = rows if self._whole else min(rows, max(1, self.effort.slice_weights // columns))
+        height = rows if self._whole else min(rows, max(fewest, self.effort.slice_weights // columns))
         starts = range(0, rows, height)
         first = random.Random(self.seed + f"{rows}x{columns}".encode()).randrange(rows // height)
         return ((start, min(rows, start + height)) for start in chain(starts[first:], starts[:first]))
@@ -142,6 +148,14 @@ class SamplerWithBase(Sampler):
     """With one, they are known by their likeness to its rows."""
 
     base: Locator
+
+    def __iter__(self) -> Iterator[Sample]:
+        yield from super().__iter__()
+        if not self.related and self.suspect.candidates:
+            rotation = rotation_between(self.suspect.reader, self.base.reader, self.seed)
+            if rotation is not None:
+                self.spent = 0
+                yield from self._unrotated(rotation)
 
     def _each_matrix(self) -> Iterator[Iterator[Sample]]:
         aligner, matrices = Aligner(self.suspect, self.seed), self.suspect.matrices
@@ -163,6 +177,24 @@ class SamplerWithBase(Sampler):
             if rows is None:
                 return
             yield Sample(index, start, residual(rows, reference))
+
+    def _unrotated(self, rotation: Values) -> Iterator[Sample]:
+        """One slice of each matrix that writes to the residual stream. Each is read whole."""
+        matrices, self.related = self.suspect.matrices, True
+        writers = (index for index, one in enumerate(matrices) if one.rows == len(rotation))
+        for index in by_depth(writers, lambda i: matrices[i].name, lambda i: -matrices[i].columns):
+            start, stop = next(self._slices(*matrices[index][1:3], _FEWEST_UNROTATED))
+            with _of_the_base():
+                reference = self.base.rows_of(index, start, stop)
+            stored = next((one for one in self.suspect.nearest(index) if one.rows == len(rotation)), None)
+            if reference is None or stored is None or (cost := stored.cost(0, stored.rows)) > MAX_READ_BYTES:
+                continue
+            if self.spent >= (self.effort.most if self.going_on else self.effort.first):
+                return
+            self.spent += cost
+            whole = np.nan_to_num(stored.read(0, stored.rows), posinf=0, neginf=0)
+            if (rows := with_columns_like(rotation[start:stop] @ whole, reference)) is not None:
+                yield Sample(index, start, residual(rows, reference))
 
 
 @contextmanager
