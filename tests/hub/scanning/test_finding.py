@@ -44,6 +44,15 @@ def test_the_tree_of_a_match_is_followed(world, hub):
     assert scan(author="thief", search="first").copies == ("thief/first",)
 
 
+def test_the_tree_of_an_earlier_match_comes_before_the_backlog(world, hub):
+    hub.publish("thief/first", world.files())
+    scan("thief/first")
+    nested = {"model/model.safetensors": world.files()["model.safetensors"]}
+    hub.publish("thief/second", nested, base="thief/first")
+    hub.publish("user/tune", world.innocent(), base=world.BASE)
+    assert set(scan(limit=1).copies) == {"thief/first", "thief/second"}
+
+
 @pytest.mark.parametrize("private", [False, True])
 def test_the_tree_of_the_unedited_model_is_listed_only_if_that_is_public(world, hub, private):
     hub.publish("acme/unedited", world.innocent(), private=private)

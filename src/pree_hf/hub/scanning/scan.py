@@ -72,13 +72,9 @@ def scan(
                 queries = queries_for(releases.scannable, bases, lister.errors)
             found = [*(Listed(name, named=True) for name in named), *lister.repos(queries)]
         if everywhere:
-            found += [Listed(RepoName(*name.split("@", 1))) for name in memory.matches()]
-        while found:
+            _take_with_trees(run, lister, found)
+        else:
             run.take(found)
-            # This finds what names a release as its base, wherever that was published.
-            trees = [tree_of(one.repo) for one in run.results.values() if one and not one.private]
-            with working("Listing repos", progress):
-                found = lister.repos(trees) if everywhere else []
 
         ownership = Ownership(keyring, _each(mine))
         results = [
@@ -97,6 +93,21 @@ def scan(
         errors=tuple(lister.errors),
         notes=(*notes, *lister.notes),
     )
+
+
+def _take_with_trees(run: Run, lister: Lister, found: list[Listed]) -> None:
+    """The tree of a match has what names a release as its base, wherever that was published."""
+    # Earlier matches come first, so that their trees do not wait behind all that the limit left.
+    known = [one for one in found if run.memory.last_match(str(one.name))]
+    run.take([*known, *(Listed(RepoName(*name.split("@", 1))) for name in run.memory.matches())])
+    while True:
+        trees = [tree_of(one.repo) for one in run.results.values() if one and not one.private]
+        with working("Listing repos", run.progress):
+            found = lister.repos(trees) + found
+        if not found:
+            return
+        run.take(found)
+        found = []
 
 
 def _each(names: str | Iterable[str]) -> list[str]:
