@@ -95,7 +95,7 @@ def disguises(model, base, base_id, scratch):
         for name, one in weights.items()
     }
     merged = {name: original[name].lerp(one, 0.3) for name, one in weights.items()}
-    kept = tuple(f"layers.{layer}." for layer in range(max(1, depth // 10)))
+    kept = tuple(f"layers.{layer}." for layer in range(depth // 2, depth)[: max(1, depth // 10)])
     restored = original | {name: one for name, one in weights.items() if any(map(name.__contains__, kept))}
     return {
         "renamed": (_files(renamed) | {"config.json": b'{"model_type": "novel"}'}, {}),
