@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from pree_hf.hub.inspection import inspect, recover
     from pree_hf.hub.pushing.push import push
     from pree_hf.hub.saving.save import save
+    from pree_hf.hub.scanning.results import RepoResult, ScanReport
+    from pree_hf.hub.scanning.scan import scan
     from pree_hf.keygen.licensees import keys_for_licensee
     from pree_hf.keygen.prompt_files import read_prefixes, read_prompts
     from pree_hf.keyring.backup import export_keyring, import_keyring
@@ -35,6 +37,8 @@ _EXPORTS = {
     "hub.inspection": ("inspect", "recover"),
     "hub.pushing.push": ("push",),
     "hub.saving.save": ("save",),
+    "hub.scanning.results": ("RepoResult", "ScanReport"),
+    "hub.scanning.scan": ("scan",),
     "keygen.licensees": ("keys_for_licensee",),
     "keygen.prompt_files": ("read_prefixes", "read_prompts"),
     "keyring.backup": ("export_keyring", "import_keyring"),

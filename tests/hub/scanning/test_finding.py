@@ -8,9 +8,8 @@ from owners import shown_secrets
 from safetensors.torch import save
 from tiny import save_model
 
-from pree_hf import Keyring
+from pree_hf import Keyring, scan
 from pree_hf.errors import InputError
-from pree_hf.hub.scanning.scan import scan
 
 
 def names(report):

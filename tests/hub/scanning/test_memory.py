@@ -12,10 +12,9 @@ from copies import as_gguf
 from owners import shown_secrets
 from tiny import save_model
 
-from pree_hf import Keyring
+from pree_hf import Keyring, scan
 from pree_hf.errors import PreeWarning
 from pree_hf.hub.scanning.memory import Memory
-from pree_hf.hub.scanning.scan import scan
 
 
 @pytest.fixture

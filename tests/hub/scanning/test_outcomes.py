@@ -11,10 +11,9 @@ from marked import add_marks, tuned
 from owners import own_keys, shown_secrets, signed_folder
 from tiny import make_model
 
-from pree_hf import Keyring
+from pree_hf import Keyring, scan
 from pree_hf.errors import KeysError
 from pree_hf.hub.scanning.choosing import ranked_checkpoints, unread_files
-from pree_hf.hub.scanning.scan import scan
 from pree_hf.keyring.store import Ledger
 from pree_hf.models.source import Source
 from pree_hf.verification.marks import Marks
