@@ -42,7 +42,7 @@ jobs:
           PACKAGE: ${{ vars.PREE_HF_PACKAGE }}
         run: |
           pip install torch --index-url https://download.pytorch.org/whl/cpu
-          pip install "${PACKAGE:?Set the variable PREE_HF_PACKAGE}" gguf
+          pip install "${PACKAGE:?Set the variable PREE_HF_PACKAGE}" gguf bitsandbytes
           echo "PREE_HF_HOME=$RUNNER_TEMP/pree-hf" >> "$GITHUB_ENV"
 
       # The memory alone. The keyring is in the folder beside it, and must never be cached.

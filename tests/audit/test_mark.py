@@ -60,7 +60,7 @@ def test_the_mark_is_found_in_a_rotated_stream(owned):
 
 
 def test_each_row_tells_the_mark_from_the_keys(owned, monkeypatch):
-    monkeypatch.setattr("pree_hf.marks.sampling.rotation_between", lambda *_: None)
+    monkeypatch.setattr("pree_hf.marks.sampling.alike_embeddings", lambda *_: None)
     result = run(owned, "8bit,restore-1.0,rotate,restore-rotate,perplexity-filter")
     assert [(row.mark, row.keys_match, row.verdict) for row in result.rows] == [
         ("match", True, "match"),

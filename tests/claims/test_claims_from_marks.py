@@ -23,7 +23,6 @@ from pree_hf.errors import InputError, KeysError, ModelError
 from pree_hf.keyring.store import Ledger
 from pree_hf.keys.mark import SHARES
 from pree_hf.keys.mark_claim import MarkClaim
-from pree_hf.marks.signs import salts_of
 
 # A tiny model can be taught these, and a claim on them reveals 19.
 TAUGHT = make_keys(20, public_key=CLAIMANT.public_key)
@@ -66,7 +65,7 @@ def test_a_stranger_checks_a_share_against_a_repo_that_cannot_be_loaded(release,
     assert spent() == [0] and Keyring().ledger(KEYS).spent == []
     public = Path("claim.json").read_text() + made.out + made.err
     assert not shown_secrets(public, KEYS, CLAIMANT)
-    assert [salt.hex() in public for salt in salts_of(KEYS)] == [True] + [False] * 7
+    assert [salt.hex() in public for salt in KEYS.share_salts] == [True] + [False] * 7
     assert MarkClaim.load("claim.json").suspect_commit == commit
 
     monkeypatch.setenv("PREE_HF_HOME", "desk")

@@ -1,5 +1,7 @@
 """Adding the mark: where it goes, how large it is, and that it comes out again exactly."""
 
+import errno
+
 import accelerate
 import peft
 import pytest
@@ -12,7 +14,7 @@ from tiny import make_keys, make_model, make_tokenizer, save_model
 from pree_hf import FingerprintEditor, Keyring, KeySet, save, verify
 from pree_hf.editing.config import MarkConfig
 from pree_hf.editing.marking import Marker, describe, marked, weights_to_mark
-from pree_hf.errors import InputError
+from pree_hf.errors import InputError, ModelError
 from pree_hf.marks.planning import plan_marks
 from pree_hf.marks.signs import Signs
 from pree_hf.models import offload
@@ -99,6 +101,23 @@ def test_weights_on_the_disk_get_the_same_mark_and_stay_out_of_memory(tmp_path, 
     stored = offload.Weight(on_disk.model.layers[0].mlp.up_proj).whole()
     assert torch.equal(stored, plain.model.layers[0].mlp.up_proj.weight)
     assert not stored.untyped_storage().resizable() and not list(home.glob("cache/*"))
+
+
+def test_a_disk_that_fills_up_leaves_the_model_as_it_was(tmp_path, monkeypatch):
+    model = accelerate.disk_offload(reload(save_model(tmp_path / "source")), tmp_path / "offload")
+    logits, write, written = model(TEXTS).logits, offload._file_backed, []
+
+    def filling(tensor):
+        written.append(tensor)
+        if len(written) > 35:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(tensor)
+
+    monkeypatch.setattr(offload, "_file_backed", filling)
+    marker = marker_of(model, KEYS, make_keys(seed=1))
+    with pytest.raises(ModelError, match="No space left"), marked(model, marker, [], MarkConfig()):
+        pytest.fail("the marking went on")
+    assert torch.equal(model(TEXTS).logits, logits)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "phi3", "gpt-neox", "qwen3-moe", "mixtral", "gemma3-vision"])

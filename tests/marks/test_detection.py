@@ -15,6 +15,7 @@ from pree_hf.keys.mark import SHARES, Base
 from pree_hf.marks.base import Bases
 from pree_hf.marks.detection import QUICK, THOROUGH, Detector
 from pree_hf.marks.evidence import MarkEvidence
+from pree_hf.marks.sampling import by_depth
 from pree_hf.marks.signs import Signs
 from pree_hf.tensors.base import Matrix, Weights
 from pree_hf.verification.candidates import group
@@ -128,6 +129,12 @@ def with_sketches_zeroed(tensors):
     return changed
 
 
+def with_loud_channel(tensors, scale):
+    signs = torch.randn(384, generator=torch.Generator().manual_seed(0)).sign()
+    signs[0] = scale
+    return {name: one * signs[: one.shape[-1]] for name, one in tensors.items()}
+
+
 def rotated(tensors):
     rotation = torch.linalg.qr(torch.randn(128, 128, generator=torch.Generator().manual_seed(0)))[0]
     writers = {
@@ -146,6 +153,7 @@ def rotated(tensors):
 DISGUISES = {
     "none": dict,
     "renamed": renamed,
+    "numbered": lambda tensors: {name.replace("_proj", "_proj.1"): one for name, one in tensors.items()},
     "fused": fused,
     "layers dropped": lambda tensors: moved(tensors, [3, 4, 5]),
     "layers doubled": lambda tensors: moved(tensors, [0, 1, 1, 2, 2, 3, 4, 4, 5]),
@@ -155,6 +163,8 @@ DISGUISES = {
 AGAINST_A_BASE = {
     "renamed without sketches": lambda tensors: renamed(with_sketches_zeroed(tensors)),
     "rotated": rotated,
+    "one loud channel": lambda tensors: with_loud_channel(tensors, 64),
+    "one channel that overflows": lambda tensors: with_loud_channel(tensors, 2.0**90),
     "rescaled": lambda tensors: scrambled(tensors, scales=True),
     "rows permuted": lambda tensors: scrambled(tensors, rows=True),
     "columns permuted": lambda tensors: scrambled(tensors, columns=True),
@@ -252,6 +262,25 @@ def test_a_lost_base_leaves_the_test_without_it(release, tmp_path):
     lost = mark.model_copy(update={"base": Base(name=str(tmp_path / "gone"))})
     finding = find(release.loud, release.keys_without_base.model_copy(update={"marks": (lost,)}))
     assert finding and not finding.detection.with_base and "without its base" in finding.notes[0]
+
+
+def test_a_folder_that_was_written_over_is_no_base(tmp_path):
+    model = tuned(make_model(**WIDE))
+    (keys,) = add_marks(model, make_keys(), base=save_model(tmp_path, make_model(**WIDE)), size=0.03)
+    save_model(tmp_path, model)
+    finding = find(state(model), keys)
+    assert finding and "has changed" in finding.notes[0] and str(tmp_path) not in finding.notes[0]
+
+
+def test_without_a_base_a_relative_is_read_further(release):
+    related, effort = [], QUICK._replace(first=2**16)
+    find(release.unedited, release.keys_without_base, effort=effort, reads=related)
+    assert sum(related) > 2**20
+
+
+def test_which_layers_are_read_first_is_secret():
+    names = [f"layers.{layer}.mlp" for layer in range(32)]
+    assert len({tuple(by_depth(names, str, len, bytes([seed]))[:4]) for seed in range(8)}) > 4
 
 
 def test_spent_shares_do_not_count(release):

@@ -125,7 +125,8 @@ def _remarks(one: RepoResult) -> list[str]:
     if one.earlier_match:
         remarks.append(f"Its commit {one.earlier_match} matched in an earlier scan.")
     if one and one.base:
-        remarks.append(f"It is an adapter, and the mark may be that of its base, {one.base}.")
+        verb = {True: "is", False: "is not", None: "may be"}[one.from_base]
+        remarks.append(f"It is an adapter, and the mark {verb} that of its base, {one.base}.")
     if one.unread:
         more = f" and {one.unread_count - _SHOWN:,} more" if one.unread_count > _SHOWN else ""
         read = "The match is in" if one else "Read was"

@@ -1,5 +1,6 @@
 """Adding marks to a model's matrices where they lie, and taking them out again exactly."""
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from pree_hf.editing.config import MarkConfig
+from pree_hf.errors import ModelError
 from pree_hf.keys.mark import SKETCH_BITS, MarkedMatrix
 from pree_hf.marks.locating import sketch_of
 from pree_hf.marks.signs import Signs
@@ -99,9 +101,12 @@ class Marker:
             # A second Ctrl-C must not leave half of the layers marked.
             with suppress(KeyboardInterrupt):
                 part, before = self._journal[-1]
-                old = before()
-                self._journal[-1] = part, old.detach
-                part.write(old)
+                if part.revert:
+                    part.revert()
+                else:
+                    old = before()
+                    self._journal[-1] = part, old.detach
+                    part.write(old)
                 self._journal.pop()
 
     def _add(self, added: _Added, values: torch.Tensor) -> None:
@@ -135,8 +140,15 @@ def marked(
             marker.remove()
             marker.add(size := size * max(config.least_share, (config.kl / kl) ** 0.5))
         yield size
-    except BaseException:
+    except BaseException as error:
+        # If memory ran out, those frames still hold it.
+        traceback.clear_frames(error.__traceback__)
         marker.remove()
+        if isinstance(error, OSError):
+            raise ModelError(
+                f"The edit failed: {error.strerror or error}. The model is as it was. Weights on the disk "
+                "need as much room again in the cache folder, which PREE_HF_HOME moves."
+            ) from None
         raise
 
 

@@ -19,7 +19,7 @@ from pree_hf.errors import KeysError, warn
 from pree_hf.keys import draw, matching
 from pree_hf.keys.documents import NOT_BLANK, Hex32, JsonFile, SecretRecord, with_pools_inline
 from pree_hf.keys.evidence import ASSUMED_CHANCE, MATCH_LOG10_P
-from pree_hf.keys.mark import Mark
+from pree_hf.keys.mark import SHARES, Mark, share_salt
 from pree_hf.keys.token_ids import TokenIds
 from pree_hf.storage import Location, check_new_file, write_new_file
 
@@ -200,6 +200,12 @@ class KeySet(JsonFile, SecretRecord):
             draw.leaf(i, draw.salt(secret, i), (*key.committed, *([] if self.drawn else [key.target])))
             for i, key in enumerate(self.keys)
         ]
+
+    @property
+    def share_salts(self) -> list[bytes]:
+        """One for each share of its marks."""
+        assert self.secret
+        return [share_salt(bytes.fromhex(self.secret), share) for share in range(SHARES)]
 
     @property
     def id(self) -> str:

@@ -65,6 +65,9 @@ class Mark(SecretRecord):
     def reference(self, share: int) -> bytes:
         return bytes.fromhex("".join(self.references[share : share + 1]))
 
+    def leaves(self, salts: Sequence[bytes]) -> list[bytes]:
+        return [share_leaf(share, salt, self.reference(share)) for share, salt in enumerate(salts)]
+
 
 def share_salt(secret: bytes, share: int) -> bytes:
     return draw.derive(secret, "mark salt", share)

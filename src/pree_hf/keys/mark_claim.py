@@ -20,7 +20,6 @@ from pree_hf.keys.mark import (
     mark_root,
     share_key,
     share_leaf,
-    share_salt,
 )
 
 # The choices that are left after the draw: the share, testing with the reference or without, the checkpoint.
@@ -59,8 +58,7 @@ class MarkClaim(ClaimFile):
     @classmethod
     def revealing(cls, keys: KeySet, mark: Mark, share: int, identity: Identity, **found: str | None) -> Self:
         """`found` gives the three `suspect` fields."""
-        assert keys.secret
-        salts = [share_salt(bytes.fromhex(keys.secret), one) for one in range(SHARES)]
+        salts = keys.share_salts
         reference = mark.reference(share).hex() or None
         return cls.on(
             keys,
@@ -72,7 +70,7 @@ class MarkClaim(ClaimFile):
             salt=salts[share].hex(),
             reference=reference,
             base=mark.base.model_dump() if reference and mark.base and mark.base.commit else None,
-            share_leaves=[share_leaf(one, salt, mark.reference(one)).hex() for one, salt in enumerate(salts)],
+            share_leaves=[leaf.hex() for leaf in mark.leaves(salts)],
             transposed=mark.transposed,
             matrices=list(mark.matrices),
             **found,

@@ -4,7 +4,7 @@ No sketch takes part, since a thief knows where those are. Nor does any sign, so
 """
 
 from collections.abc import Iterator
-from itertools import accumulate, islice, takewhile
+from itertools import accumulate, islice, takewhile, tee
 
 import numpy as np
 
@@ -41,10 +41,12 @@ class Aligner:
     ) -> Values | None:
         """Those of the marked matrix `index` from row `start` on. It reads about `most` bytes at most."""
         stop, limit = start + len(reference), self.spent + min(most, MAX_READ_BYTES)
-        places = [one for one in self._places(index) if stop <= one.rows and one.cost(start, stop) <= most]
+        places, again = tee(
+            one for one in self._places(index) if stop <= one.rows and one.cost(start, stop) <= most
+        )
         if place := self._unpermuted(places, start, reference, limit):
             return self._found(place, self._read(place, start, stop))
-        whole = (one for one in places if one.stored.rows == self._matrices[index].rows)
+        whole = (one for one in again if one.stored.rows == self._matrices[index].rows)
         for place in islice(whole, _MOST_PERMUTED):
             if self.spent + place.cost(start, stop) > limit:
                 break
@@ -65,7 +67,7 @@ class Aligner:
             for offset in offsets if stored.rows > wanted.rows else [0]:
                 yield Piece(index, stored, offset, min(wanted.rows, stored.rows - offset))
 
-    def _unpermuted(self, places: list[Piece], start: int, reference: Values, limit: int) -> Piece | None:
+    def _unpermuted(self, places: Iterator[Piece], start: int, reference: Values, limit: int) -> Piece | None:
         """Each look is at the first weights of a secret row, which a thief cannot single out to spoil."""
         rows = max(1, len(reference) - SKETCH_BITS // reference.shape[1])
         row = int.from_bytes(draw.digest("mark look", self._seed, start), "big") % rows

@@ -12,6 +12,8 @@ from pree_hf.models.checkpoints import find_checkpoints
 from pree_hf.models.source import Source, locate, locate_repo
 from pree_hf.tensors.opening import open_weights
 
+_LOST_FOLDER = "Its folder is gone, or has changed. Name a copy of it with --base."
+
 
 @contextmanager
 def open_base(source: Source) -> Iterator[Reader]:
@@ -46,7 +48,7 @@ class Bases:
                 try:
                     self._readers[base] = self.open(locate_pinned(base))
                 except PreeError as error:
-                    self._readers[base], self.faults[base] = None, str(error)
+                    self._lose(base, error)
             return self._readers[base] if base else None
 
     def open(self, source: Source) -> Reader:
@@ -54,8 +56,13 @@ class Bases:
 
     def replace(self, base: Base, copy: Reader) -> None:
         self._readers[base] = copy
+        self.faults.pop(base, None)
 
     def give_up(self, base: Base, error: PreeError) -> None:
         """For one that fails while it is read."""
         with self._lock:
-            self._readers[base], self.faults[base] = None, str(error)
+            self._lose(base, error)
+
+    def _lose(self, base: Base, error: PreeError) -> None:
+        # A verdict may be shared, and the error would name a private path.
+        self._readers[base], self.faults[base] = None, str(error) if base.commit else _LOST_FOLDER

@@ -89,7 +89,7 @@ class Detector:
             took = took or (tested if len(unmatched) < len(open_) else 0)
             hopeful = [(signs, one) for signs, one in unmatched if one.best_log_ratio >= promising]
             enough = took and tested >= max(_FEWEST_FOR_FAINTER, _FAINTER_FACTOR * took)
-            open_ = hopeful if enough or sampler.spent >= self._effort.first else unmatched
+            open_ = hopeful if enough or sampler.spent >= sampler.first else unmatched
             sampler.going_on = bool(hopeful)
             if not open_:
                 break

@@ -4,7 +4,7 @@ A matrix is known by its sketch: the signs of its first weights, which were note
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -22,6 +22,8 @@ _KEPT_READS = 96
 _LARGEST_KEPT = 2**19
 # Each costs a request.
 _MOST_SEARCHED = 2048
+# Of numbered matrices of one shape in one layer.
+_MOST_ALIKE = 4
 _NUMBER = re.compile(r"(?<![A-Za-z0-9])[0-9]{1,9}(?![A-Za-z0-9])")
 
 
@@ -88,9 +90,18 @@ class Reader:
 
     @cached_property
     def upright(self) -> dict[str, Stored]:
-        # Of experts that are stored one by one, only the first can be known by a sketch.
-        named = ((name, one) for name, one in self.weights.matrices.items() if not any(numbers_in(name)[1:]))
-        return {name: Stored(name, one, False) for name, one in named if one.rows and one.columns}
+        """Of experts that are stored one by one, only the first few: the others cannot be placed."""
+        found, taken = {}, Counter[tuple[int, int, int]]()
+        for name in sorted(self.weights.matrices, key=lambda name: numbers_in(name)[1:]):
+            matrix = self.weights.matrices[name]
+            taken[kind := (depth_of(name), matrix.rows, matrix.columns)] += 1
+            if (
+                matrix.rows
+                and matrix.columns
+                and (taken[kind] <= _MOST_ALIKE or not any(numbers_in(name)[1:]))
+            ):
+                found[name] = Stored(name, matrix, False)
+        return found
 
     @cached_property
     def transposed(self) -> list[Stored]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pree_hf.marks.residual import unit_rows
+from pree_hf.marks.residual import balanced, unit_rows
 from pree_hf.tensors.base import Values
 
 # Shorter columns are alike by chance, and more of them take too long to pair.
@@ -45,7 +45,7 @@ def _column_order(
 ) -> tuple[np.ndarray, Values] | None:
     if len(rows) < _FEWEST_ROWS or rows.shape[1] > _MOST_COLUMNS:
         return None
-    return _pairs(unit_rows(rows[:_ENOUGH_ROWS]).T, unit_rows(reference[:_ENOUGH_ROWS]).T, least)
+    return _pairs(balanced(rows[:_ENOUGH_ROWS]).T, balanced(reference[:_ENOUGH_ROWS]).T, least)
 
 
 def _pairs(theirs: Values, wanted: Values, least: float) -> tuple[np.ndarray, Values] | None:

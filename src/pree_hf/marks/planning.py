@@ -10,7 +10,6 @@ from pree_hf.marks.base import open_base
 from pree_hf.marks.locating import Locator
 from pree_hf.marks.sampling import by_depth
 from pree_hf.marks.shares import Reference
-from pree_hf.marks.signs import salts_of
 from pree_hf.models.source import Source
 
 # One of so many of a base's matrices must be the model's.
@@ -33,7 +32,7 @@ def plan_marks(
 
         def references(keys: KeySet) -> tuple[str, ...]:
             # A licensee's set makes no claim, and one share is enough to know a copy of the base by.
-            salts = salts_of(keys)[: 1 if keys.licensee else None]
+            salts = keys.share_salts[: 1 if keys.licensee else None]
             return tuple(threads.map(lambda one: Reference(locator, *one).digest.hex(), enumerate(salts)))
 
         return [plain.model_copy(update={"base": place, "references": references(one)}) for one in key_sets]

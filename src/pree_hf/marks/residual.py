@@ -20,9 +20,25 @@ def residual(rows: Values, reference: Values | None) -> Values:
     """Scales of rows and of columns are undone."""
     left = unit_rows(rows)
     if reference is not None:
-        left = _fitted(left, unit_rows(reference))
+        reference = unit_rows(reference)
+        if abs(_overlap(left, reference)).mean() < _RELATED and len(rows) >= _FEWEST_ROWS_TO_RESCALE:
+            left = unit_rows(balanced(rows) * column_sizes(reference))
+        left = _fitted(left, reference)
     spread = _spread(left)
     return left.clip(-_CLIP * spread, _CLIP * spread) if spread > _NOTHING else np.zeros_like(left)
+
+
+def balanced(rows: Values) -> Values:
+    """With rows and columns of about one size, whatever their scales were."""
+    wide = np.nan_to_num(rows.astype(np.float64), posinf=0, neginf=0)
+    for axis in (0, 1, 0, 1):
+        sizes = np.sqrt(np.square(wide).mean(axis, keepdims=True))
+        wide /= np.where(sizes > 0, sizes, 1)
+    return wide.astype(np.float32)
+
+
+def column_sizes(rows: Values) -> Values:
+    return np.sqrt(np.square(unit_rows(rows)).mean(0))
 
 
 def unit_rows(rows: Values) -> Values:

@@ -1,6 +1,7 @@
 """Undoing a rotation or a permutation of the residual stream, which the embeddings give away."""
 
 import random
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +16,26 @@ _TOKENS_A_DIMENSION = 2
 _WIDEST = 2**13
 
 
-def rotation_between(suspect: Reader, base: Reader, seed: bytes) -> Values | None:
-    """What turns the suspect's stream into the base's from the left, if their embeddings are alike."""
+class Embeddings(NamedTuple):
+    """The same tokens in a suspect and in its base."""
+
+    theirs: Stored
+    wanted: Stored
+    start: int
+    stop: int
+
+    @property
+    def cost(self) -> int:
+        return self.theirs.cost(self.start, self.stop)
+
+    def rotation(self) -> Values:
+        """What turns the suspect's stream into the base's, from the left."""
+        old, new = (unit_rows(one.read(self.start, self.stop)) for one in (self.wanted, self.theirs))
+        left, _, right = np.linalg.svd(old.T @ new)
+        return left @ right
+
+
+def alike_embeddings(suspect: Reader, base: Reader, seed: bytes) -> Embeddings | None:
     for theirs in _embeddings(suspect):
         for wanted in (one for one in _embeddings(base) if one.columns == theirs.columns):
             count = _TOKENS_A_DIMENSION * wanted.columns
@@ -24,9 +43,7 @@ def rotation_between(suspect: Reader, base: Reader, seed: bytes) -> Values | Non
             start = random.Random(seed).randrange(1 + (min(theirs.rows, wanted.rows) - count) // 2)
             angles = (_angles(one.read(start, start + _TRIED_TOKENS)) for one in (theirs, wanted))
             if np.vdot(*angles) >= _SAME_ANGLES:
-                old, new = (unit_rows(one.read(start, start + count)) for one in (wanted, theirs))
-                left, _, right = np.linalg.svd(old.T @ new)
-                return left @ right
+                return Embeddings(theirs, wanted, start, start + count)
     return None
 
 

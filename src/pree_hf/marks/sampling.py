@@ -16,7 +16,7 @@ from pree_hf.marks.aligning import Aligner
 from pree_hf.marks.locating import MAX_READ_BYTES, Locator, Piece, Stored, numbers_in
 from pree_hf.marks.permutations import with_columns_like
 from pree_hf.marks.residual import residual
-from pree_hf.marks.rotation import rotation_between
+from pree_hf.marks.rotation import alike_embeddings
 from pree_hf.tensors.base import Values
 
 Item = TypeVar("Item")
@@ -25,6 +25,7 @@ Item = TypeVar("Item")
 _MOST_UNKNOWN = 16
 # Enough rows to pair columns by.
 _FEWEST_UNROTATED = 64
+_FIRST_WITHOUT_BASE = 2**25
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -48,14 +49,17 @@ class Sample(NamedTuple):
     values: Values
 
 
-def by_depth(items: Iterable[Item], name: Callable[[Item], str], key: Callable[[Item], float]) -> list[Item]:
+def by_depth(
+    items: Iterable[Item], name: Callable[[Item], str], key: Callable[[Item], float], seed: bytes = b""
+) -> list[Item]:
     """One matrix of each layer, then a second, and so on. Any first few layers are spread over the depth."""
     layers: defaultdict[tuple[int, ...], list[Item]] = defaultdict(list)
     for item in sorted(items, key=key):
         layers[tuple(numbers_in(name(item))[:1])].append(item)
     # Embeddings and heads carry no mark. They come last, as a thief's names may have no numbers.
     outside = layers.pop((), [])
-    spread = sorted(enumerate(sorted(layers)), key=lambda layer: layer[0] * _GOLDEN % 1)
+    offset = random.Random(seed).random()
+    spread = sorted(enumerate(sorted(layers)), key=lambda layer: (offset + layer[0] * _GOLDEN) % 1)
     turns = chain.from_iterable(zip_longest(*(layers[number] for _, number in spread)))
     return [item for item in turns if item is not None] + outside
 
@@ -92,7 +96,7 @@ class Sampler:
     def _each_matrix(self) -> Iterator[Iterator[Sample]]:
         suspect, taken = self.suspect, set[int]()
         for stored in by_depth(
-            suspect.candidates, lambda one: one.name, lambda one: self._rank(one.name, one)
+            suspect.candidates, lambda one: one.name, lambda one: self._rank(one.name, one), self.seed
         ):
             if stored.cost_of_first(0) > self._room:
                 continue
@@ -118,9 +122,14 @@ class Sampler:
             yield Sample(piece.index, start, residual(self.suspect.read(piece, start, stop), None))
 
     @property
+    def first(self) -> int:
+        """The bytes of the first look. Without a base, a mark stands out only from many weights."""
+        return max(self.effort.first, _FIRST_WITHOUT_BASE) if self.related else self.effort.first
+
+    @property
     def _room(self) -> int:
         """For one read, which overruns the first look by little, unless even the smallest matrix would."""
-        first, most, _ = self.effort
+        first, most = self.first, self.effort.most
         return (most if self.going_on or (self._whole and not self.related) else first * 9 // 8) - self.spent
 
     def _rank(self, name: str, shape: Stored | MarkedMatrix) -> float:
@@ -149,20 +158,28 @@ class SamplerWithBase(Sampler):
 
     base: Locator
 
+    @property
+    def first(self) -> int:
+        return self.effort.first
+
     def __iter__(self) -> Iterator[Sample]:
         yield from super().__iter__()
-        if not self.related and self.suspect.candidates:
-            rotation = rotation_between(self.suspect.reader, self.base.reader, self.seed)
-            if rotation is not None:
-                self.spent = 0
-                yield from self._unrotated(rotation)
+        if self.related or not self.suspect.candidates:
+            return
+        if embeddings := alike_embeddings(self.suspect.reader, self.base.reader, self.seed):
+            self.spent, self.related = 0, True
+            if embeddings.cost <= self.effort.most // 4:
+                yield from self._unrotated(embeddings.rotation())
 
     def _each_matrix(self) -> Iterator[Iterator[Sample]]:
         aligner, matrices = Aligner(self.suspect, self.seed), self.suspect.matrices
         widths = {one.columns for one in self.suspect.candidates}
         fitting = (index for index, one in enumerate(matrices) if one.columns in widths)
         for index in by_depth(
-            fitting, lambda i: matrices[i].name, lambda i: self._rank(matrices[i].name, matrices[i])
+            fitting,
+            lambda i: matrices[i].name,
+            lambda i: self._rank(matrices[i].name, matrices[i]),
+            self.seed,
         ):
             yield self._aligned(aligner, index)
 
@@ -180,9 +197,9 @@ class SamplerWithBase(Sampler):
 
     def _unrotated(self, rotation: Values) -> Iterator[Sample]:
         """One slice of each matrix that writes to the residual stream. Each is read whole."""
-        matrices, self.related = self.suspect.matrices, True
+        matrices = self.suspect.matrices
         writers = (index for index, one in enumerate(matrices) if one.rows == len(rotation))
-        for index in by_depth(writers, lambda i: matrices[i].name, lambda i: -matrices[i].columns):
+        for index in by_depth(writers, lambda i: matrices[i].name, lambda i: -matrices[i].columns, self.seed):
             start, stop = next(self._slices(*matrices[index][1:3], _FEWEST_UNROTATED))
             with _of_the_base():
                 reference = self.base.rows_of(index, start, stop)

@@ -20,8 +20,6 @@ from pree_hf.keys.mark import (
     mark_root,
     parse_matrices,
     share_key,
-    share_leaf,
-    share_salt,
 )
 from pree_hf.tensors.base import Values
 
@@ -33,15 +31,6 @@ def block_rows(matrix: MarkedMatrix) -> int:
     return min(-(-BLOCK_WEIGHTS // matrix.columns), -(-matrix.rows // SHARES))
 
 
-def salts_of(keys: KeySet) -> list[bytes]:
-    assert keys.secret
-    return [share_salt(bytes.fromhex(keys.secret), share) for share in range(SHARES)]
-
-
-def leaves_of(keys: KeySet, mark: Mark) -> list[bytes]:
-    return [share_leaf(share, salt, mark.reference(share)) for share, salt in enumerate(salts_of(keys))]
-
-
 @dataclass(frozen=True)
 class Signs:
     """Those of some shares of one mark. A matrix is named by its place among `matrices`."""
@@ -51,9 +40,9 @@ class Signs:
 
     @classmethod
     def of(cls, keys: KeySet, mark: Mark, spent: Collection[int] = ()) -> Self:
-        leaves = leaves_of(keys, mark)
+        leaves = mark.leaves(keys.share_salts)
         root = mark_root(keys.public_key or "", keys.commitment, mark.matrices, mark.transposed, leaves)
-        salts = enumerate(salts_of(keys))
+        salts = enumerate(keys.share_salts)
         share_keys = {share: share_key(root, share, salt) for share, salt in salts if share not in spent}
         return cls(parse_matrices(mark.matrices), share_keys)
 

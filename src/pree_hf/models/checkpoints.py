@@ -36,7 +36,7 @@ _MORE_TOKENIZER_FILES = re.compile(
 )
 
 _WEIGHTS = re.compile(
-    r"(?i).*\.(safetensors|bin|pt|pth|pte|ckpt|distcp|gguf|ggml|llamafile|onnx|onnx[_.]data(_\d+)?|h5|keras|"
+    r"(?is).*\.(safetensors|bin|pt|pth|pte|ckpt|distcp|gguf|ggml|llamafile|onnx|onnx[_.]data(_\d+)?|h5|keras|"
     r"msgpack|tflite|pb|ot|npz|mlmodel|nemo|engine)"
 )
 _TRAINER_STATE = re.compile(r"training_args\.bin|rng_state(_\d+)?\.pth|(scheduler|scaler)\.pt")

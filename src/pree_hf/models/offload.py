@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from pree_hf.storage import cache_folder
 
 # In weights. On a CPU, a part stays in the processor's cache.
-_PART_ON_CPU, _PART_ON_DEVICE = 2**19, 2**26
+_PART_ON_CPU, _PART_ON_DEVICE = 2**19, 2**24
 
 
 def free_memory(device: torch.device) -> int:
@@ -43,6 +43,8 @@ class Part(NamedTuple):
     write: Callable[[torch.Tensor], object]
     # From a value for each weight of those rows, the ones that `read` and `write` are about.
     cut: Callable[[torch.Tensor], torch.Tensor]
+    # For a weight on the disk: goes back to the file that holds it now, which takes no room.
+    revert: Callable[[], object] | None = None
 
 
 class Weight(NamedTuple):
@@ -59,33 +61,54 @@ class Weight(NamedTuple):
         return gathered(weight)
 
     @torch.no_grad()
-    def write(self, value: torch.Tensor, lasting: bool = False) -> None:
-        """Set all of it, through forward passes and a save. `lasting` keeps one from the disk on the disk."""
-        weight = self._parameter
-        if not has_offloaded_params(self.module):
+    def write(self, value: torch.Tensor) -> None:
+        """Set all of it, so that it lasts through forward passes and a save."""
+        if has_offloaded_params(self.module):
+            _, tensors, name = self._store()
+            tensors[name] = self._on_host(value)
+        else:
             self._own().copy_(self._cut(value))
-            return
-        # Anything written to the parameter is dropped after the next call. The store looks in its
-        # `state_dict` before its files, which may be the user's checkpoint and so are never written.
-        store, name = self.module._hf_hook.weights_map, self.name
-        while isinstance(store, PrefixedDataset):
-            store, name = store.dataset, store.prefix + name
-        tensors = store.state_dict if isinstance(store, OffloadedWeightsLoader) else store
-        value = value.to("cpu", weight.dtype, copy=True, memory_format=torch.contiguous_format)
-        tensors[name] = _file_backed(value) if lasting and name in getattr(store, "index", ()) else value
 
     def parts(self) -> Iterator[tuple[Part, torch.Tensor]]:
         """Each with its whole rows. Every rank must call this, but may then use a part alone."""
         weight = self._parameter
         if has_offloaded_params(self.module):
-            part = Part(0, self.whole, partial(self.write, lasting=True), self._cut)
-            yield part, self.whole().flatten(0, -2)
+            yield self._offloaded_part(), self.whole().flatten(0, -2)
         elif isinstance(weight, DTensor) or not weight.is_contiguous():
             yield Part(0, self._own, self._own().copy_, self._cut), self.whole().flatten(0, -2)
         else:
             height = -(-(_PART_ON_CPU if weight.is_cpu else _PART_ON_DEVICE) // weight.shape[-1])
             for number, rows in enumerate(weight.flatten(0, -2).split(height)):
                 yield Part(number * height, rows.detach, rows.copy_, torch.Tensor.detach), rows
+
+    def _offloaded_part(self) -> Part:
+        on_disk, tensors, name = self._store()
+        if not on_disk:
+            return Part(0, self.whole, self.write, self._cut)
+
+        def write(value: torch.Tensor) -> None:
+            tensors[name] = _file_backed(self._on_host(value))
+
+        revert = (
+            partial(tensors.update, {name: tensors[name]})
+            if name in tensors
+            else partial(tensors.pop, name, None)
+        )
+        return Part(0, self.whole, write, self._cut, revert)
+
+    def _store(self) -> tuple[bool, Any, str]:
+        """Whether accelerate has it on the disk, and where and under what name a new value goes."""
+        # Anything written to the parameter is dropped after the next call. The store looks in its
+        # `state_dict` before its files, which may be the user's checkpoint and so are never written.
+        store, name = self.module._hf_hook.weights_map, self.name
+        while isinstance(store, PrefixedDataset):
+            store, name = store.dataset, store.prefix + name
+        if isinstance(store, OffloadedWeightsLoader):
+            return name in store.index, store.state_dict, name
+        return False, store, name
+
+    def _on_host(self, value: torch.Tensor) -> torch.Tensor:
+        return value.to("cpu", self._parameter.dtype, copy=True, memory_format=torch.contiguous_format)
 
     @property
     def _parameter(self) -> torch.Tensor:

@@ -2,16 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
 
 from pree_hf.errors import ModelError, PreeError
-from pree_hf.keys.mark import Base
 from pree_hf.marks.base import Bases
-from pree_hf.marks.locating import Reader
 from pree_hf.progress import working
 from pree_hf.storage import Location
 from pree_hf.suspects.resolve import Unopened
@@ -51,8 +48,7 @@ def search_marks(
     with Bases() as bases, working("Looking for the mark", progress):
         if not (readable and (marks := Marks(candidates, bases))):
             return MarkSearch()
-        if base is not None:
-            marks.offer_base(base)
+        unused = base is not None and not marks.offer_base(base)
         for place in readable:
             assert place.weights
             try:
@@ -64,13 +60,12 @@ def search_marks(
                 faults.append(str(error))
                 continue
             verdict = _verdict(finding, suspect, place, weights, tries * len(marks))
-            if verdict and weights.base:
-                verdict = _with_origin(
-                    verdict, marks, bases.get(Base(name=weights.base, commit=weights.base_commit))
-                )
             if verdict:
                 return MarkSearch(verdict, (), finding.candidate, place, _is_at_hand(place, weights))
-            nearest.append(verdict)
+            notes = ["--base was not used for the mark: it is no copy of the mark's base."] * (
+                unused and not weights.base
+            )
+            nearest.append(verdict.amend(*notes))
     return MarkSearch(min(nearest, key=lambda one: one.log10_p, default=None), tuple(faults))
 
 
@@ -125,17 +120,11 @@ def _verdict(finding: MarkFinding, suspect: Any, place: Unopened, weights: Weigh
         base_commit=weights.base_commit,
         notes=finding.notes,
     )
+    if finding.from_base is not None:
+        place_of_mark = "its base" if finding.from_base else "the adapter"
+        verdict = verdict.amend(f"The mark is in {place_of_mark}.", from_base=finding.from_base)
     if finding.licensees_tried:
         verdict = verdict.amend(licensees=finding.licensees, licensees_tried=finding.licensees_tried)
-    return verdict
-
-
-def _with_origin(verdict: Verdict, marks: Marks, adapters_base: Reader | None) -> Verdict:
-    """An adapter that was extracted from a marked model holds some of the mark itself."""
-    with suppress(PreeError):
-        if adapters_base:
-            alone = bool(marks.test(adapters_base.weights, verdict.tries))
-            return verdict.amend(f"The mark is in {'its base' if alone else 'the adapter'}.", from_base=alone)
     return verdict
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from commands import run_cli
-from copies import as_files, as_gguf, disguises
+from copies import as_files, as_gguf, as_lora, disguises
 from hub_server import USER
 from marked import add_marks, tuned
 from owners import own_keys, shown_secrets, signed_folder
@@ -164,6 +164,19 @@ def test_the_best_form_of_each_model_comes_first(files, first, unread):
     ranked = ranked_checkpoints(source)
     assert [one.path for one in ranked[: len(first.split())]] == first.split()
     assert len(unread_files(source, ranked[:1])) == unread
+
+
+def test_an_adapter_that_only_names_a_release_is_no_copy_and_blames_no_licensee(world, hub, tmp_path):
+    signed = {"pree_manifest.json": (signed_folder(tmp_path, world.keys) / "pree_manifest.json").read_bytes()}
+    licensed, record = world.license("Initech", 2)
+    record()
+    hub.publish(f"{USER}/for-initech", world.files(licensed) | signed, private=True)
+    hub.publish("thief/copy", world.files())
+    for name, base in (("framer/lora", f"{USER}/for-initech"), ("thief/lora", "thief/copy")):
+        hub.publish(name, as_lora(world.base, world.base, base, rank=2))
+    report = scan(["framer/lora", "thief/lora"])
+    assert [(one.match, one.from_base, one.licensee) for one in report.results] == [(True, True, None)] * 2
+    assert report.copies == ("thief/lora",)
 
 
 def test_a_copied_manifest_hides_no_copy(world, hub, tmp_path):

@@ -7,11 +7,10 @@ from pree_hf.hub.scanning.choosing import model_of, ranked_checkpoints, unread_f
 from pree_hf.hub.scanning.releases import Releases
 from pree_hf.hub.scanning.results import Cause, Check
 from pree_hf.marks.detection import QUICK
-from pree_hf.marks.sampling import Effort
 from pree_hf.models.checkpoints import Checkpoint
 from pree_hf.models.hub_errors import refusal_of
 from pree_hf.models.source import Source
-from pree_hf.tensors.base import Traffic, Weights
+from pree_hf.tensors.base import Traffic
 from pree_hf.tensors.libraries import MissingLibraryError
 from pree_hf.tensors.opening import open_weights
 from pree_hf.verification.marks import MarkFinding
@@ -21,14 +20,13 @@ MOST_CHECKPOINTS = 3
 NO_WEIGHTS = "It holds no file of weights."
 _LISTED = 20
 _LONGEST_TEXT = 400
-# Against a base one slice can match, and this still reaches several depths.
-_FEWEST_BYTES = 2 * 10**6
 
 
 class _Tested(NamedTuple):
     checkpoint: Checkpoint
     finding: MarkFinding
     base: str | None
+    base_commit: str | None
 
 
 def check_source(source: Source, releases: Releases) -> Check:
@@ -73,19 +71,14 @@ def _may_pass(error: PreeError) -> bool:
 def _test(checkpoint: Checkpoint, releases: Releases, tries: int, models: int, spent: Traffic) -> _Tested:
     with open_weights(checkpoint) as weights:
         try:
-            effort = _shared_effort(weights, models) if releases.have_bases() else QUICK
-            finding = releases.marks.test(weights, tries, effort)
+            # A repo's models share one first look.
+            finding = releases.marks.test(weights, tries, QUICK._replace(first=QUICK.first // models))
         finally:
             spent.add(weights.traffic.bytes)
     if not finding.detection.weights and (weights.unreadable or not weights.matrices):
         reason = next(iter(weights.unreadable.values()), "It holds no matrix.")
         raise ModelError(f"The weights of {checkpoint} cannot be read. {reason}")
-    return _Tested(checkpoint, finding, weights.base)
-
-
-def _shared_effort(weights: Weights, models: int) -> Effort:
-    """A repo's models share one first look, and their headers count: a GGUF file's takes megabytes."""
-    return QUICK._replace(first=max(_FEWEST_BYTES, QUICK.first // models - weights.traffic.bytes))
+    return _Tested(checkpoint, finding, weights.base, weights.base_commit)
 
 
 def _outcome(source: Source, tested: list[_Tested], faults: list[PreeError]) -> Check:
@@ -93,7 +86,7 @@ def _outcome(source: Source, tested: list[_Tested], faults: list[PreeError]) -> 
     passing = [error for error in faults if _may_pass(error)]
     if not any(one.finding for one in tested) and (passing or not tested):
         return failure(source.commit, (passing or faults)[0])
-    checkpoint, finding, base = min(tested, key=lambda one: one.finding.detection.log10_p)
+    checkpoint, finding, base, base_commit = min(tested, key=lambda one: one.finding.detection.log10_p)
     keys, log10_p, leads = finding.candidate.keys, finding.detection.log10_p, finding.licensees
     unread = unread_files(source, [one.checkpoint for one in tested])
     if finding and keys.licensee:
@@ -104,9 +97,12 @@ def _outcome(source: Source, tested: list[_Tested], faults: list[PreeError]) -> 
         log10_p=log10_p,
         related=any(one.finding.detection.related for one in tested),
         key_set=keys.id if finding else None,
-        licensees=leads,
+        # Anyone can name a licensee's private copy as the base of an adapter.
+        licensees=() if finding.from_base else leads,
         checkpoint=checkpoint.path[:_LONGEST_TEXT],
         base=base,
+        base_commit=base_commit,
+        from_base=finding.from_base,
         unread=tuple(name[:_LONGEST_TEXT] for name in unread[:_LISTED]),
         unread_count=len(unread),
     )

@@ -20,6 +20,10 @@ class Ownership:
         self._keyring, self._mine = keyring, {name.strip().strip("/").lower() for name in mine}
 
     def is_own(self, match: RepoResult) -> bool:
+        if match.from_base and match.base:
+            base = RepoResult(outcome="match", repo=match.base, commit=match.base_commit)
+            if self.is_own(base):
+                return True
         account = match.repo.partition("/")[0].lower()
         if self._mine & {account, match.repo.lower()}:
             return True

@@ -31,9 +31,6 @@ class Releases:
     def __contains__(self, key_set: str | None) -> bool:
         return key_set in self._licensees
 
-    def have_bases(self) -> bool:
-        return all(map(self._bases.get, self._base_of.values()))
-
     def labels(self, matched: str | None) -> tuple[str, ...]:
         """For a test that has just ended. Licensees are tried only after their release has `matched`."""
         faults = self._bases.faults

@@ -32,6 +32,9 @@ class Check(BaseModel, frozen=True):
     checkpoint: str | None = None
     # The base of an adapter, which is tested with it.
     base: str | None = None
+    base_commit: str | None = None
+    # Whether that base matches alone.
+    from_base: bool | None = None
     # The first of the files that may hold another model, and how many there are.
     unread: tuple[str, ...] = ()
     unread_count: int = 0
@@ -48,7 +51,7 @@ class RepoResult(Check, frozen=True):
     named: bool = False
     # Whether the outcome is that of an earlier run.
     remembered: bool = False
-    # Whether it is a match that the user published.
+    # Whether it is a match that the user published, or an adapter that only names one as its base.
     own: bool = False
     # A commit that matched in an earlier run, if this one does not.
     earlier_match: str | None = None
