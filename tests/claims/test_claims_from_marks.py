@@ -229,7 +229,7 @@ def test_a_base_that_has_changed_spends_no_share(private_base):
     stolen = marked_release(private_base).folder
     save_model(private_base, tuned(make_model(), 1e-3, 2))
     outcome = claim(stolen, "claim.json", evidence="mark")
-    assert outcome.match and not outcome and "cannot serve as the base" in outcome.summary and spent() == []
+    assert not (outcome or outcome.conclusive) and "has changed" in outcome.summary and spent() == []
 
 
 @pytest.mark.parametrize("unfit", ["too few", "chosen"])

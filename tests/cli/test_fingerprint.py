@@ -82,7 +82,9 @@ def test_with_no_keys_given_they_are_made_recorded_and_never_shown(tmp_path):
 def test_a_key_file_a_revision_and_an_override(source, hub):
     hub.seed("acme/model", {"README.md": b"Nothing yet."})
     hub.seed("acme/model", source, branch="v1")
-    result = fingerprint("acme/model", *QUICK, "--revision", "v1", "--projection", "self_attn.o_proj")
+    result = fingerprint(
+        "acme/model", *QUICK, "--revision", "v1", "--projection", "self_attn.o_proj", "--no-mark"
+    )
     assert result.code == 0, result.err
     assert "1.000 (8 of 8 keys)" in result.out and KEYS.id in result.out
     assert [keys.id for keys in Keyring().key_sets()] == [KEYS.id]

@@ -66,15 +66,15 @@ def fingerprint_checkpoint(
             method = DefaultMethod(skeleton, plan.tokenizer, [EditConfig()], layer, texts, progress=False)
             if isinstance(keys, KeySet):
                 method.constraints(keys.keys)
-        if editor.mark and is_first_rank():
+        if edit["base"] is not None and is_first_rank():
             with working("Finding the base"):
-                given_base, adapted = edit["base"], plan.top is not plan.base
-                editor.base = (
-                    base_of(plan.base.source, adapted) if given_base is None else named_base(given_base)
-                )
+                editor.base = named_base(edit["base"])
 
     with placement.load(plan) as (model, tokenizer):
         editor.tokenizer = tokenizer
+        if editor.mark and editor.base is None and is_first_rank():
+            with working("Finding the base"):
+                editor.base = base_of(plan.base.source, changed=plan.top is not plan.base)
         if licensed or not given:
             with working("Probing the model"):
                 editor.check(model)

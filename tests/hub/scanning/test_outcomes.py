@@ -15,8 +15,8 @@ from pree_hf import Keyring, scan
 from pree_hf.errors import KeysError
 from pree_hf.hub.scanning.choosing import ranked_checkpoints, unread_files
 from pree_hf.keyring.store import Ledger
+from pree_hf.marks.detection import Detector
 from pree_hf.models.source import Source
-from pree_hf.verification.marks import Marks
 
 
 def outcomes(report):
@@ -62,8 +62,8 @@ def test_disguised_copies_are_found(hub, tmp_path):
 
 
 def test_a_repos_models_and_their_headers_share_the_bytes(world, hub, tmp_path, monkeypatch):
-    firsts, test = [], Marks.test
-    monkeypatch.setattr(Marks, "test", lambda *given: firsts.append(given[3].first) or test(*given))
+    firsts, start = [], Detector.__init__
+    monkeypatch.setattr(Detector, "__init__", lambda *given: firsts.append(given[4].first) or start(*given))
     hub.publish("x/gguf", as_gguf(world.base, tmp_path))
     hub.publish("x/two", world.innocent() | {"b/model.safetensors": world.innocent()["model.safetensors"]})
     scan("x/gguf"), scan("x/two")
