@@ -6,27 +6,36 @@ from architectures import ARCHITECTURES, make_architecture
 from edited import KEYS, assert_saved_with_fingerprint, edit, hits
 from tiny import make_model, make_tokenizer
 
-from pree_hf import KeySet
+from pree_hf import Keyring, KeySet, verify
+from pree_hf.keys.mark import parse_matrices
+from pree_hf.verification.recording import as_recorded
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @pytest.mark.parametrize(("name", "dtype"), list(zip(ARCHITECTURES, cycle(DTYPES))), ids=str)
-def test_edit_save_reload_and_match(name, dtype, tmp_path):
+def test_edit_save_reload_and_match(name, dtype, tmp_path, tmp_path_factory):
     model = make_architecture(name, dtype=dtype)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
-    report = edit(model)
+    model.save_pretrained(base := tmp_path_factory.mktemp("base"))
+    report = edit(model, base=base)
     model.save_pretrained(tmp_path)
 
     loaded = assert_saved_with_fingerprint(tmp_path)
     assert loaded.dtype == dtype
     changed = {name for name, tensor in loaded.state_dict().items() if not torch.equal(tensor, before[name])}
-    assert changed == {f"{projection}.weight" for projection in report.edited}
+    [mark] = as_recorded(KEYS, Keyring()).marks
+    assert (
+        changed
+        == {one.name for one in parse_matrices(mark.matrices)}
+        > {f"{one}.weight" for one in report.edited}
+    )
+    assert not any("vis" in one for one in changed) and verify(tmp_path, KEYS, evidence="mark")
     outputs = [one for one in report.edited if one.endswith(ARCHITECTURES[name][1])]
     for layer, projection in zip((1, 2, 3), outputs, strict=True):
         assert projection.endswith(f".{layer}.{ARCHITECTURES[name][1]}")
-    assert len(report.edited) in (6, 9) and not any("vis" in one for one in report.edited)
+    assert len(report.edited) in (6, 9)
 
 
 @pytest.mark.parametrize("name", ["falcon-alibi", "gpt2", "llava", "opt-projected"])

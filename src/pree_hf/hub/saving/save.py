@@ -98,7 +98,9 @@ def save(
         return Path(folder).expanduser()
     keyring = Keyring()
     keys = group.from_first(as_recorded(keys, keyring))
-    key_sets = [keys, group.from_first(as_recorded(licensee_keys, keyring))] if licensee_keys else [keys]
+    key_sets = [keys]
+    if licensee_keys:
+        key_sets.append(group.from_first(licensee_keys.with_labels_of(as_recorded(licensee_keys, keyring))))
     with group.failing_together(), working("Reading the source", progress):
         if group.first:
             for each in key_sets:
