@@ -90,7 +90,7 @@ def fingerprint_checkpoint(
                 keys = keys.of_weights(identify_weights(model))
         report = editor.fingerprint(model, keys, licensee_keys)
         save(model, keys, folder, tokenizer, licensee_keys=licensee_keys, source=origin, measured=True)
-    return as_recorded(keys, keyring), licensee_keys and as_recorded(licensee_keys, keyring), report
+    return as_recorded(keys, keyring), licensee_keys, report
 
 
 def check_model(

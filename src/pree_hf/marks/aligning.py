@@ -10,7 +10,7 @@ import numpy as np
 
 from pree_hf.keys import draw
 from pree_hf.keys.mark import SKETCH_BITS
-from pree_hf.marks.locating import MAX_READ_BYTES, SAME_SKETCH, Locator, Piece, depth_of
+from pree_hf.marks.locating import MAX_READ_BYTES, SAME_SKETCH, Locator, Piece, depth_of, sign_agreement
 from pree_hf.marks.permutations import with_columns_like, with_rows_like
 from pree_hf.tensors.base import Values
 
@@ -81,7 +81,7 @@ class Aligner:
                 self._looked.add(look)
                 self.spent += max(_LOOK_BYTES, place.stored.cost_of_first(look[1]))
             signs = place.stored.first_signs(look[1])[: len(wanted)]
-            if abs(signs @ wanted) >= SAME_SKETCH * max(1, SKETCH_BITS * abs(signs).sum()) ** 0.5:
+            if abs(sign_agreement(wanted, signs)) >= SAME_SKETCH:
                 return place
         return None
 

@@ -31,6 +31,11 @@ def sketch_of(first_weights: Values) -> bytes:
     return np.packbits(first_weights.ravel()[:SKETCH_BITS] > 0).tobytes().ljust(SKETCH_BITS // 8, b"\0")
 
 
+def sign_agreement(sketches: Values, signs: Values) -> Values:
+    """Of one sketch, or of each in a row of its own. A weight of 0 counts neither way."""
+    return sketches @ signs / max(1, SKETCH_BITS * abs(signs).sum()) ** 0.5
+
+
 def numbers_in(name: str) -> list[int]:
     """The layer's, and then an expert's."""
     return list(map(int, _NUMBER.findall(name)))
@@ -168,11 +173,11 @@ class Locator:
     def find(self, index: int) -> Piece | None:
         """By its sketch, or else by its name. Where all names and shapes are as they were, by its name."""
         if index not in self._found:
-            pieces = (piece for one in self.nearest(index) for piece in self.pieces_in(one))
             named = self.reader.upright.get(self.matrices[index].name)
             by_name = self.namesake(named) if named else None
-            found = (piece for piece in pieces if piece.index == index)
-            self._found[index] = by_name if self._same_layout else next(found, by_name)
+            places = () if self._same_layout else self.nearest(index)
+            pieces = (piece for one in places for piece in self.pieces_in(one))
+            self._found[index] = next((piece for piece in pieces if piece.index == index), by_name)
         return self._found[index]
 
     @cached_property
@@ -195,10 +200,7 @@ class Locator:
     def _walk(self, stored: Stored) -> Iterator[Piece]:
         offset, indices, seen = 0, self._by_width[stored.columns], set()
         while offset < stored.rows:
-            signs = stored.first_signs(offset)
-            agreement = (
-                self._sketches_of(stored.columns) @ signs / max(1, SKETCH_BITS * abs(signs).sum()) ** 0.5
-            )
+            agreement = sign_agreement(self._sketches_of(stored.columns), stored.first_signs(offset))
             index = indices[int(agreement.argmax())]
             if agreement.max() < SAME_SKETCH or index in seen:
                 return

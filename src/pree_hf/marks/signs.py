@@ -40,10 +40,11 @@ class Signs:
 
     @classmethod
     def of(cls, keys: KeySet, mark: Mark, spent: Collection[int] = ()) -> Self:
-        leaves = mark.leaves(keys.share_salts)
+        salts = keys.share_salts
+        leaves = mark.leaves(salts)
         root = mark_root(keys.public_key or "", keys.commitment, mark.matrices, mark.transposed, leaves)
-        salts = enumerate(keys.share_salts)
-        share_keys = {share: share_key(root, share, salt) for share, salt in salts if share not in spent}
+        unspent = (share for share in range(SHARES) if share not in spent)
+        share_keys = {share: share_key(root, share, salts[share]) for share in unspent}
         return cls(parse_matrices(mark.matrices), share_keys)
 
     def packed(self, index: int, start: int, stop: int) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:

@@ -165,12 +165,5 @@ def _licensees(
         for one, detection in zip(some, detections, strict=True):
             if detection:
                 keys = one.candidate.keys
-                leads[keys.id] = Lead(
-                    name=keys.licensee or "",
-                    key_set=keys.id,
-                    log10_p=detection.log10_p,
-                    by_mark=True,
-                    hits=0,
-                    total=0,
-                )
+                leads[keys.id] = Lead.of_mark(keys, detection.log10_p)
     return tuple(leads.values()), len({one.candidate.keys.id for one in marked})

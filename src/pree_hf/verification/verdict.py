@@ -27,6 +27,11 @@ class Lead(BaseModel, frozen=True):
     log10_p: float
     by_mark: bool = False
 
+    @classmethod
+    def of_mark(cls, keys: KeySet, log10_p: float) -> "Lead":
+        """For a licensee who was asked no key."""
+        return cls(name=keys.licensee or "", key_set=keys.id, hits=0, total=0, log10_p=log10_p, by_mark=True)
+
     def __str__(self) -> str:
         found = ["their mark"] * self.by_mark + [f"{self.hits} of {self.total} keys answered"] * bool(
             self.total

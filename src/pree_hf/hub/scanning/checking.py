@@ -90,7 +90,7 @@ def _outcome(source: Source, tested: list[_Tested], faults: list[PreeError]) -> 
     keys, log10_p, leads = finding.candidate.keys, finding.detection.log10_p, finding.licensees
     unread = unread_files(source, [one.checkpoint for one in tested])
     if finding and keys.licensee:
-        leads = (Lead(name=keys.licensee, key_set=keys.id, hits=0, total=0, log10_p=log10_p, by_mark=True),)
+        leads = (Lead.of_mark(keys, log10_p),)
     return Check(
         outcome="match" if finding else "no mark found",
         commit=source.commit,

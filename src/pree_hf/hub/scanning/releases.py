@@ -16,8 +16,9 @@ _WITHOUT_BASE = "-"
 
 class Releases:
     def __init__(self, candidates: Sequence[Candidate], bases: Bases) -> None:
-        self.scannable = [one for one in candidates if Marks([one], bases)]
-        self.not_scannable = [one for one in candidates if one not in self.scannable]
+        self.scannable, self.not_scannable = list[Candidate](), list[Candidate]()
+        for one in candidates:
+            (self.scannable if Marks([one], bases) else self.not_scannable).append(one)
         if not self.scannable:
             raise KeysError(f"Nothing can be scanned for: each key set was {NO_MARK}. Use `pree-hf verify`.")
         self.marks, self._bases = Marks(self.scannable, bases), bases
