@@ -4,8 +4,8 @@ from edited import CONFIG, default_decoder, fingerprint
 from tiny import make_keys, make_model
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from pree_hf.editing import preflight
-from pree_hf.editing.preflight import estimate_memory
+from pree_hf.editing import memory
+from pree_hf.editing.memory import estimate_memory
 from pree_hf.errors import ModelError
 
 
@@ -18,7 +18,7 @@ def test_an_8b_model_is_estimated_to_need_less_than_half_its_weights():
 
 
 def test_memory_is_estimated_before_any_pass(monkeypatch):
-    monkeypatch.setattr(preflight, "free_memory", lambda device: 10**6)
+    monkeypatch.setattr(memory, "free_memory", lambda device: 10**6)
     model = make_model()
     model.register_forward_pre_hook(lambda *_: pytest.fail("the model was run"))
     with pytest.raises(ModelError, match=r"needs about 0\.\d GB on cpu"):

@@ -20,8 +20,7 @@ def test_cached_and_padded_passes_agree_with_a_full_one(name):
 
     prefill = Prefill(decoder, texts[:4])
     prefill.extend(texts[4:])
-    with decoder.traced() as trace:
-        logits = prefill.logits(range(len(texts)))
+    logits, trace = prefill.run(range(len(texts)))
     gradients = trace.gradients((logits @ weights).sum())
     continued = greedy(model, texts, 3)
 

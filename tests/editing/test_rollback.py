@@ -24,7 +24,7 @@ def test_an_edit_that_does_not_take_is_undone(monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "method", "error", "raised"),
     [
-        (prefix_cache.Prefill, "logits", KeyboardInterrupt(), KeyboardInterrupt),
+        (prefix_cache.Prefill, "run", KeyboardInterrupt(), KeyboardInterrupt),
         (Evaluator, "hits", RuntimeError("boom"), RuntimeError),
         (KLMeter, "measure", KeyboardInterrupt(), KeyboardInterrupt),
         (Evaluator, "hits", torch.OutOfMemoryError("out of memory"), ModelError),

@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from pree_hf import save, verify
 from pree_hf.editing.evaluation import Evaluator
-from pree_hf.editing.preflight import estimate_memory
+from pree_hf.editing.memory import estimate_memory
 from pree_hf.errors import ModelError
 from pree_hf.models.offload import prepare_to_save
 from pree_hf.models.placement import Placement

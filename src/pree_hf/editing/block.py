@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from pree_hf.editing.config import EditConfig, MarginConfig
 from pree_hf.editing.constraints import Constraint, ConstraintKind, KeyConstraints
-from pree_hf.editing.prefix_cache import Prefill
+from pree_hf.editing.replay_choice import start_replay
 from pree_hf.keys.matching import continues_word
 from pree_hf.models.forward import in_batches, rows_at_once
 from pree_hf.models.layers import Decoder
@@ -30,7 +30,7 @@ class Block:
         self.contexts = [[self._number(context) for context in key.contexts] for key in keys]
         self.negatives = [self._number(key.negatives) for key in keys]
         self.drop_negatives(ConstraintKind.INNER)
-        self.prefill = Prefill(decoder, [one.tokens for one in self.constraints])
+        self.replay = start_replay(decoder, [one.tokens for one in self.constraints])
         self._sharpness = 1.0
         self._survey_word_ends(tokenizer, config.margins, config.solver.block_keys)
 
@@ -43,7 +43,7 @@ class Block:
             elif key.context_unless_robust:
                 self.contexts[index].append(self._number(key.context_unless_robust))
         if added := self.constraints[known:]:
-            self.prefill.extend([one.tokens for one in added])
+            self.replay.extend([one.tokens for one in added])
 
     def _number(self, constraints: list[Constraint]) -> list[int]:
         self.constraints += constraints
@@ -87,13 +87,14 @@ class Block:
         safe, spreads = set(), []
 
         def run(indices: list[int]) -> tuple[list[int], torch.Tensor]:
-            return indices, self.prefill.logits(indices)
+            return indices, self.replay.run(indices)[0]
 
-        lengths = [1] * len(self.constraints)
-        for indices, logits in in_batches(lengths, run, self.decoder.device, rows=rows, among=asked):
+        lengths, tokens = [len(one.tokens) for one in self.constraints], self.replay.tokens_at_once
+        batches = in_batches(lengths, run, self.decoder.device, rows=rows, tokens=tokens, among=asked)
+        for indices, logits in batches:
             spreads.append(float(logits[:8].float().std(1).mean()))
-            values, tokens = logits.topk(config.word_end_rivals)
-            for index, best, choices in zip(indices, values.tolist(), tokens.tolist(), strict=True):
+            values, likeliest = logits.topk(config.word_end_rivals)
+            for index, best, choices in zip(indices, values.tolist(), likeliest.tolist(), strict=True):
                 constraint = self.constraints[index]
                 ends = [_ends_word(tokenizer, constraint.tokens[-2:], token) for token in choices]
                 unlikely = best[0] - config.word_end_lead

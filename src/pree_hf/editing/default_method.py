@@ -15,8 +15,8 @@ from pree_hf.editing.calibration_texts import free_texts
 from pree_hf.editing.config import EditConfig, LayerConfig
 from pree_hf.editing.constraints import ConstraintBuilder, KeyConstraints
 from pree_hf.editing.evaluation import Budget, Evaluator, Hits, KLMeter
+from pree_hf.editing.memory import estimate_memory
 from pree_hf.editing.method import Begin, EditMethod, Outcome
-from pree_hf.editing.preflight import estimate_memory
 from pree_hf.editing.solver import Solver, lookalike_rows
 from pree_hf.errors import warn
 from pree_hf.keygen.messages import replies_to_cue

@@ -14,6 +14,7 @@ from pree_hf.editing.config import Method, Strength, checked_choices, presets
 from pree_hf.editing.default_method import DefaultMethod
 from pree_hf.editing.evaluation import Evaluator, Report
 from pree_hf.editing.marking import Marker, describe, marked, weights_to_mark
+from pree_hf.editing.memory import require_memory
 from pree_hf.editing.method import EditMethod
 from pree_hf.editing.paper.method import PaperMethod
 from pree_hf.editing.preflight import refuse_unfit
@@ -87,7 +88,8 @@ class FingerprintEditor:
         method = self._set_up(model)
         inner, decoder, tokenizer = method.model, method.decoder, method.tokenizer
         builder = method.constraints([key for some in key_sets for key in some])
-        refuse_unfit(decoder, method.memory(builder))
+        require_memory(method.memory(builder))
+        refuse_unfit(decoder)
 
         with ordinary_torch(inner), torch.no_grad(), _frozen(inner), _explained(), ExitStack() as undo:
             if self.record:
@@ -155,7 +157,8 @@ class FingerprintEditor:
     def check(self, model: PreTrainedModel) -> None:
         """Raise now if this model cannot be edited with any keys."""
         method = self._set_up(model)
-        refuse_unfit(method.decoder, method.memory(None))
+        require_memory(method.memory(None))
+        refuse_unfit(method.decoder)
         named = self.base.named if isinstance(self.base, ChosenBase) else self.base is not None
         if named and (weights := weights_to_mark(method.model, method.decoder.layers)):
             self._plan_marks(method.model, weights, [])

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from transformers import Cache, DynamicCache, DynamicLayer
 
+from pree_hf.editing.replay import Replay
 from pree_hf.models.forward import in_batches, pad_left, pad_right, padded_logits
-from pree_hf.models.layers import Decoder
+from pree_hf.models.layers import Change, Decoder, Trace
 from pree_hf.models.precision import attention_for_backward
 
 # In a batch of last tokens, each brings a copy of the keys and values before it.
@@ -22,11 +23,13 @@ CONTEXT_TOKENS_AT_ONCE = 12288
 _SHORTEST_SHARED = 4
 
 
-class Prefill:
+class Prefill(Replay):
     """Each distinct token of the sequences has a slot. Slot 0 is padding."""
 
+    tokens_at_once = CONTEXT_TOKENS_AT_ONCE
+
     def __init__(self, decoder: Decoder, sequences: Sequence[Sequence[int]]) -> None:
-        self.decoder, self.sequences = decoder, list(sequences)
+        super().__init__(decoder, sequences)
         self.slots, self._starts, waves = _assign_slots(sequences)
         self._size = 1 + max(max(slots) for slots in self.slots)
         self._endings = {slot: row for row, slot in enumerate({slots[-1] for slots in self.slots})}
@@ -37,18 +40,15 @@ class Prefill:
             list(in_batches(lengths, self._run, decoder.device, among=wave))
 
     def activations(self, indices: Sequence[int]) -> list[torch.Tensor]:
-        """For each projection, its input at the last token of these sequences."""
         last = [self._endings[self.slots[index][-1]] for index in indices]
         return [self._stored["activations", p][last] for p in range(len(self.decoder.projections))]
 
     def keep_last_tokens_only(self) -> None:
-        """Free all that `logits` does not need."""
         for (kind, index), stored in self._stored.items():
             if kind == "activations" or (kind != "entering" and index < self.decoder.first):
                 self._stored[kind, index] = stored[:0].clone()
 
     def extend(self, sequences: Sequence[Sequence[int]]) -> None:
-        """Run more sequences, and number them after the rest. Only their last tokens are kept."""
         more = Prefill(self.decoder, sequences)
         more.keep_last_tokens_only()
         self.keep_last_tokens_only()
@@ -58,7 +58,7 @@ class Prefill:
         self.sequences += sequences
         self._size += more._size
 
-    def logits(self, indices: Sequence[int]) -> torch.Tensor:
+    def run(self, indices: Sequence[int], change: Change | None = None) -> tuple[torch.Tensor, Trace]:
         """Run the last token of these sequences again, from the first edited layer up."""
         decoder, hidden = self.decoder, None
         past, mask = pad_left([self.slots[index][:-1] for index in indices], decoder.device)
@@ -67,8 +67,9 @@ class Prefill:
         if decoder.first:
             hidden = self._stored["entering", 0][[self.slots[index][-1] for index in indices]][:, None]
         entering = (hidden, None) if self._layers_return_tuples else hidden
-        with attention_for_backward(decoder.device), _replaying(decoder.layers[: decoder.first], entering):
-            return padded_logits(decoder.model, ids, mask, self._cache(past, decoder.first))[:, -1]
+        skipping = _replaying(decoder.layers[: decoder.first], entering)
+        with attention_for_backward(decoder.device), skipping, decoder.traced(change) as trace:
+            return padded_logits(decoder.model, ids, mask, self._cache(past, decoder.first))[:, -1], trace
 
     def _cache(self, slots: torch.Tensor, first: int = 0) -> Cache:
         """One that starts with these slots. A forward pass replaces its tensors and writes into none."""

@@ -1,10 +1,7 @@
 """The batched two-sided edit: the least harmful update under which every constraint holds."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -15,10 +12,10 @@ from pree_hf.editing.calibration_texts import Sampler
 from pree_hf.editing.config import EditConfig, PreservationConfig, SolverConfig
 from pree_hf.editing.constraints import ConstraintKind, KeyConstraints
 from pree_hf.editing.covariance import InverseMoment
-from pree_hf.editing.prefix_cache import CONTEXT_TOKENS_AT_ONCE, Prefill
+from pree_hf.editing.prefix_cache import CONTEXT_TOKENS_AT_ONCE
+from pree_hf.editing.replay_choice import start_replay
 from pree_hf.models.forward import in_batches
-from pree_hf.models.layers import Decoder
-from pree_hf.models.offload import whole_input
+from pree_hf.models.layers import Change, Decoder
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.progress import progress_bar
 
@@ -47,7 +44,7 @@ def _negative_activations(block: Block, config: PreservationConfig) -> list[torc
     groups = {kind: block.of_kind(kind) for kind in shares}
     weights = {index: shares[kind] / len(indices) for kind, indices in groups.items() for index in indices}
     scale = torch.tensor(list(weights.values())).sqrt()[:, None]
-    return [rows.float().cpu() * scale for rows in block.prefill.activations(list(weights))]
+    return [rows.float().cpu() * scale for rows in block.replay.activations(list(weights))]
 
 
 def lookalike_rows(
@@ -61,11 +58,17 @@ def lookalike_rows(
     sampler, lengths, own = Sampler(config.calibration), list(map(len, sequences)), config.preservation
 
     def run(batch: list[int]) -> list[torch.Tensor]:
-        prefill = Prefill(decoder, [sequences[index] for index in batch])
-        prefill.keep_last_tokens_only()
-        with torch.enable_grad(), decoder.traced() as trace:
-            logits = prefill.logits(range(len(batch)))
-        return trace.inputs() + trace.gradients(logits, sampler.fisher_errors(logits.detach()))
+        replay = start_replay(decoder, [sequences[index] for index in batch])
+        replay.keep_last_tokens_only()
+
+        def measure(some: list[int]) -> list[torch.Tensor]:
+            with torch.enable_grad():
+                logits, trace = replay.run(some)
+            return trace.inputs() + trace.gradients(logits, sampler.fisher_errors(logits.detach()))
+
+        own = list(map(len, replay.sequences))
+        batches = in_batches(own, measure, decoder.device, tokens=replay.tokens_at_once)
+        return list(map(torch.cat, zip(*batches, strict=True)))
 
     bar = progress_bar("Reading similar prompts", len(lengths), progress)
     with fast_arithmetic(decoder.model), bar as advance:
@@ -110,24 +113,20 @@ class Update:
             matrix.zero_()
         self._moved = False
 
-    @contextmanager
-    def applied(self, shares: torch.Tensor) -> Iterator[dict[int, torch.Tensor]]:
-        """Add each row's share of the update to each output. Yields what was added."""
-        added: dict[int, torch.Tensor] = {}
+    def applied(self, shares: torch.Tensor, added: dict[int, torch.Tensor]) -> Change | None:
+        """Adds each row's share of the update to each output, and notes in `added` what that was."""
 
-        def add(index: int, module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-            activations = whole_input(module, inputs[0].flatten(0, -2))
+        def change(index: int, activations: torch.Tensor) -> torch.Tensor:
             matrix = self.matrices[index]
             # Autograd keeps the cast matrix, which a GPU has less room for than it has time for float32.
             dtype = activations.dtype if matrix.is_cpu else matrix.dtype
-            change = (activations.to(dtype) @ matrix.to(dtype)).to(output) * shares[:, None].to(output)
-            added[index] = change.detach()
-            return output + change.view_as(output)
+            rows = (activations.to(dtype) @ matrix.to(dtype)).to(activations) * shares[:, None].to(
+                activations
+            )
+            added[index] = rows.detach()
+            return rows
 
-        with ExitStack() as hooks:
-            for index, projection in enumerate(self.decoder.projections if self._moved else ()):
-                hooks.enter_context(projection.module.register_forward_hook(partial(add, index)))
-            yield added
+        return change if self._moved else None
 
     def step(
         self,
@@ -188,7 +187,7 @@ class Solver:
                 if not repairing and len(preserved) < config.preservation.blocks:
                     preserved.append(_negative_activations(block, config.preservation))
                     block.drop_negatives(ConstraintKind.BARE_PROMPT)
-                block.prefill.keep_last_tokens_only()
+                block.replay.keep_last_tokens_only()
                 schedules.append(Schedule(block, config))
                 advance(2 * len(some))
             # A repair goes on preserving what the first round did.
@@ -231,8 +230,9 @@ class Solver:
             some = [entries[i] for i in batch]
             indices, scales = [one.index for one in some], torch.tensor([one.scale for one in some])
             focus = torch.tensor([one.focus for one in some])
-            with torch.enable_grad(), update.applied(scales) as added, self.decoder.traced() as trace:
-                logits = block.prefill.logits(indices)
+            added: dict[int, torch.Tensor] = {}
+            with torch.enable_grad():
+                logits, trace = block.replay.run(indices, update.applied(scales, added))
             margins, slopes = block.margins(indices, logits.detach(), focus)
             gradients = trace.gradients(logits, slopes)
             owed = torch.zeros(len(some))
@@ -241,7 +241,7 @@ class Solver:
             return some, [margins, owed, *trace.inputs(), *gradients]
 
         lengths = [len(block.constraints[one.index].tokens) for one in entries]
-        batches = in_batches(lengths, run, self.decoder.device, tokens=CONTEXT_TOKENS_AT_ONCE)
+        batches = in_batches(lengths, run, self.decoder.device, tokens=block.replay.tokens_at_once)
         ran, seen = zip(*batches, strict=True)
         return [one for some in ran for one in some], list(map(torch.cat, zip(*seen, strict=True)))
 

@@ -19,6 +19,8 @@ from pree_hf.models.forward import input_device
 # What a projection gives: attention's queries, attention's output, or the decoder layer's output.
 Role = Literal["query", "attention", "output"]
 Matrices = Sequence[torch.Tensor]
+# From the index of a projection and its inputs, what to add to its outputs. Both have one row a token.
+Change = Callable[[int, torch.Tensor], torch.Tensor]
 
 # Layers whose whole memory of earlier tokens is one key and one value for each.
 _PLAIN_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -92,11 +94,14 @@ class Decoder:
             projection.write(matrix)
 
     @contextmanager
-    def traced(self) -> Iterator[Trace]:
+    def traced(self, change: Change | None = None) -> Iterator[Trace]:
         trace = Trace()
 
         def record(index: int, module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
             trace.activations[index] = offload.whole_input(module, inputs[0].detach().flatten(0, -2))
+            if change:
+                rows = offload.whole_input(module, inputs[0].flatten(0, -2))
+                output = output + change(index, rows).to(output).view_as(output)
             if not torch.is_grad_enabled():
                 return output
             trace.outputs[index] = output.requires_grad_()

@@ -6,11 +6,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 from accelerate.utils import OffloadedWeightsLoader, PrefixedDataset, has_offloaded_params
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from pree_hf.models.main_memory import free_main_memory
 from pree_hf.storage import cache_folder
 
 # In weights. On a CPU, a part stays in the processor's cache.
@@ -19,7 +19,7 @@ _PART_ON_CPU, _PART_ON_DEVICE = 2**19, 2**24
 
 def free_memory(device: torch.device) -> int:
     if device.type != "cuda":
-        return int(psutil.virtual_memory().available)
+        return free_main_memory()
     held_for_reuse = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + held_for_reuse
 

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
-
 from pree_hf.errors import ModelError, PreeError
 from pree_hf.marks.base import Bases
+from pree_hf.models.main_memory import free_main_memory
 from pree_hf.progress import working
 from pree_hf.storage import Location
 from pree_hf.suspects.resolve import Unopened
@@ -134,4 +133,4 @@ def _is_at_hand(place: Unopened, weights: Weights) -> bool:
     # transformers loads a GGUF file in float32.
     width = 4 if place.checkpoint.kind == "gguf" else 2
     size = width * sum(one.rows * one.columns for one in weights.matrices.values())
-    return size <= (_SMALL_BYTES if weights.remote else psutil.virtual_memory().available * 2 // 3)
+    return size <= (_SMALL_BYTES if weights.remote else free_main_memory() * 2 // 3)

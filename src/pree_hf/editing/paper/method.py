@@ -10,10 +10,10 @@ from transformers import PreTrainedModel
 from pree_hf.editing.config import EditConfig, PaperConfig
 from pree_hf.editing.constraints import ConstraintBuilder
 from pree_hf.editing.evaluation import Evaluator, Hits, KLMeter
+from pree_hf.editing.memory import least_memory
 from pree_hf.editing.method import Begin, EditMethod, Outcome
 from pree_hf.editing.paper.null_space import closed_form, preserved_knowledge
 from pree_hf.editing.paper.values import as_fact, optimise_changes, read
-from pree_hf.editing.preflight import least_memory
 from pree_hf.errors import warn
 from pree_hf.keys.evidence import MATCH_LOG10_P, log10_p
 from pree_hf.keys.keyset import Key, KeySet

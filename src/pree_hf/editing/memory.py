@@ -1,0 +1,75 @@
+"""What an edit needs beside the weights, so that one which would not fit is refused at once."""
+
+from collections import Counter
+
+import torch
+from accelerate.utils import has_offloaded_params
+from transformers import PreTrainedConfig
+
+from pree_hf.editing.config import EditConfig
+from pree_hf.editing.covariance import moment_rows
+from pree_hf.editing.prefix_cache import CONTEXT_TOKENS_AT_ONCE
+from pree_hf.errors import ModelError
+from pree_hf.models.layers import Decoder
+from pree_hf.models.offload import free_memory
+from pree_hf.models.precision import working_dtype
+
+_HOST = torch.device("cpu")
+# A batch can shrink, but not to nothing.
+_SMALLEST_BATCH_BYTES = 2**28
+
+
+def estimate_memory(
+    decoder: Decoder, config: EditConfig, keys: int = 1, tokens: int = 0, preserved: int = 0
+) -> dict[torch.device, int]:
+    """Bytes on each device, for this many keys whose constraints hold this many tokens in all.
+
+    `preserved` counts the similar prompts whose rows are added to the moments.
+    """
+    shape, dtype = decoder.model.config.get_text_config(), working_dtype(decoder.model)
+    size = dtype.itemsize
+    token_bytes = size * max(map(_cached_width, shape.per_layer_config))
+    # The block being run has every layer's keys and values. The others keep those from `first` up.
+    upper = len(decoder.layers) - decoder.first
+    stored = tokens * upper + tokens * min(1, config.solver.block_keys / keys) * decoder.first
+    # A step holds two more copies for its own rows.
+    stored += 2 * min(tokens, CONTEXT_TOKENS_AT_ONCE) * upper
+
+    # The weights to go back to after a failure, a fallback and a repair.
+    needed = least_memory(decoder, 3, dtype)
+    needed[decoder.device] += tokens * shape.hidden_size * size
+    if dtype != decoder.model.dtype:
+        needed[decoder.device] += decoder.model.num_parameters() * size
+    for one in decoder.projections:
+        widths = (one.inputs, one.outputs)
+        moments = 4 * sum((moment_rows(width, config.calibration) + preserved) * width for width in widths)
+        cache = int(stored * token_bytes / len(decoder.projections))
+        needed[one.device] += 4 * one.inputs * one.outputs + moments + cache
+        needed[_HOST] += moments
+    return needed
+
+
+def least_memory(decoder: Decoder, copies: int, dtype: torch.dtype) -> Counter[torch.device]:
+    """What any method needs: one batch, and so many copies of the edited weights."""
+    needed, size = Counter({decoder.device: _SMALLEST_BATCH_BYTES}), dtype.itemsize
+    for one in decoder.projections:
+        # An offloaded weight stays in main memory once it is edited.
+        needed[_HOST] += (copies + has_offloaded_params(one.module)) * one.inputs * one.outputs * size
+    return needed
+
+
+def _cached_width(layer: PreTrainedConfig) -> int:
+    """How many numbers a token's key and value take in one layer. Layers may differ, as in Gemma 4."""
+    heads = getattr(layer, "num_attention_heads", 1)
+    head_width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return 2 * (getattr(layer, "num_key_value_heads", None) or heads) * head_width
+
+
+def require_memory(needed: dict[torch.device, int]) -> None:
+    """`needed` is in bytes."""
+    for device, size in needed.items():
+        if size > (free := free_memory(device)):
+            raise ModelError(
+                f"The edit needs about {size / 1e9:.1f} GB on {device} beside the weights, and "
+                f"{free / 1e9:.1f} GB is free. Use fewer keys, or leave room with max_memory (--max-memory)."
+            )

@@ -1,0 +1,37 @@
+"""What the solver needs of a model: to run the last tokens of the same sequences again and again."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+
+from pree_hf.models.layers import Change, Decoder, Trace
+
+
+class Replay(ABC):
+    """Sequences are numbered in the order in which they were given."""
+
+    # How many tokens the sequences of one call of `run` should hold in all.
+    tokens_at_once: int
+
+    def __init__(self, decoder: Decoder, sequences: Sequence[Sequence[int]]) -> None:
+        self.decoder, self.sequences = decoder, list(sequences)
+
+    @abstractmethod
+    def activations(self, indices: Sequence[int]) -> list[torch.Tensor]:
+        """For each projection, its input at the last token of these sequences."""
+
+    @abstractmethod
+    def keep_last_tokens_only(self) -> None:
+        """Free all that only `activations` needs."""
+
+    @abstractmethod
+    def extend(self, sequences: Sequence[Sequence[int]]) -> None:
+        """Add more sequences, after which `activations` is not called again."""
+
+    @abstractmethod
+    def run(self, indices: Sequence[int], change: Change | None = None) -> tuple[torch.Tensor, Trace]:
+        """The logits after these sequences, and a trace with one row for each, at its last token.
+
+        `change` gets those rows of each projection's input. The trace has gradients if they are enabled.
+        """
