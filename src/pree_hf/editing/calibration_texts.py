@@ -163,7 +163,8 @@ def write_texts(
     def write(batch: list[int]) -> None:
         ids, mask = pad_left([texts[index].tokens for index in batch], device)
         counted = torch.tensor([not texts[index].held_out for index in batch], device=device)
-        cache, steps, tails = DynamicCache(), min(texts[index].to_write for index in batch), []
+        cache, tails = DynamicCache(config=decoder.model.config), []
+        steps = min(texts[index].to_write for index in batch)
         for _ in range(max(1, steps)):
             with decoder.traced() as trace:
                 logits = padded_logits(decoder.model, ids, mask, cache)[:, -1]
