@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 from pydantic import NonNegativeInt
-from scipy.stats import betabinom
 
 from pree_hf.claims.selection import FEWEST_SAFE_SPARES, by_answers, cheapest
 from pree_hf.errors import KeysError, ModelError
@@ -130,6 +129,8 @@ class SparingQuestions:
         # An intact copy may miss its few keys right at the start.
         if tally[False] <= SPARES:
             return bool((short > left).all())
+        from scipy.stats import betabinom  # slow to import, and seldom needed
+
         return bool((betabinom.sf(short - 1, left, tally[True] + 1, tally[False] + 1) < _HOPELESS).all())
 
 

@@ -16,8 +16,7 @@ from pree_hf.keys.claimable import why_no_mark_claim
 from pree_hf.keys.keyset import KeySet, KeysLike
 from pree_hf.progress import working
 from pree_hf.storage import Location, check_new_file
-from pree_hf.suspects.base import SuspectOptions
-from pree_hf.suspects.endpoint.connection import is_url
+from pree_hf.suspects.base import SuspectOptions, is_url
 from pree_hf.suspects.resolve import Unopened, find_suspects, try_found
 from pree_hf.verification.candidates import Candidate, only, resolve_keys
 

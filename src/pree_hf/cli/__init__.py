@@ -1,5 +1,6 @@
 """The command line: each command parses, calls one function and prints. `--help` imports no torch."""
 
+import gc
 from importlib import metadata
 from typing import Annotated
 
@@ -43,4 +44,10 @@ def _options(
 
 
 def main() -> None:
-    run(app)
+    # torch and transformers bring a million objects that never die. Walking through them took seconds,
+    # again and again while they were imported, and once more at the exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    try:
+        run(app)
+    finally:
+        gc.freeze()

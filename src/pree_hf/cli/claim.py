@@ -8,7 +8,7 @@ import typer
 from pree_hf.cli.console import JsonOption, emit, one_line
 from pree_hf.cli.suspect_options import KeySetOption, KeysOption, ask_which, with_suspect_options
 from pree_hf.progress import working
-from pree_hf.suspects.base import SuspectOptions
+from pree_hf.suspects.base import SuspectOptions, is_url
 
 SuspectArgument = Annotated[
     str, typer.Argument(metavar="SUSPECT", help="A folder, a GGUF file, a Hub repo id or an API's URL.")
@@ -40,7 +40,6 @@ def claim(
     with working("Starting"):
         from pree_hf.claims.make import claim_with
         from pree_hf.keyring.store import Keyring
-        from pree_hf.suspects.endpoint.connection import is_url
         from pree_hf.verification.candidates import resolve_keys
 
     candidates = resolve_keys(Keyring(), keys, key_set, licensees=False)

@@ -13,7 +13,7 @@ from pree_hf.cli.console import JsonOption, emit, explain, note, one_line
 from pree_hf.cli.suspect_options import KeySetOption, KeysOption, ask_which, with_suspect_options
 from pree_hf.errors import InputError
 from pree_hf.progress import working
-from pree_hf.suspects.base import SuspectOptions, Wanted
+from pree_hf.suspects.base import SuspectOptions, Wanted, is_url
 
 if TYPE_CHECKING:
     from pree_hf.verification.verdict import Verdict
@@ -56,25 +56,24 @@ def verify(
 
         # Before the slow imports, so that a mistake in the keys is told at once.
         candidates = resolve_keys(Keyring(), keys, key_set, licensees)
-        from pree_hf.suspects.endpoint.connection import API_KEY, Address, is_url, without_secrets
-        from pree_hf.verification.unedited import examined_on
         from pree_hf.verification.verifying import verify_candidates
 
     if unedited is not None:
         with working("Asking the unedited model"):
+            from pree_hf.verification.unedited import examined_on
+
             placed = SuspectOptions(device_map=options.device_map or "auto")
             candidates = examined_on(unedited, candidates, placed)
-    urls = list(filter(is_url, suspects))
-    if os.environ.get(API_KEY) and len({Address.parse(url).host for url in urls}) > 1:
-        raise InputError(f"{API_KEY} is one server's key. Check the other servers in another run.")
+    given = list(filter(is_url, suspects))
+    urls = _names_of(given) if given else {}
     shown = [ask_which(candidates)] if urls and not key_set else candidates
     # With suspects of one kind, an option for the other kind is passed on, to be refused.
-    mixed = 0 < len(urls) < len(suspects)
+    mixed = 0 < len(given) < len(suspects)
     for_urls, for_files = (options.for_urls(), options.for_files()) if mixed else (options, options)
 
     outcomes: list[tuple[str, Verdict | str]] = []
     for suspect in suspects:
-        name = without_secrets(suspect)
+        name = urls.get(suspect, suspect)
         asked = (shown, for_urls) if suspect in urls else (candidates, for_files)
         try:
             outcomes.append((name, verify_candidates(suspect, *asked, licensees, True, evidence)))
@@ -93,6 +92,15 @@ def verify(
         raise typer.Exit(2)
     if not any(result["match"] for result in results):
         raise typer.Exit(1)
+
+
+def _names_of(urls: list[str]) -> dict[str, str]:
+    """How a report calls each. Raises if one server's API key would go to another."""
+    from pree_hf.suspects.endpoint.connection import API_KEY, Address, without_secrets
+
+    if os.environ.get(API_KEY) and len({Address.parse(url).host for url in urls}) > 1:
+        raise InputError(f"{API_KEY} is one server's key. Check the other servers in another run.")
+    return {url: without_secrets(url) for url in urls}
 
 
 def _table(outcomes: list[tuple[str, Verdict | str]]) -> RenderableType:

@@ -7,8 +7,6 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import logsumexp
-from scipy.stats import binom
 
 Kind = Literal["answers", "ranks", "mark"]
 
@@ -29,15 +27,25 @@ def log10_p(hits: int, total: int, chance: float, tries: float = 1) -> float:
     if hits == 0:
         return 0.0
     # The tail itself underflows for a large intact key set, so its terms are summed as logarithms.
-    tail = float(logsumexp(binom.logpmf(np.arange(hits, total + 1), total, chance)))
+    tail = float(np.logaddexp.reduce(_log_binomial(total, chance)[hits:]))
     return min(0.0, tail / math.log(10) + math.log10(tries))
 
 
 def hits_needed(total: int, chance: float, tries: float = 1) -> int | None:
     """The fewest hits that make a match, or None if even all of them would not."""
-    tails = np.logaddexp.accumulate(binom.logpmf(np.arange(total, -1, -1), total, chance))[::-1]
+    tails = np.logaddexp.accumulate(_log_binomial(total, chance)[::-1])[::-1]
     enough = np.flatnonzero(tails / math.log(10) + math.log10(tries) <= MATCH_LOG10_P)
     return int(enough[0]) if len(enough) else None
+
+
+def _log_binomial(total: int, chance: float) -> NDArray[np.float64]:
+    """The log of the chance of each number of hits, from 0."""
+    # scipy.stats would take longer to import than a mark takes to test.
+    from scipy.special import gammaln, xlog1py, xlogy
+
+    hits, misses = np.arange(total + 1), np.arange(total, -1, -1)
+    ways = gammaln(total + 1) - gammaln(hits + 1) - gammaln(misses + 1)
+    return ways + xlogy(hits, chance) + xlog1py(misses, -chance)
 
 
 def ranks_share(total: int, chance: float, tries: int) -> float:

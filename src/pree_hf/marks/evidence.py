@@ -26,8 +26,10 @@ class MarkEvidence:
 
     def add(self, z: float, weights: int) -> None:
         expected = _STRENGTHS * math.sqrt(weights)
-        gains = np.stack([expected * z, np.logaddexp(expected * z, -expected * z) - math.log(2)])
-        ratios = gains[: len(self._log_ratios), None] - expected**2 / 2
+        gains = [expected * z]
+        if len(self._log_ratios) > 1:
+            gains.append(np.logaddexp(expected * z, -expected * z) - math.log(2))
+        ratios = np.array(gains)[:, None] - expected**2 / 2
         self._log_ratios += np.logaddexp(_LOG_LOST, _LOG_KEPT + ratios)
         self.weights += weights
 

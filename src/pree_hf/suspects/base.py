@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 Rendering = Literal["text", "chat", "plain", "ranked", "owner_text", "owner_chat", "prefill"]
 
 
+def is_url(suspect: Any) -> bool:
+    return isinstance(suspect, str) and suspect.strip().lower().startswith(("http://", "https://"))
+
+
 class Wanted(StrEnum):
     """The evidence that `verify` looks for."""
 

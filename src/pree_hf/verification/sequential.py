@@ -4,7 +4,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
-from scipy.stats import beta
+from scipy.special import betaincinv
 
 from pree_hf.errors import KeysError, ModelError, warn
 from pree_hf.keyring.store import UnwritableError
@@ -368,6 +368,6 @@ def _patience_for_the_rest(named: list[SequentialTest], licensees: int) -> int:
             return PATIENCE
         while licensees > _MANY_LICENSEES and state.asked < min(_GAUGE_KEYS, state.usable):
             named[0].ask_next()
-        least_rate = beta.ppf(0.05, state.hits, state.asked - state.hits + 1)
+        least_rate = betaincinv(state.hits, state.asked - state.hits + 1, 0.05)
         patience = math.ceil(math.log(MISS_CHANCE) / math.log1p(-least_rate))
     return min(PATIENCE, max(patience, _LEAST_MISSES // licensees))

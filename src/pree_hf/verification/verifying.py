@@ -1,26 +1,29 @@
-"""`verify`: does a model, a folder, a GGUF file, a Hub repo or an endpoint carry a fingerprint?"""
+"""`verify`: does a model, a folder, a GGUF file, a Hub repo or an endpoint carry a fingerprint?
+
+torch is imported only once a model is loaded, and openai only for an endpoint. The mark needs neither.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
-
-from transformers import PreTrainedModel
+from typing import TYPE_CHECKING, Any
 
 from pree_hf.errors import InputError, ModelError, PreeError, listing
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet, KeysLike
 from pree_hf.progress import working
 from pree_hf.storage import Location
-from pree_hf.suspects.base import Suspect, SuspectOptions, Wanted
-from pree_hf.suspects.endpoint.client import default_budget
-from pree_hf.suspects.endpoint.connection import is_url
+from pree_hf.suspects.base import Suspect, SuspectOptions, Wanted, is_url
 from pree_hf.suspects.local.checkpoints import may_be_the_model, unread_weights
 from pree_hf.suspects.resolve import Search, Unopened, find_suspects, try_found
 from pree_hf.verification.by_mark import KINDS, MarkSearch, joined, search_marks, still_to_ask
 from pree_hf.verification.candidates import Candidate, only, resolve_keys
-from pree_hf.verification.unedited import examined_on
 from pree_hf.verification.verdict import Verdict, most_telling
 from pree_hf.verification.weighing import weigh
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def verify(
@@ -52,6 +55,8 @@ def verify(
     with working("Checking the keys", progress):
         candidates = resolve_keys(Keyring(), keys, key_set, licensees)
         if unedited is not None:
+            from pree_hf.verification.unedited import examined_on
+
             candidates = examined_on(unedited, candidates, chosen)
     if is_url(suspect) and not key_set:
         only(candidates)
@@ -67,6 +72,8 @@ def verify_candidates(
     wanted: Wanted = Wanted.AUTO,
 ) -> Verdict:
     if is_url(suspect):
+        from pree_hf.suspects.endpoint.client import default_budget
+
         # An endpoint sees a licensee's keys only after the owner's have matched.
         candidates = [
             replace(owner, licensees=(one,) * licensees) if (owner := one.owner()) else one

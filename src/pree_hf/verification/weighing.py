@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 from pree_hf.errors import ModelError
 from pree_hf.suspects.base import Suspect
 from pree_hf.verification.candidates import Candidate
-from pree_hf.verification.judging import fixed_sample_test
 from pree_hf.verification.recording import NOT_KNOWN_UNNATURAL, is_known_unnatural
-from pree_hf.verification.sequential import sequential_test
 from pree_hf.verification.verdict import Verdict, most_telling
 
 
@@ -18,10 +16,23 @@ class Evidence(NamedTuple):
     test: Callable[[Any, Sequence[Candidate], int, bool], Verdict]
 
 
+# One of these two imports torch and the other openai, each of which takes seconds.
+def _fixed_sample_test(*arguments: Any) -> Verdict:
+    from pree_hf.verification.judging import fixed_sample_test
+
+    return fixed_sample_test(*arguments)
+
+
+def _sequential_test(*arguments: Any) -> Verdict:
+    from pree_hf.verification.sequential import sequential_test
+
+    return sequential_test(*arguments)
+
+
 # Those that apply are tried in this order, until one matches.
 EVIDENCE = [
-    Evidence(lambda suspect: not suspect.host, fixed_sample_test),
-    Evidence(lambda suspect: bool(suspect.host), sequential_test),
+    Evidence(lambda suspect: not suspect.host, _fixed_sample_test),
+    Evidence(lambda suspect: bool(suspect.host), _sequential_test),
 ]
 
 
