@@ -84,7 +84,7 @@ def test_hub_kernels_are_set_aside_and_put_back(monkeypatch):
         model = make_model()
         model.set_use_kernels(True)
         edit(model)
-        assert not calls and model.kernels_mode == kernels.Mode.INFERENCE
+        assert not calls and model.use_kernels
         assert hits(model) == len(KEYS) and calls
 
 

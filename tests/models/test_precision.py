@@ -10,7 +10,7 @@ CPU = torch.device("cpu")
 
 @pytest.mark.parametrize(("native", "faster"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_the_faster_dtype_follows_the_cpu_and_not_the_checkpoint(monkeypatch, native, faster):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native}, raising=False)
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
     assert {faster_dtype(CPU, stored) for stored in (torch.float32, torch.bfloat16, torch.float16)} == {
         faster

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache, DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.models.tokens import context_length, encode_within
+from pree_hf.models.versions import cache_argument
 
 Result = TypeVar("Result")
 
@@ -109,13 +110,16 @@ def padded_logits(
 ) -> torch.Tensor:
     """Run left-padded tokens. `mask` covers the cache too, and only the `last` logits are made."""
     positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+    if set(cache.is_linear) == {True}:
+        # A model with no attention at all multiplies the new tokens by the mask as it is.
+        mask = mask[:, -ids.shape[1] :]
     return model(
         input_ids=ids,
         attention_mask=mask,
         position_ids=positions,
-        cache=cache,
         use_cache=True,
         logits_to_keep=last,
+        **cache_argument(model, cache),
     ).logits
 
 

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from pree_hf.models.forward import input_device
 from pree_hf.models.offload import free_memory
+from pree_hf.models.versions import cpu_has_bfloat16, drop_hub_kernels
 
 Result = TypeVar("Result")
 
@@ -24,9 +25,7 @@ _DIFFERENTIABLE = {
 def faster_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
     if device.type == "cpu":
         # Without instructions of its own, bfloat16 is emulated and several times slower than float32.
-        features = torch.cpu.get_capabilities()
-        native = features.get("avx512_bf16") or features.get("amx_bf16")
-        return torch.bfloat16 if native and torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
+        return torch.bfloat16 if cpu_has_bfloat16() else torch.float32
     if device.type == "cuda" and stored == torch.float32:
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else stored
     return stored
@@ -139,12 +138,10 @@ def ordinary_torch(model: PreTrainedModel) -> Iterator[None]:
 def _drop_kernels(model: PreTrainedModel, undo: ExitStack) -> None:
     """transformers swaps in kernels from the Hub by default, and those for inference drop gradients."""
     if model.use_kernels:
-        mode = model.kernels_mode
         if model.device.type == "meta":
             # `cpu_offload` and `disk_offload` leave transformers no other sign of where the model runs.
             vars(model).setdefault("_kernels_device", input_device(model))
-        model.reset_kernels()
-        undo.callback(model.set_use_kernels, True, mode=mode)
+        drop_hub_kernels(model, undo)
     for kind, plain in _DIFFERENTIABLE.items():
         name = f"_{kind}_implementation"
         if getattr(model.config.get_text_config(), name) not in plain:
