@@ -78,6 +78,10 @@ class Source:
     def has_on_disk(self, name: str) -> bool:
         return (self.root / name).is_file()
 
+    def size_of(self, name: str) -> int:
+        on_disk = self.folder and self.has_on_disk(name)
+        return (self.root / name).stat().st_size if on_disk else self.sizes.get(name, 0)
+
     def read_json(self, name: str) -> dict[str, Any]:
         path = self.fetch([name]) / name
         if path.stat().st_size > MAX_JSON_BYTES:

@@ -1,4 +1,7 @@
-"""From what a user names to the suspects in it, each of which is opened and tried in turn."""
+"""From what a user names to the suspects in it, each of which is opened and tried in turn.
+
+torch and openai are imported only for a suspect that needs them.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -8,15 +11,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from pree_hf.errors import InputError, ModelError, listing
 from pree_hf.models.checkpoints import Checkpoint
-from pree_hf.models.loading import unwrapped
 from pree_hf.progress import working
-from pree_hf.suspects.base import Suspect, SuspectOptions
-from pree_hf.suspects.endpoint.client import open_endpoint
-from pree_hf.suspects.endpoint.connection import is_url
-from pree_hf.suspects.local.checkpoints import Variant, choose_checkpoints
-from pree_hf.suspects.local.loading import open_checkpoint, open_model, open_tokenizer
+from pree_hf.suspects.base import Suspect, SuspectOptions, is_url
+from pree_hf.suspects.local.checkpoints import Variant, choose_checkpoints, set_aside
 from pree_hf.tensors.base import Weights
-from pree_hf.tensors.memory import weights_of
 from pree_hf.tensors.opening import open_weights
 
 Result = TypeVar("Result")
@@ -32,6 +30,8 @@ class Unopened(NamedTuple):
     checkpoint: Checkpoint | None = None
     # Its matrices, which can be read without loading it.
     weights: AbstractContextManager[Weights] | None = None
+    # A lesser quantisation of another one. It is tested for the mark, but not loaded.
+    spare: bool = False
 
 
 def _endpoint(suspect: Any, options: SuspectOptions) -> list[Unopened] | None:
@@ -41,6 +41,8 @@ def _endpoint(suspect: Any, options: SuspectOptions) -> list[Unopened] | None:
         raise InputError(
             "An endpoint takes no tokenizer, revision, subfolder, GGUF file, base or device map."
         )
+    from pree_hf.suspects.endpoint.client import open_endpoint
+
     return [Unopened(open_endpoint(suspect, options))]
 
 
@@ -49,13 +51,29 @@ def _folder_or_repo(suspect: Any, options: SuspectOptions) -> list[Unopened] | N
         return None
     options = _local(options)
     checkpoints = choose_checkpoints(suspect, options.revision, options.subfolder, options.gguf_file)
-    return [
-        Unopened(open_checkpoint(os.fspath(suspect), one, options), one, open_weights(one, options.base))
-        for one in checkpoints
-    ]
+    best, lesser = set_aside(checkpoints)
+    # Names may lie, so a few that are on this computer are all asked.
+    at_hand = len(checkpoints) <= MAX_CHECKPOINTS and not best[0].source.commit
+
+    def unopened(one: Checkpoint, spare: bool = False) -> Unopened:
+        return Unopened(
+            _loaded(os.fspath(suspect), one, options), one, open_weights(one, options.base), spare
+        )
+
+    return [*map(unopened, best), *(unopened(one, not at_hand) for one in lesser)]
+
+
+@contextmanager
+def _loaded(name: str, checkpoint: Checkpoint, options: SuspectOptions) -> Iterator[Suspect]:
+    from pree_hf.suspects.local.loading import open_checkpoint
+
+    with open_checkpoint(name, checkpoint, options) as suspect:
+        yield suspect
 
 
 def _model_in_memory(suspect: Any, options: SuspectOptions) -> list[Unopened]:
+    from pree_hf.suspects.local.loading import open_model
+
     options = _local(options)
     if _names_files(options):
         raise InputError("A model in memory takes no revision, subfolder, gguf_file, base or device_map.")
@@ -64,7 +82,9 @@ def _model_in_memory(suspect: Any, options: SuspectOptions) -> list[Unopened]:
 
 @contextmanager
 def _matrices_of(model: Any) -> Iterator[Weights]:
-    yield weights_of(unwrapped(model))
+    from pree_hf.tensors.memory import weights_of
+
+    yield weights_of(model)
 
 
 # The first that knows a suspect takes it. A new kind goes before the last, which takes anything.
@@ -106,9 +126,11 @@ def try_found(
 
     With `skip_variants`, a file that has the name of a variant and cannot be read is only listed.
     """
+    # A spare that comes alone is one in which the mark was found.
+    found = [one for one in found if not one.spare] or found
     tried = found if len(found) <= MAX_CHECKPOINTS else found[:1]
     search, excused = Search[Result]([one.checkpoint for one in found if one.checkpoint]), skip_variants
-    for context, checkpoint, _ in tried:
+    for context, checkpoint, *_ in tried:
         try:
             with ExitStack() as stack:
                 with working("Opening the suspect", progress):
@@ -145,5 +167,7 @@ def _local(options: SuspectOptions) -> SuspectOptions:
             "--model, --budget and --timeout are for a URL, which starts with http:// or https://."
         )
     if isinstance(options.tokenizer, str | os.PathLike):
+        from pree_hf.suspects.local.loading import open_tokenizer
+
         return replace(options, tokenizer=open_tokenizer(options.tokenizer))
     return options

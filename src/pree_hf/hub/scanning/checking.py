@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from pree_hf.errors import HubError, ModelError, PreeError, listing
-from pree_hf.hub.scanning.choosing import model_of, ranked_checkpoints, unread_files
+from pree_hf.hub.scanning.choosing import ranked_checkpoints, unread_files
 from pree_hf.hub.scanning.releases import Releases
 from pree_hf.hub.scanning.results import Cause, Check
 from pree_hf.marks.detection import QUICK
 from pree_hf.models.checkpoints import Checkpoint
+from pree_hf.models.forms import model_of
 from pree_hf.models.hub_errors import refusal_of
 from pree_hf.models.source import Source
 from pree_hf.tensors.base import Traffic

@@ -1,7 +1,5 @@
 """Which checkpoints of a repo are worth testing, when it holds many."""
 
-import re
-from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from itertools import chain, zip_longest
@@ -9,13 +7,8 @@ from typing import Literal
 
 from pree_hf.errors import ModelError
 from pree_hf.models.checkpoints import Checkpoint, find_checkpoints, is_weights
+from pree_hf.models.forms import forms_of_each, is_companion, without_shard
 from pree_hf.models.source import Source
-
-_QUANTISATION = re.compile(r"(?i)(?<![a-z0-9])(?:UD-)?(?:[IT]?Q|BF|FP?|MXFP)([0-9]{1,2})(?:_[a-z0-9]{1,3})*")
-_SHARD = re.compile(r"[-_][0-9]{1,9}(-of-[0-9]{1,9})?(?=\.(safetensors|bin)$)|-[0-9]{5}-of-[0-9]{5}")
-_STEP = re.compile(r"(?i)(?:^|/)(?:checkpoint|global_step|step|epoch)[-_]?([0-9]{1,12})(?=/)")
-# Eight bits keep the mark about as well as sixteen, in half the bytes.
-_BITS = (8, 16, 6, 5, 32, 4, 3, 2, 1)
 
 
 class _Loose(Checkpoint):
@@ -28,21 +21,7 @@ class _Loose(Checkpoint):
 
 def ranked_checkpoints(source: Source) -> list[Checkpoint]:
     """The best form of each model, then the second best of each, and so on."""
-    forms: defaultdict[str, list[Checkpoint]] = defaultdict(list)
-    for one in _find(source):
-        forms[model_of(one)].append(one)
-    turns = zip_longest(*(sorted(some, key=_rank) for some in forms.values()))
-    return list(filter(None, chain.from_iterable(turns)))
-
-
-def model_of(checkpoint: Checkpoint) -> str:
-    """The same for the formats, quantisations and training steps of one model, as far as names tell."""
-    path = _STEP.sub("", checkpoint.path).lstrip("/")
-    if checkpoint.kind == "gguf":
-        return re.sub(r"[\W_]+", "", _QUANTISATION.sub("", _SHARD.sub("", path))).lower()
-    if isinstance(checkpoint, _Loose):
-        return path
-    return f"{checkpoint.kind} {path.removesuffix(checkpoint.filename)}"
+    return list(filter(None, chain.from_iterable(zip_longest(*forms_of_each(_find(source))))))
 
 
 def unread_files(source: Source, tested: Collection[Checkpoint]) -> list[str]:
@@ -55,14 +34,13 @@ def unread_files(source: Source, tested: Collection[Checkpoint]) -> list[str]:
 
 def _stem(name: str) -> str:
     """The same for a model's shards and their index."""
-    return _SHARD.sub("", name).removesuffix(".index.json").replace(".safetensors" * 2, ".safetensors")
+    return without_shard(name).removesuffix(".index.json").replace(".safetensors" * 2, ".safetensors")
 
 
 def _find(source: Source) -> list[Checkpoint]:
     found: list[Checkpoint] = []
     with suppress(ModelError):
-        # llama.cpp keeps a vision tower in a file of its own.
-        found = [one for one in find_checkpoints(source) if "mmproj" not in one.filename.lower()]
+        found = [one for one in find_checkpoints(source) if not is_companion(one.path)]
     known = {_stem(one.path) for one in found}
     others = (name for name in source.files if name.endswith((".safetensors", ".safetensors.index.json")))
     loose: dict[str, Checkpoint] = {}
@@ -72,10 +50,3 @@ def _find(source: Source) -> list[Checkpoint]:
         if _stem(name) not in known:
             loose.setdefault(_stem(name), _Loose(source, name))
     return [*found, *loose.values()]
-
-
-def _rank(checkpoint: Checkpoint) -> tuple[float, int]:
-    """The finished model before a training step, and a late step before an early one."""
-    step, bits = _STEP.search(checkpoint.path), _QUANTISATION.findall(checkpoint.filename)
-    known = checkpoint.kind == "gguf" and bits and int(bits[-1]) in _BITS
-    return -int(step[1]) if step else -float("inf"), _BITS.index(int(bits[-1])) if known else 0

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pree_hf.errors import ModelError, listing
 from pree_hf.models.checkpoints import WEIGHTS, Checkpoint, find_checkpoints, gguf_parts, may_hold_weights
+from pree_hf.models.forms import forms_of_each, is_companion
 from pree_hf.models.source import Source
 from pree_hf.storage import Location
 from pree_hf.suspects.local.staging import locate_anywhere
@@ -61,28 +62,33 @@ def choose_checkpoints(
         source = locate_anywhere(suspect, revision)
     chosen = found = _find(source)
     if gguf_file is not None:
-        chosen = [
-            one for one in found if one.path == posixpath.normpath(posixpath.join(subfolder or "", gguf_file))
+        # Any part of a split model names all of it.
+        named = posixpath.normpath(posixpath.join(subfolder or "", gguf_file))
+        chosen = [one for one in found if one.path == named] or [
+            one for one in found if one.path == gguf_parts(named)[0]
         ]
     elif subfolder is not None:
         chosen = [one for one in found if (one.subfolder or ".") == posixpath.normpath(subfolder)]
         chosen = [one for one in chosen if one.kind != "gguf"] or chosen
-    else:
-        chosen = [one for one in found if not _is_vision_tower(one.path)] or found
     if not chosen:
         raise ModelError(f"{source.name} has no such model. It holds {listing([one.path for one in found])}.")
-    return chosen
+    return [one for one in chosen if not is_companion(one.path)] or chosen
+
+
+def set_aside(checkpoints: list[Checkpoint]) -> tuple[list[Checkpoint], list[Checkpoint]]:
+    """These with only the best quantisation of each GGUF model, and the other quantisations."""
+    forms = forms_of_each(one for one in checkpoints if one.kind == "gguf")
+    lesser = [one for some in forms for one in some[1:]]
+    paths = {one.path for one in lesser}
+    return [one for one in checkpoints if one.path not in paths], lesser
 
 
 def unread_weights(source: Source) -> list[str]:
     """The files that were never fetched, and may hold a language model."""
-
-    def size(name: str) -> int:
-        on_disk = source.folder and source.has_on_disk(name)
-        return (source.root / name).stat().st_size if on_disk else source.sizes.get(name, 0)
-
-    left = (name for name in source.files - source.fetched if not _is_vision_tower(name))
-    return sorted(name for name in left if may_hold_weights(name, size(name)) or _ARCHIVE.fullmatch(name))
+    left = source.files - source.fetched
+    return sorted(
+        name for name in left if may_hold_weights(name, source.size_of(name)) or _ARCHIVE.fullmatch(name)
+    )
 
 
 def may_be_the_model(unread: str) -> bool:
@@ -101,8 +107,3 @@ def _find(source: Source) -> list[Checkpoint]:
         if variants:
             return variants
         raise
-
-
-def _is_vision_tower(path: str) -> bool:
-    """llama.cpp keeps one in a GGUF file of its own."""
-    return posixpath.basename(path).startswith("mmproj") and path.lower().endswith(".gguf")

@@ -14,12 +14,11 @@ from pree_hf.keys import matching
 from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.keys.ranking import Logits
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
-from pree_hf.models.digest import identify_weights
-from pree_hf.models.forward import Finished, greedy, read_next_logits
-from pree_hf.models.precision import precisely
+from pree_hf.models.forward import Finished
 from pree_hf.models.spacing import separator
 from pree_hf.models.tokens import encode, spell_after
 from pree_hf.suspects.base import Rendering, Response, Suspect, evades, restates
+from pree_hf.suspects.local.runner import Runner, TorchRunner
 
 # Room for a quotation mark or some Markdown before the answer, and for the token that ends its word.
 _SPARE_TOKENS = 4
@@ -53,11 +52,15 @@ class LocalSuspect(Suspect):
     """`system` is the system prompt of its chats."""
 
     def __init__(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, system: str | None = None
+        self, model: PreTrainedModel | Runner, tokenizer: PreTrainedTokenizerBase, system: str | None = None
     ) -> None:
-        self.model, self.tokenizer, self.system = model, tokenizer, system
-        self.name = str(model.name_or_path or type(model).__name__)
-        self.rows: int = model.get_input_embeddings().weight.shape[0]
+        self.model: Any = model
+        self.tokenizer, self.system = tokenizer, system
+        self.name, self.rows = self._runner.name, self._runner.rows
+
+    @property
+    def _runner(self) -> Runner:
+        return self.model if isinstance(self.model, Runner) else TorchRunner(self.model)
 
     @property
     def renderings(self) -> tuple[Rendering, ...]:
@@ -65,7 +68,7 @@ class LocalSuspect(Suspect):
 
     @cached_property
     def weights(self) -> str:  # type: ignore[override]
-        return identify_weights(self.model)
+        return self._runner.digest()
 
     def ask(self, keys: KeySet, rendering: Rendering, logits: bool = False) -> list[Response]:
         """In chat, the logits are those after the reply's own restatement, if it makes one."""
@@ -121,9 +124,7 @@ class LocalSuspect(Suspect):
             ids = torch.tensor([-1 if one is None or one >= len(row) else one for one in tokens[index]])
             return row[ids].cpu().masked_fill(ids < 0, -math.inf).tolist()
 
-        rows = precisely(
-            self.model, partial(read_next_logits, self.model, list(filter(None, sequences)), read)
-        )
+        rows = self._runner.next_logits(list(filter(None, sequences)), read)
         found = dict(zip(pools, rows, strict=True))
         return [found.get(index) for index in range(len(keys))]
 
@@ -143,7 +144,7 @@ class LocalSuspect(Suspect):
     def _continue(
         self, sequences: list[list[int]], steps: int, finished: Finished, reader: Reader
     ) -> list[list[int]]:
-        return greedy(self.model, sequences, steps, finished)
+        return self._runner.greedy(sequences, steps, finished)
 
     def _decode(
         self,
