@@ -2,6 +2,8 @@
 
 import psutil
 
+from pree_hf.models.container import memory_left
+
 
 def free_main_memory() -> int:
-    return int(psutil.virtual_memory().available)
+    return int(min(psutil.virtual_memory().available, memory_left()))
