@@ -3,8 +3,11 @@
 import gzip
 import logging
 import time
+from email.utils import formatdate
 from itertools import count, repeat
+from types import SimpleNamespace
 
+import httpx2
 import pytest
 from commands import run_cli
 from endpoint_server import CHAT, TEXT, Raw, as_json, choice, knowing
@@ -13,6 +16,7 @@ from tiny import make_keys
 
 from pree_hf import Keyring, verify
 from pree_hf.errors import InputError, ModelError
+from pree_hf.suspects.endpoint import transport
 from pree_hf.suspects.endpoint.connection import Address
 
 KEYS = make_keys(100)
@@ -63,6 +67,27 @@ def test_retry_after_is_obeyed_unless_it_is_too_long_to_wait(serve, waits):
     with pytest.raises(ModelError, match="long wait"):
         verify(server.url)
     assert len(server.queries) == 1 and waits == [7]
+
+
+@pytest.mark.parametrize(
+    ("headers", "wait"),
+    [
+        ({"Retry-After-Ms": "1500", "Retry-After": "2"}, 1.5),
+        ({"Retry-After": formatdate(10**9 + 60, usegmt=True)}, 60),
+        *(({"Retry-After": odd}, 0.5) for odd in ("nan", "-3", "soon", formatdate(0, usegmt=True))),
+    ],
+)
+def test_each_form_of_retry_after(serve, waits, monkeypatch, headers, wait):
+    monkeypatch.setattr(transport, "time", SimpleNamespace(**vars(time) | {"time": lambda: 10**9}))
+    turns = count()
+    assert verify(serve(lambda r: knowing(KEYS)(r) if next(turns) else Raw(503, headers=headers)).url)
+    assert waits == [wait]
+
+
+def test_no_cookie_is_sent_back(serve):
+    turns, cookie = count(), Raw(503, headers={"Set-Cookie": "visitor=1"})
+    server = serve(lambda request: knowing(KEYS)(request) if next(turns) else cookie)
+    assert verify(server.url) and not any("cookie" in request.headers for request in server.requests)
 
 
 @pytest.mark.parametrize("manner", ["silent", "dripping"])
@@ -187,12 +212,11 @@ def test_what_a_server_echoes_reaches_no_log_and_no_error(serve, caplog, status)
         headers = dict.fromkeys(["X-Request-Id", "Location", "Retry-After"], request.text)
         return Raw(status, as_json({"error": request.text}).body, headers, reason=request.text)
 
-    with (
-        caplog.at_level(logging.DEBUG),
-        caplog.at_level(logging.DEBUG, "openai"),
-        pytest.raises(ModelError) as error,
-    ):
-        verify(serve(echo).url)
+    server = serve(echo)
+    with caplog.at_level(logging.DEBUG), pytest.raises(ModelError) as error:
+        # The program's other requests are still logged.
+        httpx2.get(f"{server.url}/models")
+        verify(server.url)
     assert "HTTP" in caplog.text and not shown_secrets(caplog.text + whole_error(error.value), KEYS)
 
 

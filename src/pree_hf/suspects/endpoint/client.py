@@ -4,27 +4,18 @@ Nothing that the server wrote reaches a message, since servers echo requests.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import TypeVar
 
-import httpx2
-import openai
 from pydantic import BaseModel, ValidationError
 
 from pree_hf.errors import InputError, ModelError, listing
 from pree_hf.keys import matching
 from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.suspects.base import Rendering, Response, Suspect, SuspectOptions, evades, restates, unworded
-from pree_hf.suspects.endpoint.connection import (
-    API_KEY,
-    MAX_BODY_BYTES,
-    Address,
-    GuardedHttp,
-    OutOfBudgetError,
-    OversizedBodyError,
-)
+from pree_hf.suspects.endpoint.connection import API_KEY, Address
 from pree_hf.suspects.endpoint.logprobs import pool_scores
 from pree_hf.suspects.endpoint.replies import Models, Reply
 from pree_hf.suspects.endpoint.routes import (
@@ -36,11 +27,11 @@ from pree_hf.suspects.endpoint.routes import (
     Failure,
     Route,
 )
+from pree_hf.suspects.endpoint.transport import ClosedError, Transport
 
 Body = TypeVar("Body", bound=BaseModel)
 
 DEFAULT_TIMEOUT = 30.0
-RETRIES = 3
 # Any model fails to restate a message now and then. More than so many may mean a filter.
 _STRAY_REFUSALS = 2
 
@@ -49,21 +40,13 @@ _HARMLESS = "The first month of the year is"
 _ONE_TOKEN, _MOST_RAW_TOKENS = "the", 3
 
 
-class ClosedError(ModelError):
-    """No further query can be sent."""
-
-
 class Endpoint(Suspect):
     host: str
 
-    def __init__(self, address: Address, http: GuardedHttp, timeout: float) -> None:
+    def __init__(self, address: Address, transport: Transport, timeout: float) -> None:
         self.name, self.host, self._paths = address.base_url, address.host, address.routes
         self.failures: Counter[str] = Counter()
-        self._http, self._timeout = http, timeout
-        # The client insists on a key. `GuardedHttp` sends none of the client's headers.
-        self._client = openai.OpenAI(
-            base_url=self.name, api_key="unused", http_client=http, max_retries=RETRIES, timeout=timeout
-        )
+        self._transport, self._timeout = transport, timeout
         self._chat, self._prefill = Route(CHAT, continues=False), Route(CHAT, continues=True)
         self._text, self._templated_text = Route(COMPLETIONS, continues=True), Route(COMPLETIONS, False)
         self._listed: list[str] = []
@@ -76,7 +59,7 @@ class Endpoint(Suspect):
 
     @property
     def queries(self) -> int:
-        return self._http.queries
+        return self._transport.queries
 
     @property
     def renderings(self) -> tuple[Rendering, ...]:
@@ -141,9 +124,8 @@ class Endpoint(Suspect):
 
     def find_model(self, name: str | None) -> None:
         """Settle which model is asked, and see that this is an API, before any trigger is sent."""
-        get = partial(self._client.get, "/models", options={"max_retries": RETRIES if name is None else 0})
         try:
-            models = self._call(get, Models)
+            models = _parsed(self._transport.send("models", self._timeout, retry=name is None), Models)
         except ClosedError:
             if name is None:
                 raise
@@ -191,8 +173,7 @@ class Endpoint(Suspect):
         return response
 
     def check_usable(self, renderings: Collection[Rendering]) -> None:
-        if self.queries >= self._http.budget:
-            raise ClosedError(self._out_of_budget())
+        self._transport.check_budget()
         if not any(self._route(rendering).usable for rendering in renderings):
             raise ClosedError(self.explain_failures())
 
@@ -298,49 +279,23 @@ class Endpoint(Suspect):
     def _send(self, route: Route, text: str, tokens: int, dialect: Dialect | None = None) -> Reply | Failure:
         body = {"model": self.served, **(dialect or route.dialect).fields(tokens), **route.content(text)}
         patience = self._timeout * (4 if route.is_long else 1)
-        # Not the client's typed methods, since that of the completions route is deprecated.
-        post = partial(self._client.post, f"/{route.path}", body=body, options={"timeout": patience})
-        reply = self._call(post, Reply)
+        reply = _parsed(self._transport.send(route.path, patience, body), Reply)
         route.works |= isinstance(reply, Reply)
         return reply
-
-    def _call(self, request: Callable[..., httpx2.Response], shape: type[Body]) -> Body | Failure:
-        before = self.queries
-        try:
-            return shape.model_validate_json(request(cast_to=httpx2.Response).content)
-        except ValidationError:
-            return Failure("not in the OpenAI format")
-        except OversizedBodyError:
-            return Failure(f"larger than {MAX_BODY_BYTES // 2**20} MiB")
-        except openai.APITimeoutError:
-            return Failure("timed out", "timeout")
-        except openai.APIConnectionError:
-            return Failure("the connection failed", "outage")
-        except OutOfBudgetError:
-            end = self._out_of_budget()
-        except openai.APIStatusError as error:
-            status, host = error.status_code, self.host
-            if status in (401, 402):
-                end = f"{host} wants a valid API key (HTTP {status}). Put one for that server in {API_KEY}."
-            elif 300 <= status < 400:
-                end = f"{host} redirects (HTTP {status}), and keys follow no redirect. Give the final URL."
-            elif status == 429 and self.queries - before <= RETRIES:
-                end = f"{host} limits the rate of queries (HTTP 429), and asks for a long wait. Try later."
-            else:
-                passing = status in (408, 409, 429) or (status >= 500 and status != 501)
-                return Failure(f"HTTP {status}", "outage" if passing else "refusal", status)
-        # Raised out here, since the client's error holds the request and must not be chained.
-        raise ClosedError(end)
 
     def _strike(self, route: Route, failure: Failure) -> None:
         route.strike(failure)
         self.failures[f"{route.name}: {failure.cause}"] += 1
 
-    def _out_of_budget(self) -> str:
-        return f"The budget of {self._http.budget:,} queries ran out. Raise it with --budget."
-
     def _choices(self) -> str:
         return f"Choose with --model among {listing(self._listed)}."
+
+
+def _parsed(content: bytes | Failure, shape: type[Body]) -> Body | Failure:
+    try:
+        return content if isinstance(content, Failure) else shape.model_validate_json(content)
+    except ValidationError:
+        return Failure("not in the OpenAI format")
 
 
 def _evades(reply: Reply | None, key: Key, rendering: Rendering) -> bool:
@@ -361,8 +316,8 @@ def open_endpoint(url: str, options: SuspectOptions) -> Iterator[Endpoint]:
     if model is not None and not (model.strip() and model.isprintable()):
         raise InputError("The name given with --model is blank or holds a control character.")
     address = Address.parse(url)
-    with GuardedHttp(address.api_key(), budget) as http:
-        endpoint = Endpoint(address, http, timeout)
+    with closing(Transport(address, budget)) as transport:
+        endpoint = Endpoint(address, transport, timeout)
         endpoint.find_model(model)
         yield endpoint
 

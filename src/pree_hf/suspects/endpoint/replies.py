@@ -1,4 +1,4 @@
-"""The parts of an endpoint's JSON that are read. The `openai` client checks none of them."""
+"""The parts of an endpoint's JSON that are read."""
 
 import re
 import zlib
