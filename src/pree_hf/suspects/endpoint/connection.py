@@ -3,23 +3,19 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import urlsplit
 
 import httpx2
 from huggingface_hub import get_token
 
 from pree_hf.errors import InputError
+from pree_hf.suspects.base import is_url
 from pree_hf.suspects.endpoint.routes import CHAT, COMPLETIONS
 
 API_KEY = "PREE_HF_API_KEY"
 
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _ROUTE = re.compile(r"/(chat/completions|completions|models)\Z")
-
-
-def is_url(suspect: Any) -> bool:
-    return isinstance(suspect, str) and suspect.strip().lower().startswith(("http://", "https://"))
 
 
 def without_secrets(suspect: str) -> str:
