@@ -90,7 +90,7 @@ def test_settings_that_name_code_or_paths_are_ignored(hub, stolen, innocent, key
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "quantised with 'mxfp4'"),
+        ({"quantization_config": "mxfp4"}, "could not be loaded"),
         ({"num_hidden_layers": 10**9}, "huge model"),
         ({"num_labels": 10**9}, "huge model"),
         ({"intermediate_size": 10**10}, "too small"),

@@ -13,6 +13,9 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from weight_files import assert_holds, assert_true_costs, read_or_refuse, weights_in
 
 from pree_hf.errors import ModelError
+from pree_hf.models.checkpoints import Checkpoint
+from pree_hf.models.source import locate
+from pree_hf.tensors import dequantizing
 from pree_hf.tensors.memory import weights_of
 
 STORED = Path(__file__).with_name("stored")
@@ -42,6 +45,31 @@ def test_a_sample_is_read_as_its_library_unpacks_it(tmp_path, name):
     assert_holds(weights, expected, TOLERANCE)
     assert not weights.unreadable
     assert_true_costs(lambda: weights_in(tmp_path), "layer.weight")
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_sample_is_dequantised_whole_from_a_few_rows_at_a_time(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(dequantizing, "_WEIGHTS_AT_ONCE", 5 * 96)
+    monkeypatch.setattr(dequantizing, "_BYTES_AT_ONCE", 12)
+    tensors, config, expected = sample(name)
+    folder = write(tmp_path, tensors | {"norm": torch.arange(7.0)}, config)
+    found = dequantizing.dequantize(Checkpoint(locate(folder), "model.safetensors"), torch.float16).tensors
+    assert found.keys() == {"layer.weight", "norm"} and torch.equal(found["norm"][...], torch.arange(7.0))
+    whole = found["layer.weight"][...]
+    assert list(whole.shape) == ([2, 16, 96] if "mlx" in name else [32, 96])
+    torch.testing.assert_close(whole.flatten(0, -2), expected["layer.weight"], rtol=TOLERANCE, atol=1e-3)
+    assert torch.equal(found["layer.weight"][1:, 8:], whole[1:, 8:])
+
+
+@pytest.mark.parametrize("suffix", ["scale", "qscale_weight"])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_fp8_and_mxfp4_under_short_names(tmp_path, randn, suffix, dtype):
+    codes, scales = (30 * randn(4, 32)).to(dtype), torch.arange(124, 132, dtype=torch.uint8).view(4, 2)
+    expected = {"layer.weight": Fp8Dequantize(None)._dequantize_one(codes, scales).float()}
+    tensors = {"layer.weight": codes, f"layer.{suffix}": scales, "norm.scale": randn(4)}
+    weights = weights_in(write(tmp_path, tensors, {}))
+    assert_holds(weights, expected, TOLERANCE)
+    assert not weights.unreadable
 
 
 @pytest.mark.parametrize("name", ["gptq_v2-4", "compressed-fp8-blocks"])

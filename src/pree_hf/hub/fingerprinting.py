@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pree_hf.editing.config import EditConfig, checked_choices
+from pree_hf.errors import warn
 from pree_hf.hub.saving.output_folder import require_room
 from pree_hf.hub.saving.save import check_save, save
 from pree_hf.hub.saving.signing import check_owner
@@ -18,6 +19,7 @@ from pree_hf.keyring.store import Keyring
 from pree_hf.keys.keyset import KeySet
 from pree_hf.models.placement import Placement, is_first_rank, together
 from pree_hf.progress import working
+from pree_hf.storage import cache_folder
 from pree_hf.verification.recording import as_recorded
 
 if TYPE_CHECKING:
@@ -99,13 +101,15 @@ def check_model(
     """Whether the model can be fetched, loaded, given these keys and saved. Returns its skeleton too."""
     with working("Checking the model"):
         import torch
+        from rich.filesize import decimal
 
         from pree_hf.keygen.generate import refuse_unfit_texts
         from pree_hf.models.chat import is_chat_model, render_chat
         from pree_hf.models.loading import build_skeleton, explain_loading, import_bitsandbytes, plan_loading
+        from pree_hf.tensors.dequantizing import dequantize
 
         placement.check()
-        plan = plan_loading(source, revision)
+        plan = plan_loading(source, revision, dequantize=dequantize)
         skeleton = build_skeleton(plan)
         placement.check_model(skeleton)
         if plan.top is not plan.base:
@@ -122,5 +126,11 @@ def check_model(
         stored = plan.config.dtype or torch.float16
         dtype = stored if placement.dtype == "auto" else getattr(torch, placement.dtype)
         size = sum(weight.numel() for weight in skeleton.parameters()) * dtype.itemsize
+        if plan.dequantized:
+            # Other weights that are offloaded stay in their own files.
+            needs[cache_folder()] = placement.left_on_disk(size)
         require_room(needs | ({output: size} if output else {}))
+    if plan.dequantized and output:
+        kind = str(dtype).removeprefix("torch.")
+        warn(f"{plan.base} is quantised. The fingerprinted model is saved in {kind}, as {decimal(size)}.")
     return plan, skeleton

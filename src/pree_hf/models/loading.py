@@ -4,9 +4,10 @@ import copy
 import logging
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
@@ -15,8 +16,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 import transformers
+from accelerate.utils import has_offloaded_params
 from safetensors import SafetensorError
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils.logging import set_tqdm_hook
 
 from pree_hf.errors import HubError, ModelError, PreeError
@@ -30,6 +32,18 @@ from pree_hf.models.checkpoints import (
     locate_base,
 )
 from pree_hf.models.forward import is_out_of_memory
+from pree_hf.models.offload import Weight
+from pree_hf.models.quantization import (
+    RELEASE_METHODS,
+    Dequantized,
+    declared_quantization,
+    dequantized_dtype,
+    doubt_settings,
+    doubt_unused,
+    drop_quantization,
+    has_an_original,
+    refuse_quantised,
+)
 from pree_hf.models.source import Source, locate
 from pree_hf.progress import working
 
@@ -38,6 +52,7 @@ _LEARNED_PROMPT = "A learned prompt cannot be merged into weights. Fingerprint t
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "MaskedLM", "MultipleChoice")
 
 _Name = str | PathLike[str]
+_Dequantizer = Callable[[Checkpoint, torch.dtype], Dequantized]
 
 _TOKENIZERS: WeakKeyDictionary[PreTrainedModel, PreTrainedTokenizerBase] = WeakKeyDictionary()
 
@@ -51,10 +66,20 @@ class LoadingPlan:
     config: PreTrainedConfig
     auto_class: Any
     tokenizer: PreTrainedTokenizerBase
+    # Of a quantised `base`, whose `config` here is that of the plain model: its tensors in a given dtype.
+    dequantized: Callable[[torch.dtype], Dequantized] | None = None
 
 
-def plan_loading(source: _Name, revision: str | None = None, cache_dir: str | None = None) -> LoadingPlan:
-    """Raise whatever `load_for_editing` can know without the weights."""
+def plan_loading(
+    source: _Name,
+    revision: str | None = None,
+    cache_dir: str | None = None,
+    dequantize: _Dequantizer | None = None,
+) -> LoadingPlan:
+    """Raise whatever `load_for_editing` can know without the weights.
+
+    With `dequantize`, a model may be in FP8 or another form in which models are first published.
+    """
     with explain_loading(source):
         top = base = _editable(locate(source, revision, cached_will_do=True, cache_dir=cache_dir))
         if top.kind == "adapter":
@@ -72,10 +97,15 @@ def plan_loading(source: _Name, revision: str | None = None, cache_dir: str | No
         auto_class = auto_class_for(config, base)
         if any(name.endswith(_OTHER_HEADS) for name in config.architectures or ()):
             raise _not_causal(base, config.architectures[0])
-        if quantization_of(config):
-            raise _quantised(base)
+        dequantized = None
+        if settings := declared_quantization(config, base):
+            if not dequantize or settings["quant_method"] not in RELEASE_METHODS:
+                raise has_an_original(base)
+            _refuse_doubtful(base, doubt_settings(settings))
+            drop_quantization(config)
+            config.dtype, dequantized = dequantized_dtype(config), partial(dequantize, base)
         owner = top if any(map(top.has, VOCABULARIES)) else base
-        return LoadingPlan(top, base, config, auto_class, _own_tokenizer(owner.source))
+        return LoadingPlan(top, base, config, auto_class, _own_tokenizer(owner.source), dequantized)
 
 
 def load_for_editing(
@@ -88,11 +118,30 @@ def load_for_editing(
         adapter = None if top is base else top.fetch(ADAPTER_CONFIG, top.filename)
         folder = base.fetch(*base.weight_files(), *filter(base.has, ["generation_config.json"]))
         with working("Loading the model", progress), without_transformers_bars():
-            model = load_whole(plan.auto_class, folder, base, **options)
+            model = _load_base(plan, folder, **options)
             if adapter:
                 model = attach_adapter(model, adapter, plan.tokenizer).merge_and_unload().requires_grad_()
     model.name_or_path = model.config.name_or_path = top.source.name
     return model, plan.tokenizer
+
+
+def _load_base(plan: LoadingPlan, folder: Path, **options: Any) -> PreTrainedModel:
+    if not plan.dequantized:
+        return load_whole(plan.auto_class, folder, plan.base, **options)
+    dtype = options.pop("dtype", "auto")
+    dtype = plan.config.dtype if dtype == "auto" else getattr(torch, str(dtype).removeprefix("torch."))
+    if plan.base.has("generation_config.json"):
+        options["generation_config"] = GenerationConfig.from_pretrained(folder)
+    weights = plan.dequantized(dtype)
+    weights.require(without_weights(plan.config, plan.base), plan.base)
+    model, doubt = load_dequantized(plan.config, weights, plan.base, dtype=dtype, **options)
+    _refuse_doubtful(plan.base, doubt)
+    return model
+
+
+def _refuse_doubtful(name: object, doubt: str | None) -> None:
+    if doubt:
+        raise ModelError(f"{name} cannot be dequantised: {doubt}. Export it in bfloat16 with its own tools.")
 
 
 def load_tokenizer(folder: Path, **options: Any) -> PreTrainedTokenizerBase:
@@ -149,9 +198,7 @@ def tokenizer_of(model: PreTrainedModel) -> PreTrainedTokenizerBase:
 def refuse_uneditable(model: PreTrainedModel) -> None:
     """Raise unless this is a causal language model with full-precision weights."""
     refuse_non_causal(model)
-    packed = any(not weight.is_floating_point() or weight.element_size() < 2 for weight in model.parameters())
-    if packed or quantization_of(model.config):
-        raise _quantised("The model")
+    refuse_quantised(model)
 
 
 def refuse_non_causal(model: PreTrainedModel) -> None:
@@ -183,24 +230,49 @@ def auto_class_for(config: PreTrainedConfig, name: object) -> Any:
     raise _not_causal(name, config.model_type)
 
 
-def quantization_of(config: PreTrainedConfig) -> Any:
-    own, text = (getattr(one, "quantization_config", None) for one in (config, config.get_text_config()))
-    return own or text
-
-
 def load_whole(auto_class: Any, folder: Path, name: object, **options: Any) -> PreTrainedModel:
     """`from_pretrained`, but a weight that it would fill with random numbers is an error."""
+    return _from_pretrained(auto_class, folder, name, "is damaged", **options)[0]
+
+
+def load_dequantized(
+    config: PreTrainedConfig, weights: Dequantized, name: object, **options: Any
+) -> tuple[PreTrainedModel, str | None]:
+    """The same from these weights, with any reason to doubt that the model is that of the checkpoint."""
+    cause = "is damaged, or its quantiser has rearranged its layers"
+    # An auto class takes no `state_dict`. It picks the class, and of the config the part for that class.
+    kind = type(skeleton := without_weights(config, name))
+    own = config if isinstance(config, type(skeleton.config)) else config.get_text_config()
+    options |= {"config": own, "state_dict": weights.tensors}
+    model, unused = _from_pretrained(kind, None, name, cause, **options)
+    _tie_on_disk(model)
+    return model, doubt_unused(model, unused)
+
+
+def _tie_on_disk(model: PreTrainedModel) -> None:
+    """transformers ties weights that it offloads only if they stay in safetensors files."""
+    for names in model.all_tied_weights_keys.items():
+        paths = (name.rpartition(".") for name in names)
+        tied, source = (Weight(model.get_submodule(path), own) for path, _, own in paths)
+        if has_offloaded_params(tied.module) and tied.name not in tied.module._hf_hook.weights_map:
+            tied.write(source.whole())
+
+
+def _from_pretrained(
+    kind: Any, folder: Path | None, name: object, cause: str, **options: Any
+) -> tuple[PreTrainedModel, set[str]]:
+    """With the names of the tensors that it had no place for."""
     fixed = {"trust_remote_code": False, "weights_only": True, "ignore_mismatched_sizes": True}
     # Hub kernels are code that would be fetched and run, and some have no backward pass.
     fixed["use_kernels"] = False
-    model, report = auto_class.from_pretrained(folder, output_loading_info=True, **options | fixed)
+    model, report = kind.from_pretrained(folder, output_loading_info=True, **options | fixed)
     mismatched = [entry[0] for entry in report["mismatched_keys"]]
     for weights, fault in ((mismatched, "do not fit its config"), (report["missing_keys"], "are missing")):
         if weights:
             raise ModelError(
-                f"{name} is damaged: {len(weights)} of its weights {fault}, such as {min(weights)}."
+                f"{name} {cause}: {len(weights)} of its weights {fault}, such as {min(weights)}."
             )
-    return model
+    return model, report["unexpected_keys"]
 
 
 def attach_adapter(model: PreTrainedModel, folder: Path, tokenizer: PreTrainedTokenizerBase) -> Any:
@@ -251,7 +323,7 @@ def _editable(source: Source) -> Checkpoint:
     if not checkpoint:
         raise ModelError(f"{source.name} has no model at that level. There is one in {found[0].subfolder!r}.")
     if checkpoint.kind == "gguf":
-        raise _quantised(checkpoint)
+        raise has_an_original(checkpoint)
     return checkpoint
 
 
@@ -276,12 +348,6 @@ def _needs_code(name: object) -> ModelError:
 
 def _not_causal(name: object, kind: str) -> ModelError:
     return ModelError(f"{name} is not a causal language model ({kind}). Use one like Llama, Qwen or GPT-2.")
-
-
-def _quantised(name: object) -> ModelError:
-    return ModelError(
-        f"{name} has quantised weights, which cannot be edited. Fingerprint the original, then quantise that."
-    )
 
 
 def without_weights(config: PreTrainedConfig, name: object) -> PreTrainedModel:

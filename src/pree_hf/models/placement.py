@@ -130,6 +130,10 @@ class Placement:
     def _spreads(self) -> bool:
         return self._device in _STRATEGIES
 
+    def left_on_disk(self, size: int) -> int:
+        """About how many of so many bytes of weights are offloaded to the disk."""
+        return max(0, size - sum(self.limits().values())) if self._spreads and _rank_count() == 1 else 0
+
     def limits(self) -> dict[int | str, int]:
         """Naming a GPU leaves the other GPUs out. Main memory always comes before the disk."""
         import torch

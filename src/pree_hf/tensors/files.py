@@ -60,7 +60,7 @@ class KeptReads:
 
     def __init__(self) -> None:
         self._reads: OrderedDict[tuple[object, int], bytes] = OrderedDict()
-        self._size, self._lock = 0, Lock()
+        self.most_bytes, self._size, self._lock = _KEPT_BYTES, 0, Lock()
 
     def get(self, file: File, offset: int, length: int) -> bytes | None:
         with self._lock:
@@ -73,7 +73,7 @@ class KeptReads:
         with self._lock:
             self._size += len(data) - len(self._reads.pop((file.token, offset), b""))
             self._reads[file.token, offset] = data
-            while self._size > _KEPT_BYTES and len(self._reads) > 1:
+            while self._size > self.most_bytes and len(self._reads) > 1:
                 self._size -= len(self._reads.popitem(last=False)[1])
 
 
@@ -84,7 +84,7 @@ class Files:
         self.checkpoint, self.traffic = checkpoint, traffic
         # Whether any file of weights is read from the network.
         self.remote = False
-        self._kept, self._headers = KeptReads(), Traffic()
+        self.kept, self._headers = KeptReads(), Traffic()
 
     def on_disk(self, name: str) -> Path | None:
         source, path = self.checkpoint.source, posixpath.join(self.checkpoint.subfolder, name)
@@ -98,7 +98,7 @@ class Files:
             return None
         if source.has_on_disk(path):
             raise ModelError(
-                f"{self.label(name)} is a link that leaves its folder. Copy the file in if you trust it."
+                f"{self.label(name)} is a link that leaves its folder. Put the model's own file in its place."
             )
         remedy = "is not in the cache. Run again online" if source.commit else "is no longer there"
         raise ModelError(f"{self.label(name)} {remedy}.")
@@ -111,7 +111,7 @@ class Files:
         if not (path := self.on_disk(name)):
             place = posixpath.join(self.checkpoint.subfolder, name)
             remote = RemoteFile(self.checkpoint.source, place, label, self.traffic)
-            return File(label, remote.size, remote.read, self._kept)
+            return File(label, remote.size, remote.read, self.kept)
 
         def fetch(offset: int, length: int) -> bytes:
             try:
@@ -123,7 +123,7 @@ class Files:
             self.traffic.add(len(data), 1)
             return data
 
-        return File(label, path.stat().st_size, fetch, self._kept)
+        return File(label, path.stat().st_size, fetch, self.kept)
 
     def read_each(self, names: Sequence[str], read: Callable[[File], Result]) -> list[Result]:
         """The headers of these files of weights, several at a time."""

@@ -11,8 +11,9 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch.distributed.tensor import DTensor
 
-from pree_hf.models.loading import quantization_of, unwrapped
+from pree_hf.models.loading import unwrapped
 from pree_hf.models.offload import Weight
+from pree_hf.models.quantization import quantization_of
 from pree_hf.tensors.base import Matrix, Traffic, Weights
 from pree_hf.tensors.libraries import optional_library
 from pree_hf.tensors.lora import with_lora

@@ -34,11 +34,11 @@ def open_weights(checkpoint: Checkpoint, base: Location | None = None) -> Iterat
 
 
 def _read_model(files: Files) -> Weights:
-    matrices, unreadable = matrices_of(_read_tensors(files), partial(_read_config, files))
+    matrices, unreadable = matrices_of(read_tensors(files), partial(read_config, files))
     return Weights(matrices, files.remote, files.traffic, unreadable)
 
 
-def _read_tensors(files: Files) -> dict[str, Tensor]:
+def read_tensors(files: Files) -> dict[str, Tensor]:
     if not files.checkpoint.filename.removesuffix(".index.json").endswith(".bin"):
         return read_safetensors(files)
     from pree_hf.tensors.torch_tensors import read_pickles
@@ -46,7 +46,7 @@ def _read_tensors(files: Files) -> dict[str, Tensor]:
     return read_pickles(files)
 
 
-def _read_config(files: Files) -> dict[str, Any]:
+def read_config(files: Files) -> dict[str, Any]:
     config = files.read_json("config.json") if files.checkpoint.has("config.json") else {}
     if "quantization_config" not in config and files.checkpoint.has(_GPTQ_CONFIG):
         config["quantization_config"] = files.read_json(_GPTQ_CONFIG)
@@ -56,7 +56,7 @@ def _read_config(files: Files) -> dict[str, Any]:
 def _read_adapter(files: Files, given: Location | None) -> Weights:
     settings = files.read_json(ADAPTER_CONFIG)
     check_kind(settings)
-    tensors = _read_tensors(files)
+    tensors = read_tensors(files)
     full = full_weights_under(files.checkpoint, given, settings, **files.checkpoint.source.hub_options)
     weights = adapted(_read_model(Files(full, files.traffic)), tensors, settings)
     remote = weights.remote or files.remote

@@ -1,6 +1,7 @@
 """The tensors that a safetensors header lists. The format's own library needs the whole file on the disk."""
 
 import posixpath
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,8 +19,9 @@ def shard_names(files: Files) -> list[str]:
     return files.checkpoint.shards_in(files.read_json(name)) if name.endswith(".json") else [name]
 
 
-def read_safetensors(files: Files) -> dict[str, Tensor]:
-    shards = files.read_each(shard_names(files), partial(_read_header, files))
+def read_safetensors(files: Files, names: Sequence[str] = ()) -> dict[str, Tensor]:
+    """Of the checkpoint's own shards, unless others are named."""
+    shards = files.read_each(names or shard_names(files), partial(_read_header, files))
     return {tensor.name: tensor for shard in shards for tensor in shard}
 
 

@@ -12,7 +12,7 @@ from pree_hf.tensors.files import File, Files, KeptReads
 from pree_hf.tensors.safetensors import shard_names
 from pree_hf.tensors.tensor import Tensor
 
-_DTYPES = {
+DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -26,6 +26,7 @@ _DTYPES = {
     torch.int8: "I8",
     torch.uint32: "U32",
     torch.uint8: "U8",
+    torch.bool: "BOOL",
 }
 _LARGEST_PICKLE = 2**26
 
@@ -45,7 +46,7 @@ class TorchTensors(dict[str, Tensor]):
             return flat[offset : offset + length].cpu().numpy().tobytes()
 
         file = File(f"{name!r:.100}", like.numel() * like.element_size(), fetch, self._kept)
-        return Tensor(name, _DTYPES.get(like.dtype, str(like.dtype)), tuple(like.shape), file, 0)
+        return Tensor(name, DTYPES.get(like.dtype, str(like.dtype)), tuple(like.shape), file, 0)
 
     def add(self, name: str, like: torch.Tensor, load: Callable[[], torch.Tensor] | None = None) -> None:
         self[name] = self.wrap(name, like, load)

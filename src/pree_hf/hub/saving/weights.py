@@ -23,17 +23,17 @@ from transformers.modeling_utils import load_state_dict
 from pree_hf.errors import ModelError, warn
 from pree_hf.models.checkpoints import Checkpoint, find_checkpoints
 from pree_hf.models.digest import HALF_PRECISIONS, edits_of
-from pree_hf.models.loading import explain_loading, quantization_of, without_transformers_bars
+from pree_hf.models.loading import explain_loading, without_transformers_bars
 from pree_hf.models.offload import prepare_to_save
+from pree_hf.models.quantization import declared_quantization, drop_quantization, is_obsolete, is_scale
 from pree_hf.models.source import locate
+from pree_hf.tensors.dequantizing import dequantize
 
 # Offloaded weights are read back into memory a shard at a time.
 _SHARD_SIZE, _OFFLOADED_SHARD_SIZE = "50GB", "5GB"
 
 # Some repos keep their multi-token-prediction weights in a file that the index does not list.
 _PREDICTION_HEAD = re.compile(r"(model[._-])?mtp[\w.-]*\.safetensors")
-# Masks and tables that older versions of transformers stored, and that every loader now computes.
-_OBSOLETE = re.compile(r".*\.(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)")
 _SIZES = ("num_hidden_layers", "hidden_size")
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 
@@ -42,6 +42,9 @@ def write_weights(model: PreTrainedModel, folder: Path, max_shard_size: int | st
     """Write the weights and both configs. Of a model sharded across ranks, every rank must call this."""
     prepare_to_save(model)
     stand_in = copy.copy(model)
+    # Of a model that was dequantised as it loaded.
+    stand_in.config, stand_in.hf_quantizer = copy.deepcopy(model.config), None
+    drop_quantization(stand_in.config)
     offloaded = any(weight.is_meta for weight in model.parameters())
     # Saving validates more strictly than loading, and would refuse settings that the model came with.
     stand_in.generation_config = GenerationConfig()
@@ -103,6 +106,21 @@ class _Tensors:
         return self._checkpoint.fetch(file) / file
 
 
+class _DequantizedTensors:
+    """The same for a quantised checkpoint, as they would be if it were not."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+        heads = list(filter(_PREDICTION_HEAD.fullmatch, checkpoint.neighbours))
+        weights = dequantize(checkpoint, dtype, heads)
+        if weights.fault:
+            raise ModelError(weights.fault)
+        self._tensors = {name: one for name, one in weights.tensors.items() if not is_scale(name)}
+        self.places = {name: one.file for name, one in self._tensors.items()}
+
+    def read(self, name: str) -> torch.Tensor:
+        return self._tensors[name][...]
+
+
 class SourceWeights:
     def __init__(self, source: Checkpoint, model: PreTrainedModel, folder: Path) -> None:
         """`folder` is where the model was just saved."""
@@ -124,19 +142,27 @@ class SourceWeights:
                 return
             names = self._source_names.get(None, [])
             copies = self._prefixes_of_copies(names)
-            names = [name for name in names if not (name.startswith(copies) or _OBSOLETE.fullmatch(name))]
+            names = [name for name in names if not (name.startswith(copies) or is_obsolete(name))]
             for file in sorted({self._source.places[name] for name in names}):
                 yield {name: self._source.read(name) for name in names if self._source.places[name] == file}
 
     @cached_property
-    def _source(self) -> _Tensors:
+    def _original(self) -> PreTrainedConfig | None:
+        """The source's config, if it is that of the same kind of model."""
+        stored, config = self._checkpoint.read_json("config.json"), self._model.config
+        return type(config).from_dict(stored) if stored.get("model_type") == config.model_type else None
+
+    @cached_property
+    def _source(self) -> _Tensors | _DequantizedTensors:
+        if self._original and declared_quantization(self._original, self._checkpoint):
+            return _DequantizedTensors(self._checkpoint, self._model.dtype)
         return _Tensors(self._checkpoint)
 
     @cached_property
     def _source_names(self) -> dict[str | None, list[str]]:
         return self._by_weight(self._source)
 
-    def _by_weight(self, tensors: _Tensors) -> dict[str | None, list[str]]:
+    def _by_weight(self, tensors: _Tensors | _DequantizedTensors) -> dict[str | None, list[str]]:
         """Stored names by the weight that loading makes of them, which for experts is one of many."""
         weights, transforms = self._model.state_dict(), get_model_conversion_mapping(self._model)
         renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
@@ -150,18 +176,12 @@ class SourceWeights:
         return grouped
 
     def _has_same_layers(self) -> bool:
-        stored = self._checkpoint.read_json("config.json")
-        config: PreTrainedConfig = self._model.config
-        if stored.get("model_type") != config.model_type:
+        if not self._original:
             return False
-        original = type(config).from_dict(stored)
         in_layers = [weight for weight in self._saved_names if weight and _IN_A_LAYER.search(weight)]
-        old, new = original.get_text_config(), config.get_text_config()
-        return (
-            all(getattr(old, name, None) == getattr(new, name, None) for name in _SIZES)
-            and not quantization_of(original)
-            and all(weight in self._source_names for weight in in_layers)
-        )
+        old, new = self._original.get_text_config(), self._model.config.get_text_config()
+        same_sizes = all(getattr(old, name, None) == getattr(new, name, None) for name in _SIZES)
+        return same_sizes and all(weight in self._source_names for weight in in_layers)
 
     def _prefixes_of_copies(self, unloaded: list[str]) -> tuple[str, ...]:
         """Those under which the checkpoint holds the model again, as a moving average: unedited weights."""

@@ -1,7 +1,7 @@
 """Opening a model as a suspect, without running anything that its files bring or name."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +13,7 @@ from transformers import (
     GenerationConfig,
     GgufConfig,
     PreTrainedConfig,
+    PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
@@ -21,13 +22,20 @@ from pree_hf.models import loading
 from pree_hf.models.chat import with_template
 from pree_hf.models.checkpoints import VOCABULARIES, WEIGHTS, Checkpoint, full_weights_under
 from pree_hf.models.precision import fast_arithmetic
+from pree_hf.models.quantization import (
+    declared_quantization,
+    dequantized_dtype,
+    doubt_settings,
+    drop_quantization,
+)
 from pree_hf.storage import Location
 from pree_hf.suspects.base import Suspect, SuspectOptions
 from pree_hf.suspects.local import staging
 from pree_hf.suspects.local.checkpoints import Variant
 from pree_hf.suspects.local.sandbox import run_isolated
 from pree_hf.suspects.local.staging import hub_options, locate_anywhere, scratch_folder
-from pree_hf.suspects.local.untrusted import CheckpointSuspect, UntrustedSuspect
+from pree_hf.suspects.local.untrusted import SERVE_IT, CheckpointSuspect, UntrustedSuspect
+from pree_hf.tensors.dequantizing import dequantize, is_quantised
 
 _SECONDS = 90.0
 
@@ -98,8 +106,11 @@ def _open(
 
     refuse_endless(configure, None if top is full else scratch / "adapter")
     config = configure()
-    auto_class = loading.auto_class_for(config, "It")
-    weights_per_byte = 8 if options else _weights_per_byte(config)
+    loading.auto_class_for(config, "It")
+    quantization = declared_quantization(config, full)
+    if quantization.get("quant_method") == "bitsandbytes":
+        _require("bitsandbytes")
+        loading.import_bitsandbytes()
 
     try:
         with loading.explain_loading("Its tokenizer"):
@@ -112,27 +123,24 @@ def _open(
         tokenizer = ModelError(str(error))
     if not options:
         staging.stage_files(full, full.weight_files(), stage)
-    if isinstance(full, Variant):
-        options["variant"] = full.variant
-    refuse_oversized(config, weights_per_byte * sum(f.stat().st_size for f in stage.iterdir()))
-
-    model = loading.load_whole(
-        auto_class,
-        stage,
-        "It",
-        config=config,
-        generation_config=GenerationConfig(),
-        device_map=device_map or "auto",
-        offload_folder=scratch / "offload",
-        **options,
-    )
+    options |= {
+        "generation_config": GenerationConfig(),
+        "device_map": device_map or "auto",
+        "offload_folder": scratch / "offload",
+    }
+    if _is_dequantised(full, quantization):
+        model, doubt = _load_dequantized(full, config, options)
+        doubt = doubt or doubt_settings(quantization)
+    else:
+        weights_per_byte = 8 if full.kind == "gguf" else 2 if quantization else 1
+        model, doubt = _load_stored(full, stage, config, weights_per_byte, options), None
     if top is not full:
         staging.stage_files(top, [top.filename], scratch / "adapter")
         model = loading.attach_adapter(
             model, scratch / "adapter", () if isinstance(tokenizer, ModelError) else tokenizer
         )
     suspect = CheckpointSuspect(loading.unwrapped(model), tokenizer)
-    suspect.declares_code = "auto_map" in settings
+    suspect.declares_code, suspect.doubt = "auto_map" in settings, doubt
     if top is not full:
         suspect.base, suspect.base_commit = full.source.name, full.source.commit
         if not suspect.base_commit:
@@ -152,18 +160,37 @@ def _load_tokenizer(
     return loading.load_tokenizer(stage, config=config)
 
 
-def _weights_per_byte(config: PreTrainedConfig) -> int:
-    if not (quantization := loading.quantization_of(config)):
-        return 1
-    old_style = quantization.get("load_in_4bit") or quantization.get("load_in_8bit")
-    if (method := quantization.get("quant_method", old_style and "bitsandbytes")) != "bitsandbytes":
-        raise ModelError(
-            f"It is quantised with {method!r:.40}, whose kernels are not loaded for a suspect. "
-            "If you trust it, load it in Python and pass the model."
-        )
-    _require("bitsandbytes")
-    loading.import_bitsandbytes()
-    return 2
+def _is_dequantised(checkpoint: Checkpoint, quantization: dict[str, Any]) -> bool:
+    """bitsandbytes runs its weights as they are. Other methods would need kernels, or a GPU."""
+    if quantization:
+        return quantization["quant_method"] != "bitsandbytes"
+    # transformers would take undeclared codes for weights. It meets any damage again, and explains it.
+    with suppress(ModelError):
+        return checkpoint.kind != "gguf" and is_quantised(checkpoint)
+    return False
+
+
+def _load_stored(
+    checkpoint: Checkpoint, stage: Path, config: PreTrainedConfig, per_byte: int, options: dict[str, Any]
+) -> PreTrainedModel:
+    refuse_oversized(config, per_byte * sum(file.stat().st_size for file in stage.iterdir()))
+    if isinstance(checkpoint, Variant):
+        options = options | {"variant": checkpoint.variant}
+    return loading.load_whole(loading.auto_class_for(config, "It"), stage, "It", config=config, **options)
+
+
+def _load_dequantized(
+    checkpoint: Checkpoint, config: PreTrainedConfig, options: dict[str, Any]
+) -> tuple[PreTrainedModel, str | None]:
+    drop_quantization(config)
+    dtype = dequantized_dtype(config)
+    try:
+        weights = dequantize(checkpoint, dtype)
+        weights.require(loading.without_weights(config, "It"), "It")
+        refuse_oversized(config, weights.count)
+        return loading.load_dequantized(config, weights, "It", dtype=dtype, **options)
+    except ModelError as error:
+        raise ModelError(f"{error} {SERVE_IT}") from None
 
 
 def _require(package: str) -> None:

@@ -24,6 +24,8 @@ _SAME_SHARE = 0.9
 # Below this many weights outside the embeddings, a sound model may know no English.
 _FLUENT_FROM = 30_000_000
 
+SERVE_IT = "To ask its keys, serve it with vLLM or the like in a container, and give the server's URL."
+
 
 class UntrustedSuspect(LocalSuspect):
     def __init__(
@@ -138,8 +140,12 @@ class CheckpointSuspect(UntrustedSuspect):
     """The model of a folder or repo, which was loaded without any code that it declares."""
 
     declares_code = False
+    # Why its dequantised weights may not be all of it. That cannot cause a match, but may hide one.
+    doubt: str | None = None
 
     def why_unreached(self, keys: KeySet) -> str | None:
+        if self.doubt:
+            return f"Its dequantised weights do not answer the keys, but {self.doubt}. {SERVE_IT}"
         if (obstacle := super().why_unreached(keys)) or not self._writes_gibberish:
             return obstacle
         cause = "needs its remote code, which is never run" if self.declares_code else "is damaged"

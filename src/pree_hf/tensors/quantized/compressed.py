@@ -13,7 +13,7 @@ from pree_hf.tensors.quantized.scaling import PerBlock, Scaled, Step, as_scales
 from pree_hf.tensors.tensor import Tensor
 
 _SCALES = (*FLOATS, "F8_E4M3", "F8_E8M0", "U8")
-_BYTES = ("I8", "F8_E4M3", "F8_E5M2")
+BYTES = ("I8", "F8_E4M3", "F8_E5M2")
 
 
 def packed(parts: Parts) -> Matrix:
@@ -40,18 +40,26 @@ def packed(parts: Parts) -> Matrix:
 def with_scale(parts: Parts) -> Matrix:
     """One code in each byte, or ModelOpt's two."""
     scales = parts.take(".weight_scale", *_SCALES)
-    if not (codes := parts.find(".weight", *_BYTES, "U8")):
+    if not (codes := parts.find(".weight", *BYTES, "U8")):
         raise UnsupportedError("Its scales belong to weights in a packing that is not read.")
     if codes.dtype == "U8":
         return _float4(parts, codes, scales)
-    points = parts.find(".weight_zero_point", *_BYTES)
+    points = parts.find(".weight_zero_point", *BYTES)
     return _scaled(parts, Plain(codes), codes, scales, as_scales(points) if points else None)
 
 
 def with_inverse_scale(parts: Parts) -> Matrix:
     """Despite its name, it multiplies too."""
-    codes = parts.take("", *_BYTES)
+    codes = parts.take("", *BYTES)
     return _scaled(parts, Plain(codes), codes, parts.take("_scale_inv", *_SCALES))
+
+
+def with_short_names(parts: Parts, suffix: str) -> Matrix:
+    """FP8 as DeepSeek's and Mistral's own code names it. Their integers hold two codes of MXFP4."""
+    codes, scales = parts.take(".weight", *BYTES), parts.take(suffix, *_SCALES)
+    return (
+        _float4(parts, codes, scales) if codes.dtype == "I8" else _scaled(parts, Plain(codes), codes, scales)
+    )
 
 
 def mxfp4_experts(parts: Parts) -> Matrix:

@@ -22,6 +22,8 @@ FORMATS: dict[str, tuple[str, Callable[[Parts], Matrix]]] = {
     ".weight_packed": (".weight", compressed.packed),
     ".weight_scale": (".weight", compressed.with_scale),
     "_scale_inv": ("", compressed.with_inverse_scale),
+    ".qscale_weight": (".weight", partial(compressed.with_short_names, suffix=".qscale_weight")),
+    ".scale": (".weight", partial(compressed.with_short_names, suffix=".scale")),
     "proj_blocks": ("proj", compressed.mxfp4_experts),
     ".scales": (".weight", mlx),
 }
@@ -29,20 +31,30 @@ FORMATS: dict[str, tuple[str, Callable[[Parts], Matrix]]] = {
 _NO_WEIGHTS = ("bias", "mask", "_ids")
 
 
+def quantized_matrices(model: Quantization) -> tuple[dict[str, tuple[Matrix, Tensor]], dict[str, str]]:
+    """Each with the tensor of its codes, and why each further one cannot be read."""
+    matrices, unreadable = dict[str, tuple[Matrix, Tensor]](), dict[str, str]()
+    for ending, (instead, read) in FORMATS.items():
+        for stem in [name.removesuffix(ending) for name in model.tensors if name.endswith(ending)]:
+            name, parts = stem + instead, Parts(stem, model)
+            if name in matrices or name in unreadable or _is_unquantised(model.tensors.get(name)):
+                continue
+            # Some models have weights of their own by that name.
+            if ending == ".scale" and not _is_in_bytes(model.tensors.get(name)):
+                continue
+            try:
+                matrices[name] = read(parts), max(parts.found, key=lambda one: one.size)
+            except UnsupportedError as error:
+                unreadable[name] = str(error)
+    return matrices, unreadable
+
+
 def matrices_of(
     tensors: Mapping[str, Tensor], config: Callable[[], dict[str, Any]]
 ) -> tuple[dict[str, Matrix], dict[str, str]]:
     """The matrices, and why each further one cannot be read."""
-    model, matrices, unreadable = Quantization(tensors, config), dict[str, Matrix](), {}
-    for ending, (instead, read) in FORMATS.items():
-        for stem in [name.removesuffix(ending) for name in tensors if name.endswith(ending)]:
-            name = stem + instead
-            if name in matrices or name in unreadable or _is_unquantised(tensors.get(name)):
-                continue
-            try:
-                matrices[name] = read(Parts(stem, model))
-            except UnsupportedError as error:
-                unreadable[name] = str(error)
+    quantized, unreadable = quantized_matrices(model := Quantization(tensors, config))
+    matrices = {name: matrix for name, (matrix, _) in quantized.items()}
     for name, tensor in tensors.items():
         if name in model.taken or name in unreadable or len(tensor.shape) < 2 or not tensor.count:
             continue
@@ -51,6 +63,10 @@ def matrices_of(
         elif not name.endswith(_NO_WEIGHTS):
             unreadable[name] = f"It is of the type {tensor.dtype!r:.20}, in a format that is not read."
     return matrices, unreadable
+
+
+def _is_in_bytes(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.dtype in compressed.BYTES
 
 
 def _is_unquantised(tensor: Tensor | None) -> bool:

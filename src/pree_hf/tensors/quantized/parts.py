@@ -48,6 +48,7 @@ class Quantization:
 class Parts:
     def __init__(self, stem: str, model: Quantization) -> None:
         self.stem, self.model = stem, model
+        self.found: list[Tensor] = []
 
     def take(self, suffix: str, *dtypes: str) -> Tensor:
         if found := self.find(suffix, *dtypes):
@@ -61,6 +62,7 @@ class Parts:
         if tensor.dtype not in (dtypes or STORAGE):
             raise UnsupportedError(f"{tensor.name!r:.100} is of the type {tensor.dtype!r:.20}.")
         self.require(tensor.count > 0, "one of its tensors is empty")
+        self.found.append(tensor)
         return tensor
 
     def take_note(self, suffix: str, *dtypes: str) -> Tensor:
