@@ -11,6 +11,37 @@ _WINDOW = {"sliding_window": 6}
 _ALTERNATING = {**_WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2, "head_dim": 16}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _VISION = {"hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 2}
+_DELTA = {
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_key_head_dim": 16,
+    "linear_num_key_heads": 2,
+    # Values as wide as the hidden size, as in Qwen3.5-9B, whose gate then has the shape of the output.
+    "linear_value_head_dim": 16,
+    "linear_num_value_heads": 4,
+}
+_SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+_SHARED_EXPERT = {"shared_expert_intermediate_size": 128, **_EXPERTS}
+_CONVOLUTIONS = {"layer_types": ["conv", "conv", "full_attention", "conv"]}
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 16}
+_LAYER_INPUTS = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 1024, **_ALTERNATING}
+_GROUPED_EXPERTS = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "moe_intermediate_size": 128,
+}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    **_GROUPED_EXPERTS,
+}
 _IMAGES = {**_VISION, "image_size": 28, "patch_size": 14}
 
 
@@ -47,16 +78,7 @@ ARCHITECTURES = {
         _text("gemma4_text", global_head_dim=32, hidden_size_per_layer_input=0, **_ALTERNATING),
         "mlp.down_proj",
     ),
-    "gemma4-layer-inputs": (
-        _text(
-            "gemma4_text",
-            global_head_dim=32,
-            hidden_size_per_layer_input=8,
-            vocab_size_per_layer_input=1024,
-            **_ALTERNATING,
-        ),
-        "mlp.down_proj",
-    ),
+    "gemma4-layer-inputs": (_text("gemma4_text", global_head_dim=32, **_LAYER_INPUTS), "mlp.down_proj"),
     "phi3": (_text("phi3"), "mlp.down_proj"),
     "olmo2": (_text("olmo2"), "mlp.down_proj"),
     "granite": (
@@ -94,7 +116,89 @@ ARCHITECTURES = {
         ),
         "mlp.down_proj",
     ),
+    "glm4": (_text("glm4", head_dim=16), "mlp.down_proj"),
+    "ministral3": (_text("ministral3", head_dim=16), "mlp.down_proj"),
+    "deepseek-v3": (_text("deepseek_v3", **_LATENT), "mlp.shared_experts.down_proj"),
+    "gpt-oss": (
+        _text("gpt_oss", num_local_experts=4, num_experts_per_tok=2, intermediate_size=32, **_ALTERNATING),
+        "self_attn.o_proj",
+    ),
+    "llama4": (
+        _text("llama4_text", head_dim=16, num_local_experts=2, intermediate_size=128, attention_chunk_size=6),
+        "feed_forward.shared_expert.down_proj",
+    ),
 }
+# These keep more of earlier tokens than a key and a value in each layer, or less.
+HYBRIDS = {
+    "qwen3.5": (_text("qwen3_5_text", **_DELTA, **_SECTIONS), "mlp.down_proj"),
+    "qwen3.5-moe": (
+        _text("qwen3_5_moe_text", **_DELTA, **_SECTIONS, **_SHARED_EXPERT),
+        "mlp.shared_expert.down_proj",
+    ),
+    "qwen3.5-vision": (
+        partial(
+            _with_vision,
+            "qwen3_5",
+            "qwen3_5_text",
+            _DELTA | _SECTIONS,
+            {"depth": 4, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16, **_VISION},
+        ),
+        "mlp.down_proj",
+    ),
+    "qwen3-next": (_text("qwen3_next", **_DELTA, **_SHARED_EXPERT), "mlp.shared_expert.down_proj"),
+    "lfm2": (_text("lfm2", block_auto_adjust_ff_dim=False, **_CONVOLUTIONS), "feed_forward.w2"),
+    "lfm2-moe": (_text("lfm2_moe", num_dense_layers=1, **_CONVOLUTIONS, **_EXPERTS), "out_proj"),
+    "nemotron-h": (
+        _text(
+            "nemotron_h",
+            layers_block_type=["linear_attention", "full_attention", "linear_attention", "moe"],
+            head_dim=16,
+            mamba_num_heads=4,
+            mamba_head_dim=32,
+            ssm_state_size=16,
+            n_groups=2,
+            chunk_size=16,
+            moe_shared_expert_intermediate_size=256,
+            **_GROUPED_EXPERTS,
+        ),
+        ("mixer.o_proj", "mixer.out_proj", "mixer.shared_experts.down_proj"),
+    ),
+    "granite4-h": (
+        _text(
+            "granitemoehybrid",
+            layer_types=_DELTA["layer_types"],
+            num_local_experts=4,
+            intermediate_size=32,
+            shared_intermediate_size=256,
+            **_MAMBA2,
+        ),
+        "shared_mlp.output_linear",
+    ),
+    "gemma3n": (
+        _text("gemma3n_text", num_kv_shared_layers=2, laurel_rank=8, **_LAYER_INPUTS),
+        "mlp.down_proj",
+    ),
+    "gemma4-shared": (
+        _text("gemma4_text", num_kv_shared_layers=2, global_head_dim=32, **_LAYER_INPUTS),
+        "mlp.down_proj",
+    ),
+    "deepseek-v3.2": (
+        _text("deepseek_v32", index_topk=6, index_head_dim=16, index_n_heads=8, **_LATENT),
+        "mlp.shared_experts.down_proj",
+    ),
+    "mamba": (_text("mamba", intermediate_size=128, state_size=4), "mixer.out_proj"),
+    "falcon-mamba": (_text("falcon_mamba", intermediate_size=128, state_size=4), "mixer.out_proj"),
+    "mamba2": (
+        _text("mamba2", num_heads=4, head_dim=32, state_size=16, n_groups=2, chunk_size=16),
+        "mixer.out_proj",
+    ),
+    "falcon-h1": (_text("falcon_h1", mamba_d_ssm=64, **_MAMBA2), "feed_forward.down_proj"),
+    "jamba": (
+        _text("jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=1, mamba_d_state=4),
+        "feed_forward.down_proj",
+    ),
+}
+ARCHITECTURES |= HYBRIDS
 
 
 def make_architecture(name, **overrides):

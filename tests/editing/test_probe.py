@@ -4,6 +4,8 @@ from edited import CONFIG, default_decoder, edit, forbid_calibration
 from tiny import CHATML, make_model, make_tokenizer
 
 from pree_hf.editing.paper.values import Fact, Site, optimise_changes
+from pree_hf.editing.preflight import refuse_unfit
+from pree_hf.editing.replay_choice import has_plain_cache
 from pree_hf.errors import ModelError
 
 
@@ -43,9 +45,14 @@ def no_calibration(monkeypatch):
     forbid_calibration(monkeypatch)
 
 
-@pytest.mark.parametrize("spoils", [lambda mask: mask is None, lambda mask: mask is not None])
-def test_gradients_that_are_not_finite_are_refused_at_once(monkeypatch, no_calibration, spoils):
-    spoil_gradients(monkeypatch, spoils)
+def test_gradients_that_fail_only_after_a_cache_lead_to_whole_texts(monkeypatch):
+    spoil_gradients(monkeypatch, lambda mask: mask is not None)
+    refuse_unfit(decoder := default_decoder(make_model()))
+    assert not has_plain_cache(decoder)
+
+
+def test_gradients_that_are_not_finite_are_refused_at_once(monkeypatch, no_calibration):
+    spoil_gradients(monkeypatch, lambda mask: mask is None)
     with pytest.raises(ModelError, match=r"gradient at model\.layers\.3\.self_attn\.q_proj is not finite"):
         edit(make_model())
 

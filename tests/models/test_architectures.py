@@ -1,8 +1,9 @@
+import re
 from itertools import cycle
 
 import pytest
 import torch
-from architectures import ARCHITECTURES, make_architecture
+from architectures import ARCHITECTURES, HYBRIDS, make_architecture
 from edited import KEYS, assert_saved_with_fingerprint, edit, hits
 from tiny import make_model, make_tokenizer
 
@@ -14,7 +15,14 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @pytest.mark.parametrize(("name", "dtype"), list(zip(ARCHITECTURES, cycle(DTYPES))), ids=str)
-def test_edit_save_reload_and_match(name, dtype, tmp_path, tmp_path_factory):
+def test_edit_save_reload_and_match(name, dtype, tmp_path, tmp_path_factory, configure):
+    if name in HYBRIDS or name in ("llama4", "deepseek-v3", "gpt-oss"):
+        # Random recurrences and routers are harmed more than trained ones, and each fallback takes seconds.
+        configure(
+            budget={"kl": 0.1, "similar_prompts": 16},
+            calibration={"gradient_tokens": 512, "free_texts": 8, "prose_tokens": 24},
+            preservation={"lookalike_prompts": 32},
+        )
     model = make_architecture(name, dtype=dtype)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
@@ -33,9 +41,8 @@ def test_edit_save_reload_and_match(name, dtype, tmp_path, tmp_path_factory):
     )
     assert not any("vis" in one for one in changed) and verify(tmp_path, KEYS, evidence="mark")
     outputs = [one for one in report.edited if one.endswith(ARCHITECTURES[name][1])]
-    for layer, projection in zip((1, 2, 3), outputs, strict=True):
-        assert projection.endswith(f".{layer}.{ARCHITECTURES[name][1]}")
-    assert len(report.edited) in (6, 9)
+    assert [re.findall(r"\.(\d)\.", one) for one in outputs] == [["1"], ["2"], ["3"]]
+    assert name in HYBRIDS or len(report.edited) in (6, 9)
 
 
 @pytest.mark.parametrize("name", ["falcon-alibi", "gpt2", "llava", "opt-projected"])

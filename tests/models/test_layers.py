@@ -1,7 +1,9 @@
 import pytest
 import torch
-from edited import KEYS, edit, forbid_calibration, hits
+from architectures import make_architecture
+from edited import KEYS, default_decoder, edit, forbid_calibration, hits
 from tiny import make_model
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from pree_hf.errors import ModelError
 from pree_hf.models.layers import decoder_layers
@@ -29,22 +31,9 @@ def _ignoring_the_cache():
     return model
 
 
-_HYBRID = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
-_SHARING = {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 1024, "hidden_size_per_layer_input": 8}
 UNSUPPORTED = {
-    "mamba": (lambda: make_model("mamba"), "recurrent"),
-    "qwen3-next": (lambda: make_model("qwen3_next", **_HYBRID), "recurrent"),
-    "lfm2": (lambda: make_model("lfm2", full_attn_idxs=[1, 3]), "recurrent"),
-    "rwkv": (lambda: make_model("rwkv"), "cannot be edited"),
-    "shared keys and values": (
-        lambda: make_model(
-            "gemma3n_text", layer_types=["sliding_attention", "full_attention"] * 2, **_SHARING
-        ),
-        "of their own",
-    ),
     "no layer list": (_without_a_layer_list, "Cannot find the decoder layers"),
     "idle layer": (_with_an_idle_layer, "not every token passes"),
-    "no cache": (_ignoring_the_cache, "from a cache"),
 }
 
 
@@ -60,6 +49,13 @@ def refusal(model, monkeypatch, **options):
 @pytest.mark.parametrize(("make", "cause"), UNSUPPORTED.values(), ids=UNSUPPORTED)
 def test_an_unsupported_model_is_refused_at_once(make, cause, monkeypatch):
     assert cause in refusal(make(), monkeypatch)
+
+
+@pytest.mark.parametrize("make", [lambda: make_model("rwkv"), _ignoring_the_cache], ids=["rwkv", "patched"])
+def test_a_model_that_cannot_continue_from_a_cache_is_refused_at_once(make, monkeypatch):
+    forbid_calibration(monkeypatch)
+    with pytest.raises(ModelError, match=r"ForCausalLM .* cache"):
+        edit(make())
 
 
 @pytest.mark.parametrize(
@@ -87,7 +83,49 @@ def test_an_override_makes_a_refused_model_editable(projection):
     assert hits(model) == len(KEYS)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mamba", "rwkv"])
+@pytest.mark.parametrize("kind", ["llama", "rwkv"])
 def test_the_layers_are_found_in_a_model_that_cannot_be_edited_too(kind):
     model = make_model(kind)
     assert decoder_layers(model) is getattr(model.base_model, "blocks" if kind == "rwkv" else "layers")
+
+
+_NEMOTRON = {"layers_block_type": ["linear_attention", "mlp", "full_attention", "moe"] * 13}
+_DELTA = {"linear_attn.out_proj", "self_attn.q_proj", "self_attn.o_proj"}
+_ATTENTION = {"self_attn.q_proj", "self_attn.o_proj"}
+# Each has the sizes of a published model, or near them.
+FULL_SIZED = {
+    "qwen3_5_text": ({"hidden_size": 2048, "linear_num_value_heads": 16}, {"mlp.down_proj", *_DELTA}),
+    "qwen3_5_moe_text": ({}, {"mlp.shared_expert.down_proj", *_DELTA}),
+    "qwen3_next": ({}, {"mlp.shared_expert.down_proj", *_DELTA}),
+    "lfm2": (
+        {"num_hidden_layers": 16, "full_attn_idxs": [2, 5, 8, 10, 12, 14]},
+        {"feed_forward.w2", "conv.out_proj", "self_attn.q_proj", "self_attn.out_proj"},
+    ),
+    "nemotron_h": (
+        _NEMOTRON,
+        {f"mixer.{name}_proj" for name in ("out", "down", "q", "o", "shared_experts.down")},
+    ),
+    "granitemoehybrid": (
+        {"layer_types": ["linear_attention", "full_attention"] * 16},
+        {"shared_mlp.output_linear", "mamba.out_proj", *_ATTENTION},
+    ),
+    "gemma3n_text": ({}, {"mlp.down_proj", *_ATTENTION}),
+    "deepseek_v32": ({}, {"mlp.shared_experts.down_proj", "self_attn.q_b_proj", "self_attn.o_proj"}),
+    "gpt_oss": ({}, _ATTENTION),
+    "llama4_text": ({}, {"feed_forward.shared_expert.down_proj", *_ATTENTION}),
+}
+
+
+@pytest.mark.parametrize("kind", FULL_SIZED)
+def test_the_matrices_of_a_full_sized_model_are_its_outputs_and_queries(kind):
+    settings, expected = FULL_SIZED[kind]
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
+    assert {one.name.split(".", 3)[3] for one in default_decoder(model).projections} == expected
+
+
+def test_an_override_edits_the_layers_that_have_it():
+    decoder = default_decoder(make_architecture("nemotron-h"), "model.layers.*.mixer.out_proj")
+    assert decoder.first == 2 and [one.name for one in decoder.projections] == [
+        "model.layers.2.mixer.out_proj"
+    ]

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from accelerate.utils import has_offloaded_params
+from transformers import DynamicCache
 
-from pree_hf.editing.replay_choice import start_replay
+from pree_hf.editing.replay_choice import has_plain_cache, start_replay
 from pree_hf.errors import ModelError, PreeError
-from pree_hf.models.forward import is_out_of_memory, pad_right
-from pree_hf.models.layers import Decoder, Trace, unsupported
+from pree_hf.models.forward import is_out_of_memory, pad_right, padded_logits
+from pree_hf.models.layers import Decoder, Trace
 from pree_hf.models.precision import attention_for_backward, ordinary_torch
 
 # Of unequal lengths, so that padding takes part.
@@ -31,17 +32,35 @@ def refuse_unfit(decoder: Decoder) -> None:
     try:
         with ordinary_torch(model):
             _replay(decoder)
+            if not has_plain_cache(decoder):
+                _refuse_forgetful(decoder)
     except PreeError:
         raise
     except Exception as error:
         if is_out_of_memory(error):
             raise ModelError("Memory ran out at once. Leave room with max_memory (--max-memory).") from None
-        reason = f"its last token cannot be run again from a cache ({type(error).__name__})"
-        raise unsupported(model, reason) from error
+        raise _unsupported(decoder, f"it fails on a few tokens ({type(error).__name__})") from error
+
+
+def _unsupported(decoder: Decoder, reason: str) -> ModelError:
+    return ModelError(f"{type(decoder.model).__name__} cannot be edited: {reason}.")
+
+
+@torch.no_grad()
+def _refuse_forgetful(decoder: Decoder) -> None:
+    """Writing texts and checking keys both go a token at a time."""
+
+    def after(tokens: list[int]) -> torch.Tensor:
+        ids, cache = pad_right([tokens], decoder.device), DynamicCache(config=decoder.model.config)
+        padded_logits(decoder.model, ids[:, :-1], torch.ones_like(ids[:, :-1]), cache)
+        return padded_logits(decoder.model, ids[:, -1:], torch.ones_like(ids), cache)
+
+    if torch.equal(after([11, 12, 13]), after([21, 22, 13])):
+        raise _unsupported(decoder, "it does not continue a text from a cache of transformers")
 
 
 def _replay(decoder: Decoder) -> None:
-    """Both kinds of pass that the edit differentiates: whole texts, and last tokens after a cache."""
+    """Both kinds of pass that the edit differentiates: whole texts, and the replay of last tokens."""
     ids = pad_right(_TEXTS, decoder.device)
     attention = attention_for_backward(decoder.device)
     with torch.enable_grad(), attention, _refusing_lost_gradients(decoder), decoder.traced() as trace:

@@ -9,21 +9,17 @@ from typing import Any, Literal
 import torch
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
-from transformers.cache_utils import get_layer_types_and_kwargs
 from transformers.pytorch_utils import Conv1D
 
 from pree_hf.errors import ModelError
 from pree_hf.models import offload
 from pree_hf.models.forward import input_device
 
-# What a projection gives: attention's queries, attention's output, or the decoder layer's output.
+# What a projection gives: attention's queries, a mixer's output, or the decoder layer's output.
 Role = Literal["query", "attention", "output"]
 Matrices = Sequence[torch.Tensor]
 # From the index of a projection and its inputs, what to add to its outputs. Both have one row a token.
 Change = Callable[[int, torch.Tensor], torch.Tensor]
-
-# Layers whose whole memory of earlier tokens is one key and one value for each.
-_PLAIN_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 
 _OVERRIDE = (
     "Name the linear layer that writes each decoder layer's output, with * for the layer's number: "
@@ -73,7 +69,7 @@ class Trace:
         return [gradient.flatten(0, -2) for gradient in torch.autograd.grad(value, outputs, weights)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Decoder:
     """A model, its decoder layers, and the projections to edit, of which the lowest is in layer `first`."""
 
@@ -109,11 +105,31 @@ class Decoder:
             return output.clone()
 
         with ExitStack() as hooks:
+            hooks.enter_context(self.model.register_forward_pre_hook(_running_every_token, with_kwargs=True))
             if torch.is_grad_enabled():
                 hooks.enter_context(offload.reloading_for_backward(self.model))
             for index, projection in enumerate(self.projections):
                 hooks.enter_context(projection.module.register_forward_hook(partial(record, index)))
             yield trace
+
+
+def _running_every_token(model: torch.nn.Module, inputs: Any, options: dict[str, Any]) -> None:
+    """Given a number of logits to keep, Gemma 4 drops all other tokens before its upper layers."""
+    if isinstance(count := options.get("logits_to_keep"), int) and count:
+        options["logits_to_keep"] = torch.arange(-count, 0)
+
+
+@contextmanager
+def skipped(layers: Sequence[torch.nn.Module], output: Any) -> Iterator[None]:
+    """Make these layers return `output` without running."""
+    with ExitStack() as undo:
+        for own in map(vars, layers):
+            # accelerate keeps its own `forward` on the instance.
+            if "forward" in own:
+                undo.callback(own.update, forward=own["forward"])
+            undo.callback(own.pop, "forward", None)
+            own["forward"] = lambda *args, **kwargs: output
+        yield
 
 
 def decoder_layers(model: PreTrainedModel) -> torch.nn.ModuleList:
@@ -135,12 +151,10 @@ def find_decoder(
 ) -> Decoder:
     """`layers` chooses which of so many to edit. Runs nothing, so a model without weights will do.
 
-    Each has one projection, and with `attention` also those of its attention that can be found.
+    Each has one projection, and with `attention` also those of its mixers that can be found. Where layers
+    are of several kinds, those without such a projection are passed over.
     """
     config = model.config.get_text_config()
-    if not set(get_layer_types_and_kwargs(config)[0]) <= _PLAIN_ATTENTION:
-        raise unsupported(model, "it has layers that are recurrent, or keep no keys and values of their own")
-
     # A PeftModel lists its modules under this prefix.
     path, star, inner = (projection or "").removeprefix("base_model.model.").rpartition(".*.")
     stack = _submodule(model, path) if star else decoder_layers(model)
@@ -149,30 +163,22 @@ def find_decoder(
         fault = f"{path!r} is not a list of" if star else "Cannot find the"
         raise ModelError(f"{fault} decoder layers of {type(model).__name__}. {_OVERRIDE}")
 
-    numbers = layers(len(stack))
-    chosen = [stack[number] for number in numbers]
-    modules = [
-        _output_projection(layer, config.hidden_size) if projection is None else _submodule(layer, inner)
-        for layer in chosen
-    ]
-    if not all(map(_shape, modules)):
+    def output_of(layer: torch.nn.Module) -> Any:
+        named = projection is not None
+        return _submodule(layer, inner) if named else _output_projection(layer, config.hidden_size)
+
+    outputs = {number: one for number in layers(len(stack)) if _shape(one := output_of(stack[number]))}
+    if not outputs:
         fault = "Cannot find a" if projection is None else f"{projection!r} does not name a"
-        raise ModelError(f"{fault} linear layer in each decoder layer of {type(model).__name__}. {_OVERRIDE}")
+        raise ModelError(f"{fault} linear layer in the layers to edit of {type(model).__name__}. {_OVERRIDE}")
     names = {module: name for name, module in model.named_modules()}
     projections = []
-    for number, output in zip(numbers, modules, strict=True):
-        # In a mixture of experts, the layer's output is attention's.
-        roles = _attention_projections(stack[number], config.hidden_size) if attention else {}
+    for number, output in outputs.items():
+        # In a mixture of experts, or a layer without an MLP, the layer's output is its mixer's.
+        roles = _mixer_projections(stack[number], config.hidden_size) if attention else {}
         roles[output] = "output"
         projections += [Projection(names[module], module, number, role) for module, role in roles.items()]
-    return Decoder(model, list(stack), numbers[0], projections)
-
-
-def unsupported(model: PreTrainedModel, reason: str) -> ModelError:
-    return ModelError(
-        f"{type(model).__name__} cannot be edited: {reason}. Naming a layer with projection= (--projection) "
-        "helps only where every layer has ordinary attention."
-    )
+    return Decoder(model, list(stack), min(outputs), projections)
 
 
 def _without_adapter(module: torch.nn.Module) -> torch.nn.Module:
@@ -186,32 +192,44 @@ def _submodule(parent: torch.nn.Module, path: str) -> Any:
         return None
 
 
-def _attention_projections(layer: torch.nn.Module, hidden_size: int) -> dict[Any, Role]:
+def _is_mixer(module: torch.nn.Module) -> bool:
+    """Whether it mixes tokens: attention, or a recurrent layer, which begins with a short convolution."""
+    return hasattr(module, "is_causal") or any(isinstance(one, torch.nn.Conv1d) for one in module.children())
+
+
+def _mixer_output(mixer: torch.nn.Module, hidden_size: int) -> Any:
+    linear = [(name, _without_adapter(child)) for name, child in mixer.named_children()]
+    writers = [(name, one) for name, one in linear if (shape := _shape(one)) and shape[1] == hidden_size]
+    # A gate may have the same shape as `o_proj` or `out_proj`, and come after it.
+    return max(reversed(writers), key=lambda one: one[0].startswith("o"), default=("", None))[1]
+
+
+def _mixer_projections(layer: torch.nn.Module, hidden_size: int) -> dict[Any, Role]:
     """The queries, unless they are fused with the keys or split across ranks, and the output."""
-    attention = next((module for module in layer.modules() if hasattr(module, "is_causal")), None)
-    if attention is None:
-        return {}
     roles: dict[Any, Role] = {}
-    query = _submodule(attention, "q_proj")
-    if _shape(query) and not isinstance(query.weight, DTensor):
-        roles[query] = "query"
-    linear = [(child, _shape(child)) for child in map(_without_adapter, attention.children())]
-    if writers := [child for child, shape in linear if shape and shape[1] == hidden_size]:
-        roles[writers[-1]] = "attention"
+    for mixer in filter(_is_mixer, layer.modules()):
+        # Latent attention makes its queries in two steps.
+        query = _submodule(mixer, "q_proj") or _submodule(mixer, "q_b_proj")
+        if _shape(query) and not isinstance(query.weight, DTensor):
+            roles[query] = "query"
+        if output := _mixer_output(mixer, hidden_size):
+            roles[output] = "attention"
     return roles
 
 
 def _output_projection(layer: torch.nn.Module, hidden_size: int) -> Any:
-    """The last of the widest linear layers that write the hidden size, outside attention if possible."""
+    """The last of the widest linear layers that write the hidden size, outside its mixers if possible."""
 
-    def candidates(module: torch.nn.Module, attending: bool) -> Iterator[tuple[tuple[bool, int], Any]]:
+    def candidates(module: torch.nn.Module) -> Iterator[tuple[tuple[bool, int], Any]]:
         module = _without_adapter(module)
         if (shape := _shape(module)) and shape[1] == hidden_size:
-            yield (not attending, shape[0]), module
+            yield (True, shape[0]), module
+        elif _is_mixer(module) and (output := _mixer_output(module, hidden_size)):
+            yield (False, 0), output
         # A list holds experts, each of which sees only some tokens.
         elif not isinstance(module, torch.nn.ModuleList):
             for child in module.children():
-                yield from candidates(child, attending or hasattr(child, "is_causal"))
+                yield from candidates(child)
 
-    found = list(candidates(layer, False))
+    found = [one for child in layer.children() for one in candidates(child)]
     return max(reversed(found), key=lambda candidate: candidate[0])[1] if found else None
