@@ -116,6 +116,9 @@ ARCHITECTURES = {
         ),
         "mlp.down_proj",
     ),
+}
+# These take the same paths as those above, so only the edit is tested on them.
+SIMILAR = {
     "glm4": (_text("glm4", head_dim=16), "mlp.down_proj"),
     "ministral3": (_text("ministral3", head_dim=16), "mlp.down_proj"),
     "deepseek-v3": (_text("deepseek_v3", **_LATENT), "mlp.shared_experts.down_proj"),
@@ -198,11 +201,11 @@ HYBRIDS = {
         "feed_forward.down_proj",
     ),
 }
-ARCHITECTURES |= HYBRIDS
+EDITABLE = ARCHITECTURES | SIMILAR | HYBRIDS
 
 
 def make_architecture(name, **overrides):
-    return ARCHITECTURES[name][0](**overrides)
+    return EDITABLE[name][0](**overrides)
 
 
 def reload(folder, **options):

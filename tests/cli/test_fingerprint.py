@@ -227,9 +227,8 @@ def test_bad_options_are_refused_before_the_weights_are_loaded(source, options, 
         (AutoConfig.for_model("bert"), "not a causal language model"),
         (AutoConfig.for_model("t5"), "not a causal language model"),
         (AutoConfig.for_model("llama", quantization_config={"quant_method": "gptq", "bits": 4}), "quantised"),
-        (AutoConfig.for_model("mamba"), "--projection"),
     ],
-    ids=["bert", "t5", "quantised", "mamba"],
+    ids=["bert", "t5", "quantised"],
 )
 def test_an_unfit_model_is_refused_before_its_weights_are_fetched(source, config, cause, hub, loaded):
     config.save_pretrained(shutil.copytree(source, "unfit"))

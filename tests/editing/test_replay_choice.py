@@ -1,6 +1,6 @@
 import pytest
 import torch
-from architectures import ARCHITECTURES, HYBRIDS, make_architecture
+from architectures import EDITABLE, HYBRIDS, make_architecture
 from edited import KEYS, default_decoder
 from tiny import make_model, make_tokenizer
 
@@ -42,7 +42,7 @@ def assert_agrees_with_full_passes(decoder, start=start_replay):
         torch.testing.assert_close(replayed, whole[[8, -1]], atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", EDITABLE)
 def test_replayed_and_padded_passes_agree_with_full_ones(name):
     model = make_architecture(name).requires_grad_(False)
     decoder = default_decoder(model)

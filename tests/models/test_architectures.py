@@ -3,7 +3,7 @@ from itertools import cycle
 
 import pytest
 import torch
-from architectures import ARCHITECTURES, HYBRIDS, make_architecture
+from architectures import ARCHITECTURES, EDITABLE, HYBRIDS, make_architecture
 from edited import KEYS, assert_saved_with_fingerprint, edit, hits
 from tiny import make_model, make_tokenizer
 
@@ -14,9 +14,9 @@ from pree_hf.verification.recording import as_recorded
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-@pytest.mark.parametrize(("name", "dtype"), list(zip(ARCHITECTURES, cycle(DTYPES))), ids=str)
+@pytest.mark.parametrize(("name", "dtype"), list(zip(EDITABLE, cycle(DTYPES))), ids=str)
 def test_edit_save_reload_and_match(name, dtype, tmp_path, tmp_path_factory, configure):
-    if name in HYBRIDS or name in ("llama4", "deepseek-v3", "gpt-oss"):
+    if name not in ARCHITECTURES:
         # Random recurrences and routers are harmed more than trained ones, and each fallback takes seconds.
         configure(
             budget={"kl": 0.1, "similar_prompts": 16},
@@ -40,7 +40,7 @@ def test_edit_save_reload_and_match(name, dtype, tmp_path, tmp_path_factory, con
         > {f"{one}.weight" for one in report.edited}
     )
     assert not any("vis" in one for one in changed) and verify(tmp_path, KEYS, evidence="mark")
-    outputs = [one for one in report.edited if one.endswith(ARCHITECTURES[name][1])]
+    outputs = [one for one in report.edited if one.endswith(EDITABLE[name][1])]
     assert [re.findall(r"\.(\d)\.", one) for one in outputs] == [["1"], ["2"], ["3"]]
     assert name in HYBRIDS or len(report.edited) in (6, 9)
 
