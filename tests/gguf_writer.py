@@ -5,9 +5,10 @@ import json
 import gguf
 
 
-def write_gguf(path, model, tokenizer):
+def write_gguf(path, model, tokenizer, architecture="llama", amend=None, tensors_per_part=0):
+    """`amend` is called with the writer. Of a split model, the first part is returned."""
     config = model.config
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_part)
     writer.add_name("suspect")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_vocab_size(config.vocab_size)
@@ -32,6 +33,8 @@ def write_gguf(path, model, tokenizer):
     writer.add_bos_token_id(tokenizer.bos_token_id)
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_add_bos_token(False)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in model.named_parameters():
@@ -41,8 +44,10 @@ def write_gguf(path, model, tokenizer):
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         array = (weight.half() if weight.ndim == 2 else weight).numpy()
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), array)
+    if amend:
+        amend(writer)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
+    return writer.format_shard_names(writer.path)[0]

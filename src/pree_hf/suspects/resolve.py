@@ -65,9 +65,12 @@ def _folder_or_repo(suspect: Any, options: SuspectOptions) -> list[Unopened] | N
 
 @contextmanager
 def _loaded(name: str, checkpoint: Checkpoint, options: SuspectOptions) -> Iterator[Suspect]:
-    from pree_hf.suspects.local.loading import open_checkpoint
+    if checkpoint.kind == "gguf":
+        from pree_hf.suspects.local.gguf.opening import open_gguf as open_suspect
+    else:
+        from pree_hf.suspects.local.loading import open_checkpoint as open_suspect
 
-    with open_checkpoint(name, checkpoint, options) as suspect:
+    with open_suspect(name, checkpoint, options) as suspect:
         yield suspect
 
 

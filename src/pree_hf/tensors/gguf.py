@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pree_hf.errors import ModelError
-from pree_hf.tensors.base import Matrix, Values, Weights
+from pree_hf.models.checkpoints import Checkpoint
+from pree_hf.tensors.base import Matrix, Traffic, Values, Weights
 from pree_hf.tensors.files import File, Files
 from pree_hf.tensors.gguf_header import Entry, Header, read_header
 from pree_hf.tensors.libraries import optional_library
@@ -24,18 +25,29 @@ _INTERLEAVED = re.compile(
 _ROTATED = re.compile(r"blk\.([0-9]{1,9})\.attn_([qk])\.weight")
 
 
-def read_gguf(files: Files) -> Weights:
-    gguf = optional_library("gguf")
-    headers = files.read_each(files.checkpoint.weight_files(), partial(read_header, files))
+def read_headers(checkpoint: Checkpoint, whole: bool = False) -> list[Header]:
+    """Of each part of a model. With `whole`, the settings have the vocabulary and the chat template too."""
+    return _read_headers(Files(checkpoint, Traffic()), whole)
+
+
+def _read_headers(files: Files, whole: bool = False) -> list[Header]:
+    headers = files.read_each(files.checkpoint.weight_files(), partial(read_header, files, whole=whole))
     settings = headers[0].settings
     if settings.get("general.type") == "adapter":
         raise ModelError(f"{files.checkpoint} is an adapter in GGUF, which is not read. Check its base.")
     if settings.get("split.count", 0) not in (0, len(headers)):
         raise ModelError(f"{files.checkpoint} is one part of a split model, and lacks the name of one.")
+    return headers
+
+
+def read_gguf(files: Files) -> Weights:
+    gguf = optional_library("gguf")
+    headers = _read_headers(files)
+    settings = headers[0].settings
     matrices: dict[str, Matrix] = {}
     unreadable = {}
     for header in headers:
-        stored = _stored(header, gguf.GGML_QUANT_SIZES)
+        stored = stored_tensors(header)
         for entry in header.entries:
             if len(entry.shape) < 2 or not all(entry.shape):
                 continue
@@ -48,9 +60,9 @@ def read_gguf(files: Files) -> Weights:
     return Weights(matrices, files.remote, files.traffic, unreadable)
 
 
-def _stored(header: Header, sizes: dict[int, tuple[int, int]]) -> dict[Entry, Tensor]:
-    """The rows of bytes of each tensor whose type is known."""
-    found = {}
+def stored_tensors(header: Header) -> dict[Entry, Tensor]:
+    """The rows of bytes of each tensor whose type is known. All lie within the file."""
+    found, sizes = {}, optional_library("gguf").GGML_QUANT_SIZES
     for entry in header.entries:
         if entry.type in sizes and entry.shape:
             weights, size = sizes[entry.type]

@@ -12,8 +12,9 @@ _LENGTH = struct.Struct("<Q")
 _FEWEST_READ = 2**14
 # The largest vocabularies have about 260,000 tokens, with twice as many merges.
 _MOST_STRINGS = 2**22
+_MOST_ALIGNMENT = 2**24
 _MOST_SETTINGS, _MOST_TENSORS = 2**12, 2**16
-# Longer values, such as a vocabulary or a chat template, are passed over.
+# Longer values, such as a vocabulary or a chat template, are passed over unless the whole is asked for.
 _LONGEST_KEPT = 4096
 
 
@@ -29,10 +30,14 @@ class Header(NamedTuple):
     file: File
     settings: dict[str, Any]
     entries: list[Entry]
+    alignment: int
+    # Where in the file the settings end, and the tensors' bytes begin.
+    entries_start: int
+    data_start: int
 
 
-def read_header(files: Files, file: File) -> Header:
-    cursor = _Cursor(files, file)
+def read_header(files: Files, file: File, whole: bool = False) -> Header:
+    cursor = _Cursor(files, file, whole)
     if cursor.take(4) != b"GGUF":
         raise file.damaged("it is not a GGUF file")
     if cursor.number("I") not in (2, 3):
@@ -41,17 +46,19 @@ def read_header(files: Files, file: File) -> Header:
     if tensors > _MOST_TENSORS or count > _MOST_SETTINGS:
         raise file.damaged(f"it declares {tensors:,} tensors and {count:,} settings")
     settings = {cursor.name(): cursor.value(cursor.number("I")) for _ in range(count)}
+    entries_start = cursor.position
     entries = [cursor.entry() for _ in range(tensors)]
     alignment = settings.get("general.alignment", 32)
-    if type(alignment) is not int or alignment < 1:
-        raise file.damaged("its alignment is not a positive number")
+    if type(alignment) is not int or not 0 < alignment <= _MOST_ALIGNMENT:
+        raise file.damaged("its alignment is not a positive number, or is absurd")
     start = cursor.position + -cursor.position % alignment
-    return Header(file, settings, [one._replace(offset=start + one.offset) for one in entries])
+    entries = [one._replace(offset=start + one.offset) for one in entries]
+    return Header(file, settings, entries, alignment, entries_start, start)
 
 
 class _Cursor:
-    def __init__(self, files: Files, file: File) -> None:
-        self._files, self._file = files, file
+    def __init__(self, files: Files, file: File, whole: bool) -> None:
+        self._files, self._file, self._whole = files, file, whole
         self.position, self._strings = 0, 0
         self._buffer, self._start = b"", 0
 
@@ -76,8 +83,9 @@ class _Cursor:
             return None if text is None else text.decode(errors="replace")
         item, count = (self.number("I"), self.number("Q")) if kind == _ARRAY else (None, 0)
         if item == _STRING:
+            start = self.position
             self._pass_strings(count)
-            return None
+            return self._strings_from(start) if self._whole else None
         if item not in _SCALARS:
             raise self._file.damaged("its header has a value of an unknown type")
         data = self._take_if_short(count * struct.calcsize(_SCALARS[item]))
@@ -91,7 +99,7 @@ class _Cursor:
         return Entry(name, shape[::-1], self.number("I"), self.number("Q"))
 
     def _take_if_short(self, length: int) -> bytes | None:
-        if length <= _LONGEST_KEPT:
+        if length <= _LONGEST_KEPT or self._whole:
             return self.take(length)
         self.position += length
         return None
@@ -108,6 +116,15 @@ class _Cursor:
                 at += _LENGTH.size + _LENGTH.unpack_from(buffer, at)[0]
                 count -= 1
             self.position = self._start + at
+
+    def _strings_from(self, start: int) -> list[str]:
+        self._files.count_header(self.position - start)
+        data, at, strings = self._file.read(start, self.position - start), 0, []
+        while at < len(data):
+            begin = at + _LENGTH.size
+            at = begin + _LENGTH.unpack_from(data, at)[0]
+            strings.append(data[begin:at].decode(errors="replace"))
+        return strings
 
     def _fill(self, length: int, ahead: int = 0) -> None:
         """`ahead` is how much more of the header is sure to come."""

@@ -43,14 +43,21 @@ def run_isolated(work: Callable[[], Result], seconds: float) -> Result | None:
                 os.waitpid(child, 0)
 
 
-def _run(work: Callable[[], object], sender: Connection) -> None:
+def confine(limit: str, spare: int) -> None:
+    """Let this process take only so many more bytes by that limit, and leave no core dump with triggers."""
+    if os.name != "posix":
+        return
     import resource
 
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    limit = psutil.Process().memory_info().vms + _SPARE_MEMORY
+    most = psutil.Process().memory_info().vms + spare
     # Refused where the limit is lower already, and by macOS.
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        resource.setrlimit(getattr(resource, limit), (most, most))
+
+
+def _run(work: Callable[[], object], sender: Connection) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    confine("RLIMIT_AS", _SPARE_MEMORY)
     sender.send(work())

@@ -11,12 +11,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from pree_hf.errors import ModelError
 from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.ranking import Logits
-from pree_hf.models.forward import Finished, Result, is_out_of_memory, mean_loss, read_logits
+from pree_hf.models.forward import Finished, Result, is_out_of_memory
 from pree_hf.models.spacing import separator
-from pree_hf.models.tokens import context_length
 from pree_hf.suspects.base import Rendering, Response
 from pree_hf.suspects.local.model import LocalSuspect, Reader
 from pree_hf.suspects.local.owner_tokens import OwnerTokens
+from pree_hf.suspects.local.runner import Runner
 from pree_hf.suspects.local.untrusted_tokenizer import ORDINARY_TEXT, UntrustedTokenizer, misfit
 
 # The bare vocabulary spells a rare word otherwise than an honest tokenizer does, which is no reason to ask.
@@ -30,7 +30,7 @@ SERVE_IT = "To ask its keys, serve it with vLLM or the like in a container, and 
 class UntrustedSuspect(LocalSuspect):
     def __init__(
         self,
-        model: PreTrainedModel,
+        model: PreTrainedModel | Runner,
         tokenizer: PreTrainedTokenizerBase | ModelError,
         system: str | None = None,
     ) -> None:
@@ -108,7 +108,7 @@ class UntrustedSuspect(LocalSuspect):
     def _continue(
         self, sequences: list[list[int]], steps: int, finished: Finished, reader: Reader
     ) -> list[list[int]]:
-        limit = context_length(self.model)
+        limit = self._runner.context
         too_short = ModelError(f"It declares a context of {limit} tokens, too short for the keys.")
         if max(map(len, sequences)) > limit:
             raise too_short
@@ -157,8 +157,7 @@ class CheckpointSuspect(UntrustedSuspect):
     @cached_property
     def _writes_gibberish(self) -> bool:
         """With a wrong tokenizer, no model predicts English far better than guessing."""
-        if self.model.num_parameters(exclude_embeddings=True) < _FLUENT_FROM and not self.declares_code:
+        if self._runner.size() < _FLUENT_FROM and not self.declares_code:
             return False
-        ids = self._own.encode([ORDINARY_TEXT])[0][: context_length(self.model)]
-        [loss] = read_logits([self.model], [ids], lambda _, logits: mean_loss(logits, ids))
+        loss = self._runner.loss(self._own.encode([ORDINARY_TEXT])[0][: self._runner.context])
         return not loss < 0.7 * math.log(self.rows)
