@@ -13,7 +13,7 @@ from pree_hf.editing.replay_choice import has_plain_cache, start_replay
 from pree_hf.errors import ModelError, PreeError
 from pree_hf.models.forward import is_out_of_memory, pad_right, padded_logits
 from pree_hf.models.layers import Decoder, Trace
-from pree_hf.models.precision import attention_for_backward, ordinary_torch
+from pree_hf.models.precision import attention_for_backward, fast_arithmetic, ordinary_torch
 
 # Of unequal lengths, so that padding takes part.
 _TEXTS = ([1, 2, 3], [2, 1])
@@ -30,7 +30,7 @@ def refuse_unfit(decoder: Decoder) -> None:
                 "Load the model with from_pretrained."
             )
     try:
-        with ordinary_torch(model):
+        with ordinary_torch(model), fast_arithmetic(model):
             _replay(decoder)
             if not has_plain_cache(decoder):
                 _refuse_forgetful(decoder)

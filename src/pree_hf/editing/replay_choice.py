@@ -23,7 +23,7 @@ _TEXTS = ([11, 12, 13, 14, 15, 16, 17, 18, 19], [11, 12, 13, 14, 15, 21, 22], [3
 # As a share of each tensor's norm. So small a difference does no harm, whatever its cause.
 _HARMLESS = 0.01
 # A larger one must be within this many times what rounding does to the plain pass.
-_ROUNDINGS = 3
+_ROUNDINGS = 2
 
 _chosen: WeakKeyDictionary[Decoder, Start] = WeakKeyDictionary()
 

@@ -17,9 +17,16 @@ import torch
 from torch.nn import Module
 
 from pree_hf.editing.replay import Replay
+from pree_hf.models.distributed import ProcessGroup
 from pree_hf.models.forward import Tokens, in_batches, map_batches, pad_right
 from pree_hf.models.layers import Change, Decoder, Trace, skipped
 from pree_hf.models.precision import attention_for_backward
+
+# What the backward pass of a batch may hold.
+_BATCH_BYTES_ON_CPU, _BATCH_BYTES = 2**30, 2**33
+# Without fused kernels, a scan holds about so many for each number of its input, over a whole chunk.
+_BYTES_HELD, _CHUNK_TOKENS = 24, 64
+_MOST_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -47,8 +54,6 @@ def lean_plan(decoder: Decoder, texts: Sequence[Tokens], skip: bool) -> Plan:
 class WholeTexts(Replay):
     """Each distinct token of the sequences has a slot. Padding is on the right, where no token sees it."""
 
-    tokens_at_once = 2048
-
     def __init__(self, decoder: Decoder, sequences: Sequence[Tokens], plan: Plan) -> None:
         super().__init__(decoder, [])
         self._plan = plan
@@ -58,6 +63,12 @@ class WholeTexts(Replay):
         self._stored: dict[Module, torch.Tensor] = {}
         self._other_outputs: tuple[None, ...] | None = None  # of a layer that returns a tuple
         self.extend(sequences)
+        room = _BATCH_BYTES_ON_CPU if decoder.device.type == "cpu" else _BATCH_BYTES
+        width = sum(rows[0].numel() for rows in self._stored.values())
+        # Shards may differ in width, and all ranks must make the same batches.
+        tokens = ProcessGroup(decoder.model).from_first(room // (_BYTES_HELD * max(1, width)))
+        self.tokens_at_once = max(_CHUNK_TOKENS, min(tokens, _MOST_TOKENS))
+        self.rows_at_once = self.tokens_at_once // _CHUNK_TOKENS
 
     @torch.no_grad()
     def activations(self, indices: Sequence[int]) -> list[torch.Tensor]:
@@ -66,7 +77,8 @@ class WholeTexts(Replay):
 
         if not indices:
             return [torch.zeros(0, one.inputs) for one in self.decoder.projections]
-        rows = map_batches([len(self.sequences[index]) for index in indices], run, self.decoder.device)
+        lengths = [len(self.sequences[index]) for index in indices]
+        rows = map_batches(lengths, run, self.decoder.device)
         return list(map(torch.stack, zip(*rows, strict=True)))
 
     def keep_last_tokens_only(self) -> None:
