@@ -12,10 +12,10 @@ PROTOCOL_OF_VERSION = {1: PROTOCOL, 2: OWN_POOL_PROTOCOL}
 
 
 def _encode(tag: str, *fields: bytes | str | int) -> bytes:
-    parts = (
+    parts = [
         field if isinstance(field, bytes) else str(field).encode() for field in (f"pree-hf/{tag}", *fields)
-    )
-    return b"".join(len(part).to_bytes(8, "big") + part for part in parts)
+    ]
+    return b"".join([len(part).to_bytes(8, "big") + part for part in parts])
 
 
 def digest(tag: str, *fields: bytes | str | int) -> bytes:

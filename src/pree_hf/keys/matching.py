@@ -32,7 +32,12 @@ def fold(text: str) -> str:
 def is_fair_pool(pool: Collection[str]) -> bool:
     """Whether the words are single and distinct in the form in which answers are compared."""
     words = set(map(fold, pool))
-    return len(words) == len(pool) and all(word and all(map(continues_word, word)) for word in words)
+    return len(words) == len(pool) and all(map(_is_one_word, words))
+
+
+def _is_one_word(text: str) -> bool:
+    # The first test is only the quick way for most words.
+    return text.isalnum() or (bool(text) and all(map(continues_word, text)))
 
 
 def letters(text: str) -> str:

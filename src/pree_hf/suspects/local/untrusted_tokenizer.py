@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import dropwhile, pairwise, takewhile
+from itertools import dropwhile, takewhile
+from operator import add
 from typing import Any, Self
 
 from tokenizers import decoders, pre_tokenizers
@@ -51,6 +52,8 @@ class BareVocabulary:
         self._backend, self._space = tokenizer.backend_tokenizer, space
         self._model, self.is_byte_level = self._backend.model, space == _BYTE_SPACE
         self.end = tokenizer.eos_token_id if looks_special(tokenizer, tokenizer.eos_token_id) else None
+        # Key sets share most of their words.
+        self._known: dict[str, list[int]] = {}
         if self.is_byte_level:
             self._splitter: Any = pre_tokenizers.ByteLevel(add_prefix_space=False)
             self._decoder: Any = decoders.ByteLevel()
@@ -82,20 +85,7 @@ class BareVocabulary:
 
     def by_rank(self, text: str) -> list[int]:
         """Without them. Byte-pair encoding numbers its tokens in the order in which they are merged."""
-        find, ids = self._model.token_to_id, []
-        for word in self._words(text):
-            parts = list(word)
-            while merges := [
-                (rank, place)
-                for place, pair in enumerate(pairwise(parts))
-                if (rank := find("".join(pair))) is not None
-            ]:
-                place = min(merges)[1]
-                parts[place : place + 2] = [parts[place] + parts[place + 1]]
-            for part in parts:
-                token = find(part)
-                ids += [find(f"<0x{byte:02X}>") for byte in part.encode()] if token is None else [token]
-        return [token for token in ids if token is not None]
+        return [token for word in self._words(text) for token in self._merged(word)]
 
     def spells(self, ids: Sequence[int], text: str) -> bool:
         """Whether these are the text and nothing else, with no added token and no known word in pieces."""
@@ -105,6 +95,22 @@ class BareVocabulary:
             and all(self._model.id_to_token(token) for token in ids)
             and set(map(self._model.token_to_id, words)) <= {None, *ids}
         )
+
+    def _merged(self, word: str) -> list[int]:
+        if word not in self._known:
+            find, parts, ids = self._model.token_to_id, list(word), []
+            while merges := [
+                (rank, place)
+                for place, pair in enumerate(map(add, parts, parts[1:]))
+                if (rank := find(pair)) is not None
+            ]:
+                place = min(merges)[1]
+                parts[place : place + 2] = [parts[place] + parts[place + 1]]
+            for part in parts:
+                token = find(part)
+                ids += [find(f"<0x{byte:02X}>") for byte in part.encode()] if token is None else [token]
+            self._known[word] = [token for token in ids if token is not None]
+        return self._known[word]
 
     def _words(self, text: str) -> list[str]:
         return [word for word, _ in self._splitter.pre_tokenize_str(text)]
