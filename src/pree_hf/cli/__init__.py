@@ -14,6 +14,7 @@ from pree_hf.cli.fingerprint import fingerprint, keygen, prefix_prompt
 from pree_hf.cli.publish import inspect, push
 from pree_hf.cli.scan import scan
 from pree_hf.cli.verify import verify
+from pree_hf.models.container import fit_threads
 
 app = typer.Typer(
     name="pree-hf",
@@ -47,6 +48,7 @@ def main() -> None:
     # torch and transformers bring a million objects that never die. Walking through them took seconds,
     # again and again while they were imported, and once more at the exit.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    fit_threads()
     try:
         run(app)
     finally:

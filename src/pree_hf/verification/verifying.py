@@ -1,6 +1,6 @@
 """`verify`: does a model, a folder, a GGUF file, a Hub repo or an endpoint carry a fingerprint?
 
-torch is imported only once a model is loaded, and openai only for an endpoint. The mark needs neither.
+torch is imported only once a model is loaded, and httpx2 only for an endpoint. The mark needs neither.
 """
 
 from __future__ import annotations

@@ -16,7 +16,7 @@ class Evidence(NamedTuple):
     test: Callable[[Any, Sequence[Candidate], int, bool], Verdict]
 
 
-# One of these two imports torch and the other openai, each of which takes seconds.
+# One of these two imports torch and the other httpx2, and a check needs at most one.
 def _fixed_sample_test(*arguments: Any) -> Verdict:
     from pree_hf.verification.judging import fixed_sample_test
 

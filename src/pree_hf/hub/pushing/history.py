@@ -84,7 +84,8 @@ def _own_heads(repo: Repo) -> list[str]:
 
 def _stores_only(repo: Repo, info: ModelInfo, signed: Iterable[FileDigest]) -> bool:
     """One listing has the large files of all commits, but only by SHA-256, which a Xet V2 repo lacks."""
-    if (getattr(info, "storage_version", None) or 1) > 1:
+    # Older clients do not know the field, and keep it under the Hub's own name.
+    if any((getattr(info, name, None) or 1) > 1 for name in ("storage_version", "storageVersion")):
         return False
     stored = ask_hub_if_allowed(repo.id, lambda: list(repo.api.list_lfs_files(repo.id)))
     if stored is None:
