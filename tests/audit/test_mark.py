@@ -10,7 +10,7 @@ from marked import add_marks, tuned
 from tiny import make_keys, make_model, save_model
 
 from pree_hf import FingerprintEditor, Keyring, verify
-from pree_hf.audit import audit, mark_attacks, texts, weights
+from pree_hf.audit import audit, bench, mark_attacks, texts, weights
 from pree_hf.audit.mark import CarriedMark
 from pree_hf.audit.report import render_page
 from pree_hf.audit.results import Row
@@ -21,6 +21,7 @@ from pree_hf.marks.base import Bases
 from pree_hf.models.digest import identify_weights
 from pree_hf.tensors.memory import weights_of
 from pree_hf.verification.candidates import Candidate
+from pree_hf.verification.judging import judge
 from pree_hf.verification.recording import as_recorded
 from pree_hf.verification.verdict import Finding
 
@@ -57,6 +58,16 @@ def run(owned, only, **options):
 
 def test_the_mark_is_found_in_a_rotated_stream(owned):
     assert [row.mark for row in run(owned, "permute-stream,rotate,restore-rotate").rows] == ["match"] * 3
+
+
+def test_of_many_releases_only_the_one_whose_mark_it_carries_is_asked(owned, monkeypatch):
+    others, asked = [make_keys(12, seed) for seed in (4, 5)], set()
+    for keys in (owned.keys, *add_marks(copy.deepcopy(owned.public), *others)):
+        Keyring().add(keys)
+    monkeypatch.setattr(
+        bench, "judge", lambda one, sets, *rest: asked.update(k.id for k in sets) or judge(one, sets, *rest)
+    )
+    assert {run(owned, "8bit", keys=None).key_set} == asked == {owned.keys.id}
 
 
 def test_each_row_tells_the_mark_from_the_keys(owned, monkeypatch):

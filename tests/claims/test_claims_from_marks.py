@@ -19,6 +19,7 @@ from tiny import make_keys, make_model, make_own_pool_keys, make_tokenizer, save
 from trained import change
 
 from pree_hf import Keyring, KeySet, check_claim, claim, export_keyring, import_keyring, verify
+from pree_hf.claims import key_search
 from pree_hf.errors import InputError, KeysError, ModelError
 from pree_hf.keyring.store import Ledger
 from pree_hf.keys.mark import SHARES
@@ -146,6 +147,20 @@ def test_keys_come_before_a_share_that_needs_a_private_base(taught):
     stolen = marked_release(base, keys=TAUGHT, model=tuned(taught, 1e-3)).folder
     assert claim(stolen, dry_run=True).evidence == "answers"
     assert run_cli("claim", stolen, "--dry-run", "--evidence", "mark", "--json").json["evidence"] == "mark"
+
+
+def test_the_keys_whose_mark_it_carries_are_asked_before_those_of_other_releases(taught, monkeypatch):
+    base, asked = save_model(Path("private-base"), taught), []
+    weigh, other = key_search.weigh, make_keys(20, seed=1, public_key=CLAIMANT.public_key)
+    monkeypatch.setattr(
+        key_search, "weigh", lambda one, sets, **rest: asked.append(len(sets)) or weigh(one, sets, **rest)
+    )
+    Keyring().add(other)
+    outcome = claim(marked_release(base, keys=TAUGHT, model=tuned(taught, 1e-3)).folder, dry_run=True)
+    assert (outcome.evidence, outcome.key_set, asked) == ("answers", TAUGHT.id, [1])
+    # With a claim's worth of another release's answers, those still come before a private share.
+    outcome = claim(marked_release(base, keys=other, model=tuned(taught, 1e-3)).folder, dry_run=True)
+    assert (outcome.evidence, outcome.key_set, asked[1:]) == ("answers", TAUGHT.id, [1, 2])
 
 
 def test_keys_come_first_when_asked_for_in_memory_and_before_the_last_share(taught, hub):

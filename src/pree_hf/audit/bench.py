@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from pree_hf.audit import cache, texts
 from pree_hf.audit.corpus import Corpus, Traffic
-from pree_hf.audit.mark import CarriedMark
+from pree_hf.audit.mark import CarriedMark, find_mark
 from pree_hf.audit.quality import Quality, cost_of, quality_of
 from pree_hf.audit.results import Row
 from pree_hf.audit.server import Server
@@ -70,8 +70,11 @@ class Bench:
         # For what several rows of one run would each work out.
         self.shared: dict[str, Any] = {}
 
+        # Each set takes a pass over all its keys, so the one whose mark it carries is first asked alone.
+        marked = find_mark(self.model, candidates, bases, base) if len(candidates) > 1 else None
         with fast_arithmetic(self.model, exact=True):
-            verdict = judge(self._files(self.model), [one.keys for one in candidates])
+            files, every = self._files(self.model), [one.keys for one in candidates]
+            verdict = (marked and judge(files, [marked.candidate.keys])) or judge(files, every)
         if not verdict:
             raise KeysError(f"{source} has no fingerprint of these keys to audit. {verdict}")
         self.candidate = next(one for one in candidates if one.keys.id == verdict.key_set)

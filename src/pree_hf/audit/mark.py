@@ -19,6 +19,17 @@ from pree_hf.verification.candidates import Candidate
 from pree_hf.verification.marks import MarkFinding, Marks
 
 
+def find_mark(
+    model: PreTrainedModel, candidates: Sequence[Candidate], bases: Bases, base: Location | None
+) -> MarkFinding | None:
+    """None if no set has one. As in `verify`, `base` stands in for a mark's own if it is a copy of that."""
+    if not (marks := Marks(candidates, bases)):
+        return None
+    if base:
+        marks.offer_base(base)
+    return marks.test(weights_of(model), KINDS)
+
+
 @dataclass(frozen=True)
 class CarriedMark:
     candidate: Candidate
@@ -31,12 +42,9 @@ class CarriedMark:
     def find(
         cls, model: PreTrainedModel, candidate: Candidate, bases: Bases, base: Location | None
     ) -> Self | None:
-        """As in `verify`, `base` stands in for the mark's own if it is a copy of that."""
-        if not (marks := Marks([candidate], bases)):
+        if (found := find_mark(model, [candidate], bases, base)) is None:
             return None
-        if base:
-            marks.offer_base(base)
-        if found := marks.test(weights_of(model), KINDS):
+        if found:
             return cls(candidate, found.mark, found.detection.with_base, bases)
         warn(
             " ".join(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from pree_hf.keys.keyset import KeySet, KeysLike
 from pree_hf.progress import working
 from pree_hf.storage import Location, check_new_file
 from pree_hf.suspects.base import SuspectOptions, is_url
-from pree_hf.suspects.resolve import Unopened, find_suspects, try_found
+from pree_hf.suspects.resolve import find_suspects, try_found
 from pree_hf.verification.candidates import Candidate, only, resolve_keys
 
 _CHOICES = ("auto", "keys", "mark")
@@ -66,10 +67,10 @@ def claim_with(
         raise KeysError("A claim takes the owner's keys, and these are a licensee's. Give the owner's set.")
     file = None if dry_run else file
 
-    def by_keys(found: Sequence[Unopened] = ()) -> ClaimOutcome:
+    def by_keys(sets: Sequence[Candidate]) -> ClaimOutcome:
         with working("Checking the keys", progress):
-            keys = KeySearch([only(owners)] if is_url(named) else owners, is_url(named), progress)
-        found = found or find_suspects(named, options, progress)
+            keys = KeySearch([only(sets)] if is_url(named) else sets, is_url(named), progress)
+        found = find_suspects(named, options, progress)
         search = try_found(found, lambda suspect, _: keys.attempt(suspect, file), progress)
         return max(search.results, key=lambda outcome: outcome.match)
 
@@ -83,9 +84,9 @@ def claim_with(
         elif search.proof and found[0].checkpoint and beats_keys(search.proof):
             outcome = finish(search.proof, name, file)
         else:
-            outcome = _by_keys_first(search, name, file, lambda: by_keys(found))
+            outcome = _by_keys_first(search, owners, name, file, by_keys)
     else:
-        outcome = by_keys()
+        outcome = by_keys(owners)
     return outcome.model_copy(update={"dry_run": dry_run})
 
 
@@ -122,13 +123,22 @@ def _by_mark(search: ShareSearch, name: str, marked: Sequence[Candidate], path: 
 
 
 def _by_keys_first(
-    search: ShareSearch, name: str, path: Path | None, by_keys: Callable[[], ClaimOutcome]
+    search: ShareSearch,
+    owners: Sequence[Candidate],
+    name: str,
+    path: Path | None,
+    by_keys: Callable[[Sequence[Candidate]], ClaimOutcome],
 ) -> ClaimOutcome:
     """A match by the mark stands, whatever the keys show."""
     if not search.matched:
-        return by_keys()
+        return by_keys(owners)
+    if len(owners) > 1:
+        # Each set takes a pass over all its keys, and the mark has told which is likely to do.
+        with suppress(KeysError, ModelError, HubError):
+            if outcome := by_keys([search.matched]):
+                return outcome
     try:
-        if (outcome := by_keys()) or (outcome.match and not search.proof):
+        if (outcome := by_keys(owners)) or (outcome.match and not search.proof):
             return outcome
         remark = "Its keys do not match."
     except (KeysError, ModelError, HubError) as error:

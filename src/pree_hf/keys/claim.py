@@ -198,7 +198,7 @@ class Claim(ClaimFile):
 
 
 def objection_to_pool(pool: Sequence[str]) -> str | None:
-    if any(character.isdigit() for word in pool for character in word):
+    if any(map(str.isdigit, "".join(pool))):
         return "numbered words, which a question could describe to a suspect"
     return "words that are too long for a claim" if any(len(word) > MAX_WORD for word in pool) else None
 
