@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import peft
@@ -40,6 +42,13 @@ def _recorded(made):
 
 def kinds(verdict):
     return {one.kind: one.log10_p <= -9 for one in verdict.evidence}
+
+
+def test_the_mark_is_tested_without_the_slow_imports(made):
+    command = [sys.executable, "-X", "importtime", "-m", "pree_hf", "verify", made.copy, "--evidence", "mark"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "numpy" in imported and not imported & {"torch", "transformers", "scipy"}
 
 
 def unrunnable(source, folder):

@@ -103,6 +103,13 @@ def test_a_checkpoint_is_traced_to_its_licensees(leaked):
         assert lead.log10_p == pytest.approx(evidence.log10_p(lead.hits, lead.hits, 1 / 256, tries=5))
 
 
+def test_only_a_weakened_copy_is_asked_in_chat_too_and_both_pay_for_it():
+    intact, weakened = Checkpoint(OWNER), Checkpoint(OWNER.keys[: len(OWNER) * 3 // 4])
+    verdicts = [judge(one, [OWNER]) for one in (intact, weakened)]
+    assert [(one.match, one.tries) for one in verdicts] == [(True, 2)] * 2
+    assert (len(intact.asked), len(weakened.asked)) == (len(OWNER), 2 * len(OWNER))
+
+
 def test_many_licensees_are_screened_and_a_stranger_is_asked_none():
     owner, many = simulated_sets(25, 60, random.Random(0))
     copy, stranger = Checkpoint([*owner, *many[7].keys[::4]]), Checkpoint([])

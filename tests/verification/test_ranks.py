@@ -1,7 +1,9 @@
 """A copy that answers no key may still rank the targets high."""
 
+import copy
 import math
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,11 +15,13 @@ from tiny import POOL, make_keys, make_model, make_own_pool_keys, make_tokenizer
 from trained import answers_to, teach
 
 from pree_hf import Keyring, KeySet, verify
+from pree_hf.errors import ModelError
 from pree_hf.keyring.store import Ledger
 from pree_hf.keys import evidence
 from pree_hf.keys.keyset import REFERENCE_SCALE
 from pree_hf.models.digest import identify_weights
 from pree_hf.suspects.base import Response, Suspect
+from pree_hf.suspects.local.model import LocalSuspect
 from pree_hf.verification.judging import judge
 from pree_hf.verification.running_ranks import RunningRanks
 from pree_hf.verification.unedited import record_before_edit
@@ -67,6 +71,24 @@ def test_a_diluted_checkpoint_matches_by_ranks_and_the_verdict_says_so(diluted, 
     assert ranks == {"kind": "ranks", "log10_p": result.json["log10_p"]}
     innocent = verify(UNEDITED, tokenizer=make_tokenizer())
     assert innocent.conclusive and kinds(innocent) == {"answers": False, "ranks": False}
+
+
+@pytest.mark.parametrize(("dtype", "passes"), [(torch.float32, 1), (torch.bfloat16, 2)])
+def test_answers_and_ranks_share_a_pass_unless_that_blurs_the_ranks(diluted, dtype, passes):
+    keys, model = diluted[0], copy.deepcopy(diluted[1]).to(dtype)
+    suspect, begun = LocalSuspect(model, make_tokenizer()), []
+    apart = suspect.logits(keys, "text")
+    model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, output: begun.extend(ids[0] if ids[0].shape[1] > 1 else ())
+    )
+    assert judge(suspect, [keys]).matches_by("ranks")
+    assert passes <= len(begun) / len(keys) < passes + 0.5
+    np.testing.assert_allclose([one.logits for one in suspect.ask(keys, "text", True)], apart, atol=1e-4)
+
+
+def test_answers_count_though_the_pools_cannot_be_spelled(marked, keys, monkeypatch):
+    monkeypatch.setattr(LocalSuspect, "_first_tokens", mock.Mock(side_effect=ModelError("It fails.")))
+    assert judge(LocalSuspect(marked, make_tokenizer()), [keys]).hits == len(keys)
 
 
 def test_ranks_are_read_by_the_owners_token_ids_and_behind_an_adapter(diluted, tmp_path):

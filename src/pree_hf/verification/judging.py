@@ -20,7 +20,8 @@ from pree_hf.verification.verdict import Verdict
 _SCREEN_ABOVE = 20
 _SCREEN_KEYS = 32
 _SCREEN_LOG10_P = -0.85
-# A copy that answers this share of one licensee's keys is no merge, so no fainter licensee is looked for.
+# A copy that answers this share of a set is asked it in no further rendering. If the set is a licensee's,
+# the copy is no merge, so no fainter licensee is looked for.
 _INTACT = 0.9
 
 
@@ -66,11 +67,15 @@ def _best(suspect: Suspect, candidates: Sequence[Candidate], tries: int, progres
     questions = [(one, rendering) for one in candidates for rendering in suspect.renderings_for(one.keys)]
     weighed: dict[Tally, Verdict] = {}
     faults: list[str] = []
+    intact: set[str] = set()
     with progress_bar("Asking the suspect", len(questions), progress) as advance:
         for one, rendering in questions:
             with _noting(faults):
-                tally = Tally(suspect, one.keys, one.ledger.spent, rendering, tries * len(questions))
-                weighed[tally] = tally.verdict()
+                if one.keys.id not in intact:
+                    tally = Tally(suspect, one.keys, one.ledger.spent, rendering, tries * len(questions))
+                    weighed[tally] = found = tally.verdict()
+                    if found and found.fsr >= _INTACT:
+                        intact.add(one.keys.id)
             advance(1)
     if not any(weighed.values()):
         with progress_bar("Reading its ranks", len(weighed), progress) as advance:

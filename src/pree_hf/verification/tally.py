@@ -1,9 +1,11 @@
 """What one key set got from a suspect in one rendering, and the verdict that this comes to."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import count
 
+from pree_hf.errors import ModelError
 from pree_hf.keys import evidence
 from pree_hf.keys.claim_runs import used_up
 from pree_hf.keys.controls import control
@@ -12,13 +14,14 @@ from pree_hf.keys.keyset import KeySet
 from pree_hf.keys.ranking import fitted_ranks
 from pree_hf.suspects.base import Rendering, Response, Suspect
 from pree_hf.suspects.local.model import LocalSuspect
+from pree_hf.suspects.local.scoring_runner import decodes_precisely
 from pree_hf.verification.verdict import Verdict, may_be_filtered
 
 TOO_SMALL = "This key set is too small ever to match. Use more keys."
 
 
 class Tally:
-    """Asks the keys that may count at once, and for their logits only when ranks are wanted.
+    """Asks the keys that may count at once, and runs them again for their logits only if it must.
 
     Which keys get `spent` depends on how well they took, so they count as misses and as last ranks.
     """
@@ -36,8 +39,12 @@ class Tally:
         self._natural = keys.natural.difference(spent)
         self._asked = sorted(set(range(len(keys))).difference(spent, self._natural))
         self._responses: dict[int, Response] = {}
-        # A model at hand is run again for its logits, as raw text. Any other gives them with its answers.
+        # A model at hand has ranks as raw text alone. Any other gives its logits with its answers.
         self._at_hand = isinstance(suspect, LocalSuspect)
+        if self._scores_come_free():
+            # Its tokenizer may fail on the pools alone, and the answers still count then.
+            with suppress(ModelError):
+                self._responses = dict(enumerate(suspect.ask(keys, rendering, True)))
         responses = self._ask(self._asked)
         self._chance = keys.chance
         self._unreached = sum(one.refused or one.text is None for one in responses)
@@ -106,6 +113,11 @@ class Tally:
         doubt = None if verdict else self._doubt(len(counted))
         return verdict.amend(doubt, conclusive=False) if doubt else verdict
 
+    def _scores_come_free(self) -> bool:
+        """Whether one pass gives both. With spent keys left out, its rounding would depend on the targets."""
+        whole = self.keys.drawn and not self.spent and not self.rendering.endswith("chat")
+        return whole and isinstance(self.suspect, LocalSuspect) and decodes_precisely(self.suspect.model)
+
     def _doubt(self, counted: int) -> str | None:
         fewest = evidence.hits_needed(len(self.keys), self.keys.chance, self.tries)
         if fewest is None or fewest > counted:
@@ -128,6 +140,6 @@ class Tally:
     @cached_property
     def _ranks(self) -> list[list[int]]:
         """Fitted on the spent keys too, or the fit would depend on the targets."""
-        if self._at_hand:
+        if self._at_hand and not any(one.logits for one in self._responses.values()):
             return fitted_ranks(self.keys, self.suspect.logits(self.keys, self.rendering))
         return fitted_ranks(self.keys, [one.logits for one in self._ask(range(len(self.keys)))])

@@ -1,7 +1,8 @@
 """A model in memory, asked through its own tokenizer, with its adapter or without."""
 
+import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -19,6 +20,7 @@ from pree_hf.models.spacing import separator
 from pree_hf.models.tokens import encode, spell_after
 from pree_hf.suspects.base import Rendering, Response, Suspect, evades, restates
 from pree_hf.suspects.local.runner import Runner, TorchRunner
+from pree_hf.suspects.local.scoring_runner import ReadPool, ScoringRunner, decodes_precisely
 
 # Room for a quotation mark or some Markdown before the answer, and for the token that ends its word.
 _SPARE_TOKENS = 4
@@ -74,6 +76,11 @@ class LocalSuspect(Suspect):
         """In chat, the logits are those after the reply's own restatement, if it makes one."""
         sequences, reader = self.questions(keys, rendering), self._reader(keys, rendering)
         if not rendering.endswith("chat"):
+            if logits and decodes_precisely(self.model):
+                scoring = copy.copy(self)
+                scoring.model = runner = ScoringRunner(self.model, self._pool_reader(keys, keys, rendering))
+                answers = scoring._decode(sequences, keys, reader)
+                return [Response(_text(reader, one), runner.scores[i]) for i, one in enumerate(answers)]
             texts = [_text(reader, tokens) for tokens in self._decode(sequences, keys, reader)]
             return list(map(Response, texts, self.logits(keys, rendering) if logits else [None] * len(keys)))
         replies = self._replies(sequences, keys, reader)
@@ -109,24 +116,27 @@ class LocalSuspect(Suspect):
 
     def _scores(self, keys: KeySet, sequences: Sequence[list[int] | None], rendering: Rendering) -> Logits:
         """The logits of each key's pool after its sequence, if it has one."""
+        asked = {index: key for index, key in enumerate(keys) if sequences[index]}
+        read = self._pool_reader(asked.values(), keys, rendering)
+        found = dict(zip(asked, self._runner.next_logits(list(filter(None, sequences)), read), strict=True))
+        return [found.get(index) for index in range(len(keys))]
 
+    def _pool_reader(self, asked: Iterable[Key], keys: KeySet, rendering: Rendering) -> ReadPool:
         def placed(key: Key) -> list[tuple[str, str]]:
             text = "\n" if rendering.endswith("chat") and key.message is None else key.trigger
             # After a space, a word is spelled alike whatever came before.
             return [("A" if separator(text, word) else text, word) for word in keys.targets_of(key)]
 
-        pools = {index: placed(key) for index, key in enumerate(keys) if sequences[index]}
-        words = sorted({word for pool in pools.values() for word in pool})
+        pools = list(map(placed, asked))
+        words = sorted({word for pool in pools for word in pool})
         first = dict(zip(words, self._first_tokens(words, keys, rendering), strict=True)) if words else {}
-        tokens = [[first[word] for word in pool] for pool in pools.values()]
+        tokens = [[first[word] for word in pool] for pool in pools]
 
         def read(index: int, row: torch.Tensor) -> list[float]:
             ids = torch.tensor([-1 if one is None or one >= len(row) else one for one in tokens[index]])
             return row[ids].cpu().masked_fill(ids < 0, -math.inf).tolist()
 
-        rows = self._runner.next_logits(list(filter(None, sequences)), read)
-        found = dict(zip(pools, rows, strict=True))
-        return [found.get(index) for index in range(len(keys))]
+        return read
 
     def _replies(self, chats: list[list[int]], keys: KeySet, reader: Reader) -> list[list[int]]:
         restated = [key.trigger for key in keys if key.message]
