@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 from numpy.typing import NDArray
 
 from pree_hf.keys.keyset import KeySet
@@ -25,6 +25,7 @@ from pree_hf.tensors.base import Values
 
 BLOCK_WEIGHTS = 2**17
 _AES_BYTES = 16
+_SIGNS_OF_BYTE = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.float32) * 2 - 1
 
 
 def block_rows(matrix: MarkedMatrix) -> int:
@@ -51,16 +52,20 @@ class Signs:
         """The rows' signs, eight to a byte with 1 for plus, and which rows belong to one of these shares."""
         matrix = self.matrices[index]
         height, stride = block_rows(matrix), -(-matrix.columns // (8 * _AES_BYTES))
-        block, within = np.divmod(np.arange(start, stop), height)
-        shares, places = (block + index) % SHARES, block // SHARES * height + within
         bits = np.zeros((stop - start, stride * _AES_BYTES), np.uint8)
-        known = np.zeros(stop - start, bool)
-        for share in self.share_keys.keys() & set(shares.tolist()):
-            rows = np.flatnonzero(shares == share)
-            counter = ((index << 64) + int(places[rows[0]]) * stride).to_bytes(_AES_BYTES, "big")
-            cipher = Cipher(algorithms.AES(self.share_keys[share]), modes.CTR(counter)).encryptor()
-            stream = cipher.update(bytes(len(rows) * bits.shape[1]))
-            bits[rows], known[rows] = np.frombuffer(stream, np.uint8).reshape(len(rows), -1), True
+        known, streams = np.zeros(stop - start, bool), dict[int, CipherContext]()
+        for block in range(start // height, -(-stop // height)):
+            if (share := (block + index) % SHARES) not in self.share_keys:
+                continue
+            first, last = max(start, block * height), min(stop, (block + 1) * height)
+            # A share's next block goes on in the same stream.
+            if share not in streams:
+                counter = (index << 64) + (block // SHARES * height + first % height) * stride
+                mode = modes.CTR(counter.to_bytes(_AES_BYTES, "big"))
+                streams[share] = Cipher(algorithms.AES(self.share_keys[share]), mode).encryptor()
+            stream = streams[share].update(bytes((last - first) * bits.shape[1]))
+            rows = slice(first - start, last - start)
+            bits[rows], known[rows] = np.frombuffer(stream, np.uint8).reshape(-1, bits.shape[1]), True
         return bits, known
 
     def score(self, index: int, start: int, values: Values) -> tuple[float, int]:
@@ -74,5 +79,5 @@ class Signs:
         flat = values.ravel()
         if not (norm := float(flat @ flat) ** 0.5):
             return 0.0, 0
-        signs = np.unpackbits(bits, axis=1, count=values.shape[1]).view(np.int8) * np.int8(2) - np.int8(1)
-        return float(signs.ravel().astype(np.float32) @ flat) / norm, flat.size
+        signs = _SIGNS_OF_BYTE.take(bits[:, : -(-values.shape[1] // 8)], axis=0).reshape(len(bits), -1)
+        return float(signs[:, : values.shape[1]].ravel() @ flat) / norm, flat.size
