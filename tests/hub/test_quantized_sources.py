@@ -91,6 +91,30 @@ def test_the_weights_are_those_that_the_codes_stand_for(name, form):
     assert loaded.generation_config.repetition_penalty == 1.3
 
 
+@pytest.mark.parametrize("model_type", ["llama4_text", "gemma4_text"])
+def test_experts_that_a_quantiser_took_apart_are_stacked_again(model_type):
+    # Each expert's first matrix is square, so its shape does not tell which way round it goes.
+    llama = {"num_local_experts": 3, "intermediate_size": 32, "intermediate_size_mlp": 64}
+    gemma = {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 32}
+    gemma |= {"global_head_dim": 16, "hidden_size_per_layer_input": 0}
+    transposed = model_type == "llama4_text"
+    model = make_model(model_type, num_hidden_layers=2, head_dim=16, **(llama if transposed else gemma))
+    folder = save_model(Path("source"), model)
+    tensors = load_file(folder / "model.safetensors")
+    stacks = [name for name in tensors if name.endswith("_proj")]
+    for name in stacks:
+        stem, _, own = name.rpartition(".")
+        parts = ["gate", "up"] if own == "gate_up_proj" else ["down"]
+        for number, expert in enumerate(tensors.pop(name)):
+            pieces = zip(parts, (expert.T if transposed else expert).chunk(len(parts)), strict=True)
+            tensors |= {f"{stem}.{number}.{part}_proj.weight": piece for part, piece in pieces}
+    write_tensors(folder, tensors)
+    quantize(folder, compressed_fp8)
+    assert len(stacks) == 4
+    loaded = load(folder, dtype="float32")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=1 / 15, atol=1e-4)
+
+
 def test_the_command_needs_no_flag_and_takes_a_quantised_base(hub):
     model = make_model(num_hidden_layers=2)
     quantize(save_model(Path("base"), model), fp8_blocks)
@@ -121,6 +145,15 @@ def test_a_model_that_transformers_dequantised(form):
     # As some of its versions leave it.
     model.config.quantization_config = SETTINGS[form]
     edit(model, mark=False)
+    assert_plain(save(model, KEYS, "out"), expected)
+
+
+def test_scales_that_compressed_tensors_leaves_on_a_layer_are_not_saved():
+    folder, expected = published(make_model(num_hidden_layers=2), compressed_int4)
+    model = load(folder)
+    edit(model, mark=False)
+    layer = model.model.layers[0].mlp.down_proj
+    layer.quantization_scheme, layer.weight_scale = "W4A16", torch.nn.Parameter(torch.ones(64, 8))
     assert_plain(save(model, KEYS, "out"), expected)
 
 

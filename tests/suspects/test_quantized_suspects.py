@@ -3,7 +3,10 @@
 import pytest
 import torch
 from architectures import make_architecture
+from commands import run_cli
+from owners import stored_identity
 from peft import LoraConfig, get_peft_model
+from published import taught_model
 from quantizers import (
     add_tensors,
     awq,
@@ -14,13 +17,22 @@ from quantizers import (
     quantize,
     write_tensors,
 )
-from tiny import save_model
+from tiny import make_keys, save_model
 from trained import change
+from transformers.utils import is_accelerate_available
 
-from pree_hf import verify
+from pree_hf import Keyring, verify
 from pree_hf.errors import ModelError
 from pree_hf.suspects.base import SuspectOptions
 from pree_hf.suspects.resolve import find_suspects
+
+ON_DISK = {
+    "device_map": dict.fromkeys(["model.embed_tokens", "model.layers", "lm_head"], "disk")
+    | {"model.norm": "cpu", "model.rotary_emb": "cpu"}
+}
+TIES_ON_DISK = pytest.mark.skipif(
+    not is_accelerate_available("1.16"), reason="older versions mix up any tied weights on the disk"
+)
 
 
 def refusal(suspect, keys):
@@ -43,8 +55,8 @@ def test_a_copy_matches_and_another_model_does_not(hub, stolen, innocent, keys, 
     ("name", "form", "options"),
     [
         ("mixtral", gptq, {}),
-        ("qwen3-moe", compressed_int4, {"device_map": {"": "disk"}}),
-        ("gemma3", awq, {"device_map": {"": "disk"}}),
+        ("qwen3-moe", compressed_int4, ON_DISK),
+        pytest.param("gemma3", awq, ON_DISK, marks=TIES_ON_DISK),
     ],
 )
 def test_the_model_is_the_one_that_the_codes_stand_for(tmp_path, name, form, options):
@@ -56,6 +68,16 @@ def test_the_model_is_the_one_that_the_codes_stand_for(tmp_path, name, form, opt
     with small.context as suspect, whole.context as expected:
         assert suspect.doubt is None
         assert torch.equal(suspect.model(ids).logits, expected.model(ids).logits)
+
+
+def test_a_claim_is_made_and_checked(tmp_path):
+    owner, file = stored_identity(), tmp_path / "claim.json"
+    keys = make_keys(24, public_key=owner.public_key)
+    Keyring().import_identities([owner])
+    Keyring().add(keys)
+    quantize(folder := save_model(tmp_path / "copy", taught_model(keys, hidden_size=128)), compressed_fp8)
+    assert run_cli("claim", folder, "-o", file).code == 0
+    assert run_cli("check-claim", file, folder).code == 0
 
 
 def test_a_repo_and_an_adapter_on_it(hub, stolen, marked, keys, tmp_path):

@@ -42,9 +42,11 @@ from pree_hf.models.quantization import (
     doubt_unused,
     drop_quantization,
     has_an_original,
+    refuse_doubtful,
     refuse_quantised,
 )
 from pree_hf.models.source import Source, locate
+from pree_hf.models.stored_names import with_stacked_experts
 from pree_hf.progress import working
 
 _LEARNED_PROMPT = "A learned prompt cannot be merged into weights. Fingerprint the base model."
@@ -101,7 +103,7 @@ def plan_loading(
         if settings := declared_quantization(config, base):
             if not dequantize or settings["quant_method"] not in RELEASE_METHODS:
                 raise has_an_original(base)
-            _refuse_doubtful(base, doubt_settings(settings))
+            refuse_doubtful(base, doubt_settings(settings))
             drop_quantization(config)
             config.dtype, dequantized = dequantized_dtype(config), partial(dequantize, base)
         owner = top if any(map(top.has, VOCABULARIES)) else base
@@ -135,13 +137,8 @@ def _load_base(plan: LoadingPlan, folder: Path, **options: Any) -> PreTrainedMod
     weights = plan.dequantized(dtype)
     weights.require(without_weights(plan.config, plan.base), plan.base)
     model, doubt = load_dequantized(plan.config, weights, plan.base, dtype=dtype, **options)
-    _refuse_doubtful(plan.base, doubt)
+    refuse_doubtful(plan.base, doubt)
     return model
-
-
-def _refuse_doubtful(name: object, doubt: str | None) -> None:
-    if doubt:
-        raise ModelError(f"{name} cannot be dequantised: {doubt}. Export it in bfloat16 with its own tools.")
 
 
 def load_tokenizer(folder: Path, **options: Any) -> PreTrainedTokenizerBase:
@@ -243,7 +240,7 @@ def load_dequantized(
     # An auto class takes no `state_dict`. It picks the class, and of the config the part for that class.
     kind = type(skeleton := without_weights(config, name))
     own = config if isinstance(config, type(skeleton.config)) else config.get_text_config()
-    options |= {"config": own, "state_dict": weights.tensors}
+    options |= {"config": own, "state_dict": with_stacked_experts(weights.tensors, skeleton)}
     model, unused = _from_pretrained(kind, None, name, cause, **options)
     _tie_on_disk(model)
     return model, doubt_unused(model, unused)

@@ -51,6 +51,11 @@ class LazyTensor(Protocol):
     def __getitem__(self, index: Any) -> torch.Tensor: ...
 
 
+def share_of(whole: torch.Tensor, index: Any) -> torch.Tensor:
+    """What indexing a lazy tensor gives. One rank's share must not keep the whole alive."""
+    return whole if index is Ellipsis else whole[index].clone()
+
+
 @dataclass(frozen=True)
 class Dequantized:
     """A checkpoint's tensors, with the names and shapes that they had before it was quantised."""
@@ -131,15 +136,38 @@ def refuse_quantised(model: PreTrainedModel) -> None:
         for name, weight in model.named_parameters()
         if not is_scale(name)
     )
-    in_use = getattr(model, "is_quantized", False) or (settings and method not in RELEASE_METHODS)
-    if not packed and (settings.get("dequantize") or not in_use):
-        return
-    if method not in RELEASE_METHODS:
+    if not (packed or getattr(model, "is_quantized", False) or (settings and method not in RELEASE_METHODS)):
+        # Its rotations are modules, which no plain checkpoint could hold.
+        rotates = any(
+            type(one).__module__.startswith("compressed_tensors.transform") for one in model.modules()
+        )
+        refuse_doubtful("The model", doubt_settings(settings | ({"rotation": True} if rotates else {})))
+    elif method not in RELEASE_METHODS:
         raise has_an_original("The model")
-    remedy = "Run `pree-hf fingerprint` on its folder or repo, which dequantises it."
-    if name := _DEQUANTIZING_CONFIGS.get(getattr(method, "value", method)):
-        remedy = f"Load it with from_pretrained(..., quantization_config={name}(dequantize=True))."
-    raise ModelError(f"The model's weights are still quantised, and cannot be edited. {remedy}")
+    else:
+        remedy = "Run `pree-hf fingerprint` on its folder or repo, which dequantises it."
+        if name := _DEQUANTIZING_CONFIGS.get(getattr(method, "value", method)):
+            remedy = f"Load it with from_pretrained(..., quantization_config={name}(dequantize=True))."
+        raise ModelError(f"The model's weights are still quantised, and cannot be edited. {remedy}")
+
+
+def finish_dequantizing(model: PreTrainedModel) -> None:
+    """Drop what `dequantize=True` may leave, with which the model would be saved as a quantised one."""
+    drop_quantization(model.config)
+    if getattr(model, "is_quantized", None) is False:
+        # Older versions of transformers would undo on saving all that they did on loading.
+        vars(model).pop("_weight_conversions", None)
+    for module in model.modules():
+        # compressed-tensors goes on rounding the activations, and stops their gradients.
+        if hasattr(module, "quantization_scheme"):
+            vars(module)["quantization_enabled"] = False
+            for name in [name for name, _ in module.named_parameters(recurse=False) if is_scale(f".{name}")]:
+                delattr(module, name)
+
+
+def refuse_doubtful(name: object, doubt: str | None) -> None:
+    if doubt:
+        raise ModelError(f"{name} cannot be dequantised: {doubt}. Export it in bfloat16 with its own tools.")
 
 
 def has_an_original(name: object) -> ModelError:

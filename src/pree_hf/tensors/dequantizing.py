@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pree_hf.models.checkpoints import Checkpoint
-from pree_hf.models.quantization import Dequantized, LazyTensor, is_activation_scale
+from pree_hf.models.quantization import Dequantized, LazyTensor, is_activation_scale, share_of
 from pree_hf.tensors.base import Matrix, Traffic
 from pree_hf.tensors.files import Files
 from pree_hf.tensors.opening import read_config, read_tensors
@@ -67,7 +67,7 @@ class _Copied:
         rows = data.reshape(flat.shape)
         for start in range(0, flat.rows, step := _BYTES_AT_ONCE // flat.columns):
             rows[start : start + step] = flat.raw(start, min(start + step, flat.rows), flat.columns)
-        return _part(whole, index)
+        return share_of(whole, index)
 
 
 @dataclass(frozen=True)
@@ -98,9 +98,4 @@ class _Unpacked:
         step = rows // self.experts if self._stack else -(-_WEIGHTS_AT_ONCE // columns)
         for start in range(0, rows, step):
             whole[start : start + step] = torch.from_numpy(self.matrix.read(start, start + step))
-        return _part(whole.view(self.get_shape()), index)
-
-
-def _part(whole: torch.Tensor, index: Any) -> torch.Tensor:
-    """One rank's share must not keep the whole alive."""
-    return whole if index is Ellipsis else whole[index].clone()
+        return share_of(whole.view(self.get_shape()), index)

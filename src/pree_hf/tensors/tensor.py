@@ -102,7 +102,7 @@ class Tensor:
         raw = self.raw(start, stop, width)
         if self.dtype == "BF16":
             return np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
-        return _FLOAT8[self.dtype][raw] if self.dtype in _FLOAT8 else raw.astype(np.float32)
+        return _FLOAT8[self.dtype].take(raw) if self.dtype in _FLOAT8 else raw.astype(np.float32)
 
 
 def check_places(file: File, places: Iterable[tuple[int, int]]) -> None:

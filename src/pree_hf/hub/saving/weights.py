@@ -16,8 +16,6 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
 
 from pree_hf.errors import ModelError, warn
@@ -25,8 +23,9 @@ from pree_hf.models.checkpoints import Checkpoint, find_checkpoints
 from pree_hf.models.digest import HALF_PRECISIONS, edits_of
 from pree_hf.models.loading import explain_loading, without_transformers_bars
 from pree_hf.models.offload import prepare_to_save
-from pree_hf.models.quantization import declared_quantization, drop_quantization, is_obsolete, is_scale
+from pree_hf.models.quantization import declared_quantization, finish_dequantizing, is_obsolete, is_scale
 from pree_hf.models.source import locate
+from pree_hf.models.stored_names import weight_finder, with_stacked_experts
 from pree_hf.tensors.dequantizing import dequantize
 
 # Offloaded weights are read back into memory a shard at a time.
@@ -40,11 +39,9 @@ _IN_A_LAYER = re.compile(r"\.\d+\.")
 
 def write_weights(model: PreTrainedModel, folder: Path, max_shard_size: int | str | None = None) -> None:
     """Write the weights and both configs. Of a model sharded across ranks, every rank must call this."""
+    finish_dequantizing(model)
     prepare_to_save(model)
     stand_in = copy.copy(model)
-    # Of a model that was dequantised as it loaded.
-    stand_in.config, stand_in.hf_quantizer = copy.deepcopy(model.config), None
-    drop_quantization(stand_in.config)
     offloaded = any(weight.is_meta for weight in model.parameters())
     # Saving validates more strictly than loading, and would refuse settings that the model came with.
     stand_in.generation_config = GenerationConfig()
@@ -109,12 +106,13 @@ class _Tensors:
 class _DequantizedTensors:
     """The same for a quantised checkpoint, as they would be if it were not."""
 
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+    def __init__(self, checkpoint: Checkpoint, model: PreTrainedModel) -> None:
         heads = list(filter(_PREDICTION_HEAD.fullmatch, checkpoint.neighbours))
-        weights = dequantize(checkpoint, dtype, heads)
+        weights = dequantize(checkpoint, model.dtype, heads)
         if weights.fault:
             raise ModelError(weights.fault)
-        self._tensors = {name: one for name, one in weights.tensors.items() if not is_scale(name)}
+        tensors = with_stacked_experts(weights.tensors, model)
+        self._tensors = {name: one for name, one in tensors.items() if not is_scale(name)}
         self.places = {name: one.file for name, one in self._tensors.items()}
 
     def read(self, name: str) -> torch.Tensor:
@@ -155,7 +153,7 @@ class SourceWeights:
     @cached_property
     def _source(self) -> _Tensors | _DequantizedTensors:
         if self._original and declared_quantization(self._original, self._checkpoint):
-            return _DequantizedTensors(self._checkpoint, self._model.dtype)
+            return _DequantizedTensors(self._checkpoint, self._model)
         return _Tensors(self._checkpoint)
 
     @cached_property
@@ -164,15 +162,9 @@ class SourceWeights:
 
     def _by_weight(self, tensors: _Tensors | _DequantizedTensors) -> dict[str | None, list[str]]:
         """Stored names by the weight that loading makes of them, which for experts is one of many."""
-        weights, transforms = self._model.state_dict(), get_model_conversion_mapping(self._model)
-        renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
-        converters = [one for one in transforms if isinstance(one, WeightConverter)]
-        prefix = self._model.base_model_prefix
-        grouped: dict[str | None, list[str]] = {}
+        find, grouped = weight_finder(self._model), dict[str | None, list[str]]()
         for name in sorted(tensors.places):
-            renamed, _ = rename_source_key(name, renamings, converters, prefix, weights)
-            weight = next((key for key in (renamed, name) if key in weights), None)
-            grouped.setdefault(weight, []).append(name)
+            grouped.setdefault(find(name), []).append(name)
         return grouped
 
     def _has_same_layers(self) -> bool:

@@ -19,7 +19,12 @@ def integers(bits: int, lowest: int = 0) -> Values:
 def _unpack(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
     """The codes in each row, filled up to a multiple of eight, which take `bits` bytes."""
     data = np.ascontiguousarray(words).view(np.uint8)
-    data = np.pad(data, ((0, 0), (0, -data.shape[1] % bits))).reshape(len(data), -1, bits)
+    data = np.pad(data, ((0, 0), (0, -data.shape[1] % bits)))
+    if bits == 4:
+        # The usual case, several times faster: each byte is spread over two.
+        wide = data.astype("<u2")
+        return ((wide | wide << 4) & 0x0F0F).view(np.uint8)
+    data = data.reshape(len(data), -1, bits)
     eights = np.pad(data, ((0, 0), (0, 0), (0, 8 - bits))).view("<u8")[..., 0]
     codes = np.empty((*eights.shape, 8), np.uint8)
     for place in range(8):
@@ -43,7 +48,7 @@ class PackedRows(_Packed):
 
     def _read(self, start: int, stop: int, width: int) -> Values:
         data = self._tensor.raw(start, stop, -(-width * self._bits // 8))
-        return self._values[_unpack(data, self._bits)[:, :width]]
+        return self._values.take(_unpack(data, self._bits)[:, :width])
 
     def _cost(self, start: int, stop: int, width: int) -> int:
         return self._tensor.cost(start, stop, -(-width * self._bits // 8))
@@ -57,7 +62,7 @@ class PackedColumns(_Packed):
 
     def _read(self, start: int, stop: int, width: int) -> Values:
         words = self._tensor.raw(0, -(-width * self._bits // 32), self.rows)[:, start:stop]
-        return self._values[_unpack(words.T, self._bits)[:, :width]]
+        return self._values.take(_unpack(words.T, self._bits)[:, :width])
 
     def _cost(self, start: int, stop: int, width: int) -> int:
         return self._tensor.cost(0, -(-width * self._bits // 32), self.rows)
@@ -76,7 +81,7 @@ class PackedAcross(_Packed):
         first, last = start // 8, -(-stop // 8)
         data = self._tensor.raw(0, width, self._tensor.columns)[:, first * self._bits : last * self._bits]
         eight, within = np.divmod(np.arange(start, stop), 8)
-        return self._values[_unpack(data, self._bits).T[(eight - first) * 8 + self._order[within]]]
+        return self._values.take(_unpack(data, self._bits).T[(eight - first) * 8 + self._order[within]])
 
     def _cost(self, start: int, stop: int, width: int) -> int:
         return self._tensor.cost(0, width, self._tensor.columns)

@@ -65,7 +65,11 @@ class PerBlock(Bounded):
         in_range = columns.min() >= 0 and columns.max() < self._shared.columns
         self._parts.require(in_range, "its g_idx names groups that it does not have")
         shared = self._shared.read(int(rows[0]), int(rows[-1]) + 1, int(columns.max()) + 1)
-        return shared[rows - rows[0]].take(columns, axis=1)
+        if shared.shape[1] > 1:
+            shared = shared.take(columns, axis=1)
+        if 1 < len(shared) < len(rows):
+            shared = shared[rows - rows[0]]
+        return np.broadcast_to(shared, (len(rows), width))
 
     def _cost(self, start: int, stop: int, width: int) -> int:
         rows = self._block_of(start), self._block_of(stop - 1) + 1
