@@ -6,11 +6,13 @@ from architectures import make_architecture, reload
 from edited import CONFIG, KEYS, assert_saved_with_fingerprint, contents, edit, hits, upper_decoder
 from tiny import make_model, make_tokenizer, save_model
 from torch.multiprocessing.reductions import StorageWeakRef
+from transformers import AutoModelForCausalLM
 
 from pree_hf import save, verify
 from pree_hf.editing.evaluation import Evaluator
 from pree_hf.editing.memory import estimate_memory
 from pree_hf.errors import ModelError
+from pree_hf.models.loading import load_whole
 from pree_hf.models.offload import prepare_to_save
 from pree_hf.models.placement import Placement
 
@@ -187,3 +189,13 @@ def test_half_precision_on_a_gpu(dtype, tmp_path):
     model = make_model(dtype=dtype).cuda()
     edit(model)
     assert_saved_with_fingerprint(save(model, KEYS, tmp_path / "out", make_tokenizer()))
+
+
+def test_a_model_that_is_spread_by_default_keeps_within_a_containers_limit(tmp_path, monkeypatch):
+    make_model().save_pretrained(tmp_path)
+    monkeypatch.setattr(
+        "transformers.integrations.accelerate.get_max_memory", lambda given=None: given or {"cpu": 10**12}
+    )
+    monkeypatch.setattr("pree_hf.models.main_memory.memory_left", lambda: 10**6)
+    options = {"device_map": "auto", "offload_folder": tmp_path / "offload"}
+    assert "disk" in load_whole(AutoModelForCausalLM, tmp_path, "it", **options).hf_device_map.values()

@@ -33,6 +33,7 @@ from pree_hf.models.checkpoints import (
 )
 from pree_hf.models.forward import is_out_of_memory
 from pree_hf.models.offload import Weight
+from pree_hf.models.placement import STRATEGIES, default_limits
 from pree_hf.models.quantization import (
     RELEASE_METHODS,
     Dequantized,
@@ -262,6 +263,8 @@ def _from_pretrained(
     fixed = {"trust_remote_code": False, "weights_only": True, "ignore_mismatched_sizes": True}
     # Hub kernels are code that would be fetched and run, and some have no backward pass.
     fixed["use_kernels"] = False
+    if options.get("device_map") in STRATEGIES and not options.get("max_memory"):
+        options["max_memory"] = default_limits()
     model, report = kind.from_pretrained(folder, output_loading_info=True, **options | fixed)
     mismatched = [entry[0] for entry in report["mismatched_keys"]]
     for weights, fault in ((mismatched, "do not fit its config"), (report["missing_keys"], "are missing")):

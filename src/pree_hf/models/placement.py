@@ -14,6 +14,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from pree_hf.errors import InputError, PreeError
+from pree_hf.models.main_memory import free_main_memory
 from pree_hf.progress import working
 from pree_hf.storage import cache_folder
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 # What is left on each device is the editor's.
 _SHARE_FOR_WEIGHTS = 0.7
-_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 # The ranks wait for each other while they download and load.
 _RANK_TIMEOUT = timedelta(hours=2)
 
@@ -128,7 +129,7 @@ class Placement:
 
     @property
     def _spreads(self) -> bool:
-        return self._device in _STRATEGIES
+        return self._device in STRATEGIES
 
     def left_on_disk(self, size: int) -> int:
         """About how many of so many bytes of weights are offloaded to the disk."""
@@ -147,6 +148,14 @@ class Placement:
         return {name: int(size * _SHARE_FOR_WEIGHTS) for name, size in free.items()} | given
 
 
+def default_limits() -> dict[int | str, int]:
+    """Nine tenths of each device, as transformers takes. By itself it would ignore a container's limit."""
+    from transformers.integrations.accelerate import get_max_memory
+
+    free = {name: free_main_memory() if name == "cpu" else size for name, size in get_max_memory().items()}
+    return {name: size * 9 // 10 for name, size in free.items()}
+
+
 def _refuse_absent(option: str, name: int | str) -> None:
     import torch
 
@@ -156,7 +165,7 @@ def _refuse_absent(option: str, name: int | str) -> None:
     except RuntimeError:
         present = False
     if not present:
-        others = f", or one of {', '.join(_STRATEGIES)}" if option == "--device-map" else ""
+        others = f", or one of {', '.join(STRATEGIES)}" if option == "--device-map" else ""
         raise InputError(
             f"{option} names {name!r}, which is no device of this machine. Use cpu or a GPU{others}."
         )
