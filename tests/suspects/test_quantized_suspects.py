@@ -114,6 +114,25 @@ def test_what_is_not_applied_allows_a_match_but_never_no_match(
     assert cause in refusal(innocent, keys)
 
 
+def test_no_method_but_bitsandbytes_reaches_transformers(tmp_path, monkeypatch, keys):
+    seen, model = [], make_architecture("gemma3-vision")
+    first, *others = (getattr(model.config, name) for name in model.config.sub_configs)
+    save_model(tmp_path, model)
+    first.quantization_config = {"quant_method": "bitsandbytes", "load_in_8bit": True}
+    for part in others:
+        part.quantization_config = {"quant_method": "mxfp4"}
+    model.config.save_pretrained(tmp_path)
+
+    def load(*_, config, **__):
+        seen.append(config.to_json_string())
+        raise ModelError("Stopped.")
+
+    monkeypatch.setattr("pree_hf.models.loading.load_whole", load)
+    with pytest.raises(ModelError, match="Stopped"):
+        verify(tmp_path, keys)
+    assert "bitsandbytes" in seen[0] and "mxfp4" not in seen[0]
+
+
 def test_a_packing_that_is_not_read_is_undecided(stolen, keys):
     quantize(stolen, awq, version="gemv")
     assert "'gemv' of 'awq', is not read" in refusal(stolen, keys)

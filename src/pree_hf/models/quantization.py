@@ -79,7 +79,7 @@ def is_scale(name: str) -> bool:
 
 
 def quantization_of(config: PreTrainedConfig) -> dict[str, Any]:
-    found = next(filter(None, (getattr(one, "quantization_config", None) for one in _parts(config))), {})
+    found: Any = next(filter(None, (getattr(one, "quantization_config", None) for one in _parts(config))), {})
     return dict(found if isinstance(found, dict) else vars(found))
 
 
@@ -87,11 +87,10 @@ def declared_quantization(config: PreTrainedConfig, checkpoint: Checkpoint) -> d
     """The settings, with their `quant_method` in lower case. Empty if the checkpoint declares none."""
     if not (settings := quantization_of(config)):
         return {"quant_method": "modelopt"} if checkpoint.has(_MODELOPT_CONFIG) else {}
+    # MLX names no method, and older versions of bitsandbytes and ModelOpt did not.
+    usual = "modelopt" if checkpoint.has(_MODELOPT_CONFIG) else None
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         usual = "bitsandbytes"
-    else:
-        # MLX names no method.
-        usual = "modelopt" if checkpoint.has(_MODELOPT_CONFIG) else None
     method = settings.get("quant_method", usual)
     return settings | {"quant_method": method and str(method).lower()}
 

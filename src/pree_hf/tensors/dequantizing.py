@@ -1,25 +1,29 @@
 """A quantised checkpoint as the tensors of a plain one. Each is unpacked only when transformers takes it."""
 
 import math
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
+from pree_hf.errors import ModelError
 from pree_hf.models.checkpoints import Checkpoint
 from pree_hf.models.quantization import Dequantized, LazyTensor, is_activation_scale, share_of
 from pree_hf.tensors.base import Matrix, Traffic
 from pree_hf.tensors.files import Files
 from pree_hf.tensors.opening import read_config, read_tensors
 from pree_hf.tensors.quantized.formats import quantized_matrices
-from pree_hf.tensors.quantized.parts import Quantization
+from pree_hf.tensors.quantized.parts import FLOATS, Quantization
 from pree_hf.tensors.safetensors import read_safetensors
 from pree_hf.tensors.tensor import Tensor
 from pree_hf.tensors.torch_tensors import DTYPES
 
 _TORCH_DTYPES = {name: dtype for dtype, name in DTYPES.items()}
+_CODES = re.compile(r".*(weight|weight_packed|proj|proj_blocks)")
 _WEIGHTS_AT_ONCE, _BYTES_AT_ONCE = 2**20, 2**24
 # transformers reads in four threads.
 _MATRICES_AT_ONCE = 5
@@ -43,11 +47,13 @@ def dequantize(checkpoint: Checkpoint, dtype: torch.dtype, more_files: Sequence[
     return Dequantized({**tensors, **unpacked}, next(iter(unreadable.values()), None))
 
 
-def is_quantised(checkpoint: Checkpoint) -> bool:
-    """By its tensors, whatever its config says."""
-    files = Files(checkpoint, Traffic())
-    model = Quantization(read_tensors(files), partial(read_config, files))
-    return bool(quantized_matrices(model)[0] or model.taken)
+def holds_codes(checkpoint: Checkpoint) -> bool:
+    """Whatever its config says. transformers would take codes for weights, if their shape fits."""
+    # Whatever loads a damaged file meets the damage again, and explains it.
+    with suppress(ModelError):
+        tensors = read_tensors(Files(checkpoint, Traffic()))
+        return any(one.dtype not in FLOATS for name, one in tensors.items() if _CODES.fullmatch(name))
+    return False
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """Opening a model as a suspect, without running anything that its files bring or name."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ from accelerate.utils import patch_environment
 from transformers import (
     AutoConfig,
     GenerationConfig,
-    GgufConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -35,7 +34,8 @@ from pree_hf.suspects.local.checkpoints import Variant
 from pree_hf.suspects.local.sandbox import run_isolated
 from pree_hf.suspects.local.staging import hub_options, locate_anywhere, scratch_folder
 from pree_hf.suspects.local.untrusted import SERVE_IT, CheckpointSuspect, UntrustedSuspect
-from pree_hf.tensors.dequantizing import dequantize, is_quantised
+from pree_hf.tensors.dequantizing import dequantize, holds_codes
+from pree_hf.tensors.libraries import optional_library
 
 _SECONDS = 90.0
 
@@ -86,54 +86,24 @@ def _open(
         full = full_weights_under(top, base, **hub_options())
         loading.import_bitsandbytes()
 
-    options: dict[str, Any] = {}
-    if full.kind == "gguf":
-        _require("gguf")
-        staging.stage_files(full, [full.filename], stage)
-        settings = PreTrainedConfig.get_config_dict(stage, gguf_file=full.filename)[0]
-        options = {"gguf_file": full.filename, "quantization_config": GgufConfig(dequantize=True)}
-    else:
-        settings = staging.stage_settings(full, "config.json", stage)
+    settings = staging.stage_settings(full, "config.json", stage)
     loading.refuse_unknown_architecture(settings, "It")
     if settings.get("transformers_weights") not in (None, full.filename):
         raise ModelError("Its config points to other weights than those under the usual name.")
-    cleaned = staging.clean(settings)
-
-    def configure() -> PreTrainedConfig:
-        if full.kind == "gguf":
-            return AutoConfig.for_model(**cleaned)
-        return AutoConfig.from_pretrained(stage, trust_remote_code=False)
-
+    configure = partial(AutoConfig.from_pretrained, stage, trust_remote_code=False)
     refuse_endless(configure, None if top is full else scratch / "adapter")
     config = configure()
     loading.auto_class_for(config, "It")
-    quantization = declared_quantization(config, full)
-    if quantization.get("quant_method") == "bitsandbytes":
-        _require("bitsandbytes")
-        loading.import_bitsandbytes()
 
     try:
         with loading.explain_loading("Its tokenizer"):
-            if tokenizer is None and options:
-                tokenizer = loading.load_tokenizer(stage, gguf_file=full.filename)
-            elif tokenizer is None:
+            if tokenizer is None:
                 places = [top, Checkpoint(top.source, WEIGHTS[0]), full]
                 tokenizer = _load_tokenizer(places, scratch / "tokenizer", config)
     except ModelError as error:
         tokenizer = ModelError(str(error))
-    if not options:
-        staging.stage_files(full, full.weight_files(), stage)
-    options |= {
-        "generation_config": GenerationConfig(),
-        "device_map": device_map or "auto",
-        "offload_folder": scratch / "offload",
-    }
-    if _is_dequantised(full, quantization):
-        model, doubt = _load_dequantized(full, config, options)
-        doubt = doubt or doubt_settings(quantization)
-    else:
-        weights_per_byte = 8 if full.kind == "gguf" else 2 if quantization else 1
-        model, doubt = _load_stored(full, stage, config, weights_per_byte, options), None
+    placement = {"device_map": device_map or "auto", "offload_folder": scratch / "offload"}
+    model, doubt = _load_model(full, stage, config, generation_config=GenerationConfig(), **placement)
     if top is not full:
         staging.stage_files(top, [top.filename], scratch / "adapter")
         model = loading.attach_adapter(
@@ -160,29 +130,33 @@ def _load_tokenizer(
     return loading.load_tokenizer(stage, config=config)
 
 
-def _is_dequantised(checkpoint: Checkpoint, quantization: dict[str, Any]) -> bool:
-    """bitsandbytes runs its weights as they are. Other methods would need kernels, or a GPU."""
-    if quantization:
-        return quantization["quant_method"] != "bitsandbytes"
-    # transformers would take undeclared codes for weights. It meets any damage again, and explains it.
-    with suppress(ModelError):
-        return checkpoint.kind != "gguf" and is_quantised(checkpoint)
-    return False
-
-
-def _load_stored(
-    checkpoint: Checkpoint, stage: Path, config: PreTrainedConfig, per_byte: int, options: dict[str, Any]
-) -> PreTrainedModel:
-    refuse_oversized(config, per_byte * sum(file.stat().st_size for file in stage.iterdir()))
+def _load_model(
+    checkpoint: Checkpoint, stage: Path, config: PreTrainedConfig, **options: Any
+) -> tuple[PreTrainedModel, str | None]:
+    """With any reason to doubt that it is all of the suspect."""
+    settings = declared_quantization(config, checkpoint)
+    drop_quantization(config)
+    # It runs its weights as they are. Other methods would need kernels, or a GPU.
+    if bitsandbytes := settings.get("quant_method") == "bitsandbytes":
+        optional_library("bitsandbytes")
+        config.quantization_config = settings
+    staging.stage_files(checkpoint, checkpoint.weight_files(), stage)
+    if not bitsandbytes and (settings or holds_codes(checkpoint)):
+        model, doubt = _load_dequantized(checkpoint, config, options)
+        return model, doubt or doubt_settings(settings)
+    refuse_oversized(
+        config, (2 if bitsandbytes else 1) * sum(file.stat().st_size for file in stage.iterdir())
+    )
     if isinstance(checkpoint, Variant):
-        options = options | {"variant": checkpoint.variant}
-    return loading.load_whole(loading.auto_class_for(config, "It"), stage, "It", config=config, **options)
+        options["variant"] = checkpoint.variant
+    return loading.load_whole(
+        loading.auto_class_for(config, "It"), stage, "It", config=config, **options
+    ), None
 
 
 def _load_dequantized(
     checkpoint: Checkpoint, config: PreTrainedConfig, options: dict[str, Any]
 ) -> tuple[PreTrainedModel, str | None]:
-    drop_quantization(config)
     dtype = dequantized_dtype(config)
     try:
         weights = dequantize(checkpoint, dtype)
@@ -191,11 +165,6 @@ def _load_dequantized(
         return loading.load_dequantized(config, weights, "It", dtype=dtype, **options)
     except ModelError as error:
         raise ModelError(f"{error} {SERVE_IT}") from None
-
-
-def _require(package: str) -> None:
-    if not find_spec(package):
-        raise ModelError(f"Reading it needs {package}. Run: pip install 'pree-hf[quantized]'")
 
 
 def refuse_endless(configure: Callable[[], PreTrainedConfig], adapter: Path | None) -> None:
