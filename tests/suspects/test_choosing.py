@@ -7,7 +7,7 @@ from tiny import make_model, make_tokenizer
 from pree_hf import verify
 from pree_hf.models.forms import is_companion
 from pree_hf.suspects.base import SuspectOptions
-from pree_hf.suspects.resolve import find_suspects
+from pree_hf.suspects.resolve import find_suspects, try_each
 
 
 def asked(folder, sizes, **options):
@@ -58,3 +58,11 @@ def test_only_one_quantisation_is_downloaded(hub, marked, keys, tmp_path):
     verdict = verify("honest/m", keys)
     assert verdict.conclusive and not verdict.match and "m-Q2_K.gguf" in str(verdict)
     assert hub.downloaded() == {"m-Q8_0.gguf"}
+
+
+def test_the_quantisation_that_a_claim_names_is_asked_too(hub, marked, tmp_path):
+    content = write_gguf(tmp_path / "m.gguf", marked, make_tokenizer()).read_bytes()
+    hub.seed("thief/m", {f"m-Q{bits}_0.gguf": content for bits in (4, 5, 8)})
+    asked = []
+    try_each("thief/m", SuspectOptions(), lambda one, _: asked.append(one.checkpoint), False, "m-Q4_0.gguf")
+    assert asked == ["m-Q8_0.gguf", "m-Q4_0.gguf"]

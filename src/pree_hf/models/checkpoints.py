@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -51,9 +52,13 @@ def is_tokenizer_file(name: str) -> bool:
 
 def gguf_parts(name: str) -> list[str]:
     """All parts of the split GGUF model that this file belongs to, or else the file alone."""
+    return list(each_gguf_part(name))
+
+
+def each_gguf_part(name: str) -> Iterator[str]:
     if not (match := _GGUF_PART.fullmatch(name)) or not int(match[2]):
-        return [name]
-    return [f"{match[1]}-{part:05}-of-{match[2]}{match[3]}" for part in range(1, int(match[2]) + 1)]
+        return iter([name])
+    return (f"{match[1]}-{part:05}-of-{match[2]}{match[3]}" for part in range(1, int(match[2]) + 1))
 
 
 @dataclass(frozen=True)

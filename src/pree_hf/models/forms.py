@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from pree_hf.models.checkpoints import WEIGHTS, Checkpoint, gguf_parts
+from pree_hf.models.checkpoints import WEIGHTS, Checkpoint, each_gguf_part
 
 _QUANTISATION = re.compile(r"(?i)(?<![a-z0-9])(?:UD-)?(?:[IT]?Q|BF|FP?|MXFP)([0-9]{1,2})(?:_[a-z0-9]{1,3})*")
 _SHARD = re.compile(r"[-_][0-9]{1,9}(-of-[0-9]{1,9})?(?=\.(safetensors|bin)$)|-[0-9]{5}-of-[0-9]{5}")
@@ -53,12 +53,16 @@ def _rank(checkpoint: Checkpoint) -> tuple[float, bool, int, int]:
     age = -int(step[1]) if step else -float("inf")
     if checkpoint.kind != "gguf":
         return age, False, 0, 0
-    source, parts = checkpoint.source, gguf_parts(checkpoint.path)
     bits = [int(one) for one in _QUANTISATION.findall(checkpoint.path) if int(one) in _BITS]
-    present = source.files.intersection(parts)
-    return (
-        age,
-        len(present) < len(parts),
-        _BITS.index(bits[-1]) if bits else 0,
-        -sum(map(source.size_of, present)),
-    )
+    size = _size_if_whole(checkpoint)
+    return age, size is None, _BITS.index(bits[-1]) if bits else 0, -(size or 0)
+
+
+def _size_if_whole(checkpoint: Checkpoint) -> int | None:
+    """It stops at the first gap, since each of a repo's names may claim thousands of parts."""
+    size = 0
+    for number, part in enumerate(each_gguf_part(checkpoint.path)):
+        if part not in checkpoint.source.files or (not number and part != checkpoint.path):
+            return None
+        size += checkpoint.source.size_of(part)
+    return size

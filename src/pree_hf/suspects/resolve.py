@@ -114,9 +114,18 @@ def find_suspects(suspect: Any, options: SuspectOptions, progress: bool) -> list
 
 
 def try_each(
-    suspect: Any, options: SuspectOptions, attempt: Callable[[Suspect, int], Result], progress: bool
+    suspect: Any,
+    options: SuspectOptions,
+    attempt: Callable[[Suspect, int], Result],
+    progress: bool,
+    named: str | None = None,
 ) -> Search[Result]:
-    return try_found(find_suspects(suspect, options, progress), attempt, progress)
+    """The checkpoint whose path is `named`, as by a claim, is tried even if it is a spare."""
+    found = [
+        one._replace(spare=False) if one.checkpoint and one.checkpoint.path == named else one
+        for one in find_suspects(suspect, options, progress)
+    ]
+    return try_found(found, attempt, progress)
 
 
 def try_found(
