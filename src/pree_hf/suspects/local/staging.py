@@ -88,7 +88,7 @@ def _contained(path: Path, checkpoint: Checkpoint) -> Path:
     root = checkpoint.source.folder
     if target := (file_within(root, path.relative_to(root).as_posix()) if root else path.resolve()):
         return target
-    raise ModelError(f"Its {path.name} is a link that leaves its folder. Copy the file in if you trust it.")
+    raise ModelError(f"Its {path.name} is a link that leaves its folder. Put its own file in its place.")
 
 
 def _total(value: Any) -> float:
