@@ -12,9 +12,11 @@ from pree_hf.keys.mark import parse_matrices
 from pree_hf.verification.recording import as_recorded
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# Without fused kernels these take longest, and their layers are edited in other hybrids too.
+EDITED = [name for name in EDITABLE if name not in ("mamba", "mamba2", "jamba", "falcon-h1")]
 
 
-@pytest.mark.parametrize(("name", "dtype"), list(zip(EDITABLE, cycle(DTYPES))), ids=str)
+@pytest.mark.parametrize(("name", "dtype"), list(zip(EDITED, cycle(DTYPES))), ids=str)
 def test_edit_save_reload_and_match(name, dtype, tmp_path, tmp_path_factory, configure):
     if name not in ARCHITECTURES:
         # Random recurrences and routers are harmed more than trained ones, and each fallback takes seconds.
