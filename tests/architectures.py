@@ -182,7 +182,13 @@ HYBRIDS = {
         "mlp.down_proj",
     ),
     "gemma4-shared": (
-        _text("gemma4_text", num_kv_shared_layers=2, global_head_dim=32, **_LAYER_INPUTS),
+        partial(
+            _with_vision,
+            "gemma4",
+            "gemma4_text",
+            {"num_kv_shared_layers": 2, "global_head_dim": 32, "pad_token_id": 0, **_LAYER_INPUTS},
+            {"num_key_value_heads": 2, "head_dim": 32, "position_embedding_size": 16, **_VISION},
+        ),
         "mlp.down_proj",
     ),
     "deepseek-v3.2": (

@@ -44,7 +44,7 @@ def _chosen_start(decoder: Decoder) -> Start:
         return partial(WholeTexts, plan=lean_plan(decoder, _TEXTS, skip))
 
     if decoder not in _chosen:
-        shortcuts = (lambda: Prefill, partial(lean, skip=True), partial(lean, skip=False))
+        shortcuts: list[Callable[[], Start]] = [lambda: Prefill, lambda: lean(True), lambda: lean(False)]
         found = next(filter(None, map(Probe(decoder).checked, shortcuts)), None)
         _chosen[decoder] = found or partial(WholeTexts, plan=plain_plan(decoder))
     return _chosen[decoder]
