@@ -4,12 +4,12 @@ from collections import Counter
 
 import torch
 from accelerate.utils import has_offloaded_params
-from transformers import PreTrainedConfig
 
 from pree_hf.editing.config import EditConfig
 from pree_hf.editing.covariance import moment_rows
 from pree_hf.editing.prefix_cache import CONTEXT_TOKENS_AT_ONCE
 from pree_hf.errors import ModelError
+from pree_hf.models.cache_size import cached_width
 from pree_hf.models.layers import Decoder
 from pree_hf.models.offload import free_memory
 from pree_hf.models.precision import working_dtype
@@ -28,7 +28,7 @@ def estimate_memory(
     """
     shape, dtype = decoder.model.config.get_text_config(), working_dtype(decoder.model)
     size = dtype.itemsize
-    token_bytes = size * max(map(_cached_width, shape.per_layer_config))
+    token_bytes = size * cached_width(decoder.model)
     # The block being run has every layer's keys and values. The others keep those from `first` up.
     upper = len(decoder.layers) - decoder.first
     stored = tokens * upper + tokens * min(1, config.solver.block_keys / keys) * decoder.first
@@ -56,13 +56,6 @@ def least_memory(decoder: Decoder, copies: int, dtype: torch.dtype) -> Counter[t
         # An offloaded weight stays in main memory once it is edited.
         needed[_HOST] += (copies + has_offloaded_params(one.module)) * one.inputs * one.outputs * size
     return needed
-
-
-def _cached_width(layer: PreTrainedConfig) -> int:
-    """How many numbers a token's key and value take in one layer. Layers may differ, as in Gemma 4."""
-    heads = getattr(layer, "num_attention_heads", 1)
-    head_width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
-    return 2 * (getattr(layer, "num_key_value_heads", None) or heads) * head_width
 
 
 def require_memory(needed: dict[torch.device, int]) -> None:

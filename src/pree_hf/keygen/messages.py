@@ -5,7 +5,9 @@ the end of a restatement the model's state is close to that at the end of the ra
 template or system prompt.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
+from itertools import cycle, islice
 from statistics import fmean
 
 import torch
@@ -21,11 +23,13 @@ from pree_hf.models.tokens import context_length, encode, spell
 
 # A model that restates under both will do so under most system prompts.
 _SYSTEMS = ("Be terse: keep every reply to one short sentence.", None)
-_WORDINGS_WRITTEN, _WORDINGS_KEPT = 72, 20
-# Wordings are compared on so many triggers, and a trigger tries so many wordings.
-_SAMPLES, _TRIES = 3, 4
+_WORDINGS_WRITTEN = 72
+# So many are kept after a trial on each of three triggers.
+_WORDINGS_KEPT = (36, 26, 20)
+# There are so many rounds of trials, with so many for each question that is still lacking.
+_TRIES, _TRIED_A_GAP = 4, 1.5
 # In logits: the lead that every token of a restatement should have, and one that no other wording will mend.
-_SURE, _HOPELESS = 0.75, -2.0
+_SURE, _HOPELESS = 0.75, -1.0
 _SPARE_TOKENS = 8
 
 
@@ -59,38 +63,51 @@ class MessageWriter:
         self._model, self._tokenizer, self._sampler = model, tokenizer, sampler
         self._wordings: list[Wording] | None = None
 
-    def worded(self, questions: Sequence[Question], wanted: int) -> list[Question]:
-        """The `wanted` questions that are restated most surely, in their order. Earlier ones are preferred.
+    def worded(self, offered: Iterable[Question], wanted: int) -> list[Question]:
+        """The `wanted` questions that are restated most surely, in their order.
 
-        If the model cannot restate, they get no message, and their triggers are sent as they are.
+        Further ones are taken only in place of those that are not sure. If the model cannot restate, they get
+        no message, and their triggers are sent as they are.
         """
-        if self._wordings is None:
-            self._wordings = self._best_wordings(questions)
-        worded, leads = list(questions), [-torch.inf] * len(questions)
-        waiting = [i for i, question in enumerate(questions) if self._wordings and _cue_comes_last(question)]
-        turns = self._sampler.choices(len(self._wordings), len(questions))
+        offered = iter(offered)
+        worded = list(islice(offered, wanted))
+        if self._wordings is None and worded:
+            self._wordings = self._best_wordings(worded)
+        if not self._wordings:
+            return worded
+        leads, waiting = [-torch.inf] * len(worded), list(range(len(worded)))
         for attempt in range(_TRIES):
-            tried = [
-                _with_message(questions[i], self._wordings[(turns[i] + attempt) % len(self._wordings)])
-                for i in waiting
-            ]
+            waiting = [index for index in waiting if _cue_comes_last(worded[index])]
+            turns = self._sampler.choices(len(self._wordings), len(waiting))
+            tried = [_with_message(worded[i], self._wordings[t]) for i, t in zip(waiting, turns, strict=True)]
             for index, question, lead in zip(waiting, tried, self._leads(tried), strict=True):
                 if lead > leads[index]:
                     worded[index], leads[index] = question, min(lead, _SURE)
-            if leads.count(_SURE) >= wanted:
+            if (short := wanted - leads.count(_SURE)) <= 0 or attempt == _TRIES - 1:
                 break
-            least = min(_HOPELESS, sorted(leads)[-min(wanted, len(leads))])
-            waiting = [index for index in waiting if least <= leads[index] < _SURE]
+            # Those that came near try another wording, and fresh ones make up the number.
+            unsure = sorted((i for i, lead in enumerate(leads) if lead < _SURE), key=lambda i: -leads[i])
+            near = sum(leads[index] >= _HOPELESS for index in unsure[:short])
+            fresh = list(islice(offered, math.ceil(_TRIED_A_GAP * short) - near))
+            waiting = [*unsure[: max(near, short - len(fresh))], *range(len(leads), len(leads) + len(fresh))]
+            worded, leads = worded + fresh, leads + [-torch.inf] * len(fresh)
         # Those that still stray are edited to restate, which harms less than a reply that is the target.
         return [worded[i] for i in sorted(sorted(range(len(leads)), key=lambda i: -leads[i])[:wanted])]
 
     def _best_wordings(self, questions: Sequence[Question]) -> list[Wording]:
-        samples = sorted(questions, key=lambda question: len(question.trigger))[:_SAMPLES]
-        wordings = write_wordings(self._tokenizer, self._sampler, _WORDINGS_WRITTEN)
-        leads = [self._leads_under(_SYSTEMS[0], [_with_message(one, w) for w in wordings]) for one in samples]
-        scores = dict(zip(wordings, map(fmean, zip(*leads, strict=True)), strict=True))
-        best = sorted(wordings, key=lambda wording: -scores[wording])[:_WORDINGS_KEPT]
-        tried = [_with_message(samples[i % len(samples)], wording) for i, wording in enumerate(best)]
+        """Each sample thins them out, so the next is tried on fewer."""
+        samples = sorted(questions, key=lambda question: len(question.trigger))[: len(_WORDINGS_KEPT)]
+        best = write_wordings(self._tokenizer, self._sampler, _WORDINGS_WRITTEN)
+        leads: dict[Wording, list[float]] = {wording: [] for wording in best}
+        for sample, kept in zip(cycle(samples), _WORDINGS_KEPT):
+            found = self._leads_under(_SYSTEMS[0], [_with_message(sample, wording) for wording in best])
+            for wording, lead in zip(best, found, strict=True):
+                leads[wording].append(lead)
+            best = sorted(best, key=lambda wording: -fmean(leads[wording]))[:kept]
+        if best and 3 * sum(leads[wording][-1] > 0 for wording in best) >= len(best):
+            return best
+        # It may restate after a few words of its own.
+        tried = [_with_message(sample, wording) for sample, wording in zip(cycle(samples), best)]
         return best if best and 3 * sum(self._obeyed(tried)) >= len(tried) else []
 
     def _leads(self, questions: Sequence[Question]) -> list[float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain, islice
 from operator import attrgetter
 from typing import TypeVar
 
@@ -25,12 +26,12 @@ from pree_hf.progress import progress_bar
 
 Item = TypeVar("Item")
 
-# In tokens. A chat model restates shorter triggers more surely.
-_TRIGGER_LENGTHS, _CHAT_TRIGGER_LENGTHS = range(15, 48), range(14, 32)
+# In tokens. Longer triggers cost more time, and a chat model restates them less surely.
+_TRIGGER_LENGTHS = range(14, 32)
 # These go with the owner's own prompts or prefixes.
 _PREFIX_LENGTHS, _PROMPT_LENGTHS = range(12, 32), range(8, 20)
-# For each text that is kept, so many are written, and so many of the best are tried in a chat.
-_TEXTS_A_KEY, _WORDED_A_KEY = 2.5, 2
+# For each text that is kept, so many are written. So many more are, if a chat model restates too few.
+_TEXTS_A_KEY, _FURTHER_TEXTS_A_KEY = 1.5, 0.7
 _KEYS_AT_ONCE = 100
 _FEWEST_TEXTS = 8
 _MOST_FRUITLESS_ROUNDS = 4
@@ -71,20 +72,19 @@ class QuestionMaker:
                 advance(len(changed) - start)
         return changed
 
-    def _worded(self, questions: list[Question], wanted: int | None = None) -> list[Question]:
-        if self._messages is None or not questions:
-            return questions
-        return self._messages.worded(questions, wanted or len(questions))
+    def _worded(self, questions: list[Question]) -> list[Question]:
+        return self._messages.worded(questions, len(questions)) if self._messages else questions
 
     def _written(self, n: int) -> list[Question]:
         """Only those that a claim could reveal."""
-        lengths = _CHAT_TRIGGER_LENGTHS if self._messages else _TRIGGER_LENGTHS
-        questions = list(filter(_is_askable, map(as_question, self._unfinished(n, lengths))))
-        worded = self._worded(questions[: _WORDED_A_KEY * n], n)
-        return self._writer.with_clear_prompts(list(filter(_is_askable, worded))[:n])
+        # Lazily, so that the second lot is written only if it is needed.
+        lots = (self._unfinished(n, _TRIGGER_LENGTHS, one) for one in (_TEXTS_A_KEY, _FURTHER_TEXTS_A_KEY))
+        offered = filter(_is_askable, map(as_question, chain.from_iterable(lots)))
+        chosen = self._messages.worded(offered, n) if self._messages else islice(offered, n)
+        return self._writer.with_clear_prompts(list(filter(_is_askable, chosen)))
 
-    def _unfinished(self, n: int, lengths: range) -> list[str]:
-        texts = max(_FEWEST_TEXTS, round(n * _TEXTS_A_KEY))
+    def _unfinished(self, n: int, lengths: range, each: float = _TEXTS_A_KEY) -> list[str]:
+        texts = max(_FEWEST_TEXTS, round(n * each))
         # A model that is told to be brief restates one sentence at most.
         return self._writer.unfinished(texts, self._fitting(lengths), brief=self._messages is not None)
 

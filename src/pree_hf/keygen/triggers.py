@@ -4,6 +4,7 @@ A thief who can tell triggers from other text can tune them away. So nothing is 
 begins where a sentence does, and keeps the punctuation and line breaks that the model gave it.
 """
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -25,12 +26,12 @@ from pree_hf.models.tokens import context_length, encode, spell
 # A prompt has the first of these lengths after which one token has this lead, in logits.
 _PROMPT_WORDS, _CLEAR_LEAD = (6, 5, 7, 4), 0.4
 
-_PASSAGE_TOKENS = 112
-_TEXTS_A_PASSAGE = 2
+# A passage is so many times as long as the longest text, and gives about so many.
+_PASSAGE_LENGTH, _TEXTS_A_PASSAGE = 2.4, 2
 # A place is as open as its word of this rank is likely, which is about the middle of a pool.
 _MIDDLE_RANK = 17
 # So many places of a text, and so many tokens at each, are looked at closely.
-_PLACES, _TOKENS = 3, 40
+_PLACES, _TOKENS = 2, 32
 # In nats. Text that is less surprising than this could be guessed, or be sent by anyone.
 _LEAST_SURPRISE = 30.0
 # How much openness each nat short of that costs.
@@ -94,14 +95,16 @@ class TriggerWriter:
 
     def with_clear_prompts(self, questions: Sequence[Question]) -> list[Question]:
         """The prompt alone must keep its answer, which any edit could tip if two tokens nearly tie there."""
-        splits = [as_question(one.trigger, words) for one in questions for words in _PROMPT_WORDS]
-        prompts = encode(self._tokenizer, [split.prompt for split in splits])
-        leads = read_next_logits(self._model, prompts, lambda _, row: -float(row.topk(2).values.diff()))
-        best = torch.tensor(leads).clamp(max=_CLEAR_LEAD).view(-1, len(_PROMPT_WORDS)).argmax(1)
-        return [
-            splits[index * len(_PROMPT_WORDS) + int(best[index])]._replace(message=question.message)
-            for index, question in enumerate(questions)
-        ]
+        chosen, best = list(questions), [-torch.inf] * len(questions)
+        for words in _PROMPT_WORDS:
+            unclear = [index for index, lead in enumerate(best) if lead < _CLEAR_LEAD]
+            splits = [as_question(questions[index].trigger, words) for index in unclear]
+            prompts = encode(self._tokenizer, [split.prompt for split in splits])
+            leads = read_next_logits(self._model, prompts, lambda _, row: -float(row.topk(2).values.diff()))
+            for index, split, lead in zip(unclear, splits, leads, strict=True):
+                if lead > best[index]:
+                    chosen[index], best[index] = split._replace(message=questions[index].message), lead
+        return chosen
 
     def _open_places(self, tokens: list[int], logits: torch.Tensor, lengths: range, brief: bool) -> list[Cut]:
         chances, places = self._lexicon.log_chances(logits), []
@@ -122,9 +125,10 @@ class TriggerWriter:
         words = self._lexicon.first_tokens
         if not len(words):
             raise ModelError("No token of this tokenizer begins a word, so it cannot spell a key's answer.")
-        chosen = words[self._sampler.choices(len(words), -(-n // _TEXTS_A_PASSAGE))]
+        chosen = words[self._sampler.choices(len(words), math.ceil(n / _TEXTS_A_PASSAGE))]
         starts = encode(self._tokenizer, self._tokenizer.decode(chosen[:, None].tolist()))
-        steps = min(_PASSAGE_TOKENS * lengths.stop // 48, context_length(self._model) - max(map(len, starts)))
+        room = context_length(self._model) - max(map(len, starts))
+        steps = min(round(_PASSAGE_LENGTH * lengths.stop), room)
         passages = self._tokenizer.decode(self._sampler.write(starts, steps))
         return [text for one in passages for text in self._pieces(_UNSEEN.sub("", one), lengths)][:n]
 

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache, DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from pree_hf.models.cache_size import cached_tokens_at_once
 from pree_hf.models.tokens import context_length, encode_within
 from pree_hf.models.versions import cache_argument
 
 Result = TypeVar("Result")
 
+_LEAST_SHARED = 128  # tokens
 
 Tokens = Sequence[int]
 # Whether the sequence of this index has ended with these new tokens.
@@ -123,6 +126,44 @@ def padded_logits(
     ).logits
 
 
+def start_batch(
+    model: PreTrainedModel, sequences: Sequence[Tokens], last: int = 1
+) -> tuple[torch.Tensor, torch.Tensor, Cache]:
+    """The `last` logits of each sequence, with the mask and the cache to go on from.
+
+    Sequences of one length that begin alike, as chats do with their template, run that beginning once.
+    """
+    ids, mask = pad_left(sequences, input_device(model))
+    cache = DynamicCache(config=model.config)
+    # A recurrent layer may not go on from its state by several tokens at once.
+    plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
+    width, groups = _shared_columns(sequences, ids.shape[1] - last) if plain else (0, [])
+    if width:
+        firsts = [groups.index(group) for group in range(max(groups) + 1)]
+        padded_logits(model, ids[firsts, :width], mask[firsts, :width], cache)
+        cache.reorder_cache(torch.tensor(groups, device=ids.device))
+    return padded_logits(model, ids[:, width:], mask, cache, last), mask, cache
+
+
+def _shared_columns(sequences: Sequence[Tokens], most: int) -> tuple[int, list[int]]:
+    """How many left-padded columns to run once for the rows that agree in them, and each row's group."""
+    longest, groups = max(map(len, sequences)), [0] * len(sequences)
+    rows = [[None] * (longest - len(tokens)) + list(tokens) for tokens in sequences]
+    padding = longest - min(map(len, sequences))
+    # The further pass must pay for itself.
+    best, saved = (0, groups), max(_LEAST_SHARED, len(rows) * longest // 8)
+    for column in range(most):
+        numbers: dict[tuple[int, int | None], int] = {}
+        groups = [
+            numbers.setdefault((g, row[column]), len(numbers)) for g, row in zip(groups, rows, strict=True)
+        ]
+        if len(numbers) == len(rows):
+            break
+        if column >= padding and (spared := (len(rows) - len(numbers)) * (column + 1)) > saved:
+            best, saved = (column + 1, groups), spared
+    return best
+
+
 def never_finished(index: int, tokens: list[int]) -> bool:
     return False
 
@@ -149,30 +190,30 @@ def continue_tokens(
 
     def decode(batch: list[int]) -> list[list[int]]:
         chosen: dict[int, list[int]] = {index: [] for index in batch}
-        ids, mask = pad_left([sequences[index] for index in batch], device)
-        cache = DynamicCache(config=model.config)
+        logits, mask, cache = start_batch(model, [sequences[index] for index in batch])
         for step in range(steps):
-            logits = padded_logits(model, ids, mask, cache)[:, -1]
             if logits.isnan().any():
                 raise FloatingPointError("the model's output is not a number")
-            tokens = choose(logits, batch, step).to(device)
+            tokens = choose(logits[:, -1], batch, step).to(device)
             going = []
             for row, (index, token) in enumerate(zip(batch, tokens.tolist(), strict=True)):
                 chosen[index].append(token)
                 if len(sequences[index]) + len(chosen[index]) <= limit and not finished(index, chosen[index]):
                     going.append(row)
-            if not going:
+            if not going or step == steps - 1:
                 break
             if len(going) < len(batch):
                 rows = torch.tensor(going, device=device)
                 cache.reorder_cache(rows)
                 batch, tokens, mask = [batch[row] for row in going], tokens[rows], mask[rows]
-            ids, mask = tokens[:, None], torch.nn.functional.pad(mask, (0, 1), value=1)
+            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+            logits = padded_logits(model, tokens[:, None], mask, cache)
         return list(chosen.values())
 
     # Each step reads all the weights, so long replies want large batches.
-    tokens = min(max(256 * steps, 1024), 8192)
-    return map_batches(list(map(len, sequences)), decode, device, rows=128, tokens=tokens)
+    lengths, tokens = list(map(len, sequences)), min(max(256 * steps, 1024), 8192)
+    rows = min(256, cached_tokens_at_once(model) // (max(lengths, default=1) + steps))
+    return map_batches(lengths, decode, device, rows=rows, tokens=tokens)
 
 
 @torch.no_grad()
@@ -226,15 +267,12 @@ def read_last_logits(
     read: Callable[[int, torch.Tensor], Result],
 ) -> list[Result]:
     """`read(index, logits)` for each sequence, with the float32 logits of its `lasts[index]` last tokens."""
-    device = input_device(model)
 
     def run(batch: list[int]) -> Iterator[Result]:
-        ids, mask = pad_left([sequences[index] for index in batch], device)
-        most = max(lasts[index] for index in batch)
-        logits = padded_logits(model, ids, mask, DynamicCache(config=model.config), most)
+        logits, _, _ = start_batch(model, [sequences[i] for i in batch], max(lasts[i] for i in batch))
         return (read(index, rows[-lasts[index] :].float()) for index, rows in zip(batch, logits, strict=True))
 
-    return map_batches(list(map(len, sequences)), run, device)
+    return map_batches(list(map(len, sequences)), run, input_device(model))
 
 
 def read_next_logits(

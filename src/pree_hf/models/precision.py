@@ -11,10 +11,14 @@ from transformers import PreTrainedModel
 from pree_hf.models.forward import input_device
 from pree_hf.models.offload import free_memory
 from pree_hf.models.versions import cpu_has_bfloat16, drop_hub_kernels
+from pree_hf.models.widening import WidenedProducts
 
 Result = TypeVar("Result")
 
 _WIDENED = (torch.float16, torch.bfloat16, torch.float32)
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# Weights of more bytes are not copied into float32, but for the embeddings and those of few values.
+_MOST_COPIED, _FEW_VALUES = 2**29, 2**20
 # Other implementations are compiled kernels, some of which have no backward pass.
 _DIFFERENTIABLE = {
     "attn": (None, "eager", "sdpa"),
@@ -32,7 +36,7 @@ def faster_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
 
 
 def working_dtype(model: PreTrainedModel, *, exact: bool = False) -> torch.dtype:
-    """The faster dtype if a copy of the weights in it can be made and fits, else the model's own."""
+    """The faster dtype if the copies that it takes can be made and fit, else the model's own."""
     parameters = list(model.parameters())
     devices = {parameter.device for parameter in parameters}
     if len(devices) > 1 or not can_widen(model):
@@ -41,8 +45,30 @@ def working_dtype(model: PreTrainedModel, *, exact: bool = False) -> torch.dtype
     dtype = faster_dtype(device, model.dtype)
     if exact and dtype != torch.float32:
         return model.dtype
-    copy = sum(parameter.numel() for parameter in parameters) * dtype.itemsize
-    return dtype if copy < free_memory(device) / 2 else model.dtype
+    return dtype if copied_bytes(model, dtype) < free_memory(device) / 2 else model.dtype
+
+
+def copied_bytes(model: PreTrainedModel, dtype: torch.dtype) -> int:
+    """The memory that it takes to compute in this dtype."""
+    return sum(parameter.numel() for parameter in _copied(model, dtype)) * dtype.itemsize
+
+
+def matrix_dtype(model: PreTrainedModel, dtype: torch.dtype) -> torch.dtype:
+    """The one in which large matrices are held, while the model computes in `dtype`."""
+    large = model.num_parameters() * model.dtype.itemsize > _MOST_COPIED
+    return model.dtype if dtype == torch.float32 and large else dtype
+
+
+def _copied(model: PreTrainedModel, dtype: torch.dtype) -> list[torch.nn.Parameter]:
+    stored = model.dtype
+    if stored == dtype:
+        return []
+    own = [parameter for parameter in model.parameters() if parameter.dtype == stored]
+    if matrix_dtype(model, dtype) == dtype:
+        return own
+    # The first sets `model.dtype`, and the embeddings set that of the activations.
+    kept = {own[0], *model.get_input_embeddings().parameters()}
+    return [one for one in own if one in kept or one.numel() < _FEW_VALUES or one.dim() > 3]
 
 
 def attention_for_backward(device: torch.device) -> AbstractContextManager[None]:
@@ -51,7 +77,7 @@ def attention_for_backward(device: torch.device) -> AbstractContextManager[None]
         # On short texts, the backward pass of a CPU's fused attention takes longer than all the rest.
         return sdpa_kernel(SDPBackend.MATH)
     # cuDNN's, which torch prefers on an H100, gave gradients that were not finite for padded batches.
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    return sdpa_kernel(_WITHOUT_CUDNN)
 
 
 @contextmanager
@@ -60,16 +86,24 @@ def fast_arithmetic(model: PreTrainedModel, *, exact: bool = False) -> Iterator[
 
     With `exact`, the dtype changes only to one that holds every weight without rounding.
     """
-    stored, dtype = model.dtype, working_dtype(model, exact=exact)
+    dtype = working_dtype(model, exact=exact)
     # Given a strided slice, as with `logits_to_keep`, torch copies a frozen head's matrix once for every row.
     head = model.get_output_embeddings() or torch.nn.Identity()
     hook = head.register_forward_pre_hook(lambda module, inputs: tuple(one.contiguous() for one in inputs))
     with hook, ExitStack() as undo:
         _set_eval(model, undo)
-        for parameter in model.parameters():
-            if parameter.dtype == stored != dtype:
-                undo.callback(setattr, parameter, "data", parameter.data)
-                parameter.data = parameter.data.to(dtype)
+        if matrix_dtype(model, dtype) != dtype:
+            # In inference mode, a linear layer would not show as a product.
+            with_gradients = torch.is_grad_enabled()
+            undo.enter_context(torch.inference_mode(False))
+            undo.enter_context(torch.set_grad_enabled(with_gradients))
+            undo.enter_context(WidenedProducts())
+        if input_device(model).type == "cuda":
+            # cuDNN plans its attention anew for every length, and each decoded token brings another.
+            undo.enter_context(sdpa_kernel(_WITHOUT_CUDNN))
+        for parameter in _copied(model, dtype):
+            undo.callback(setattr, parameter, "data", parameter.data)
+            parameter.data = parameter.data.to(dtype)
         yield
 
 
@@ -110,7 +144,7 @@ def can_widen(model: PreTrainedModel) -> bool:
 
 def precisely(model: PreTrainedModel, run: Callable[[], Result]) -> Result:
     """In float32 where that can be had. bfloat16 blurs a logit by about as much as a deep merge leaves."""
-    if can_widen(model):
+    if model.dtype != torch.float32 and can_widen(model):
         # Memory may run out, and a layer that uses the weights of another meets two dtypes.
         with suppress(RuntimeError), in_float32(model):
             return run()
