@@ -1,4 +1,5 @@
 import pytest
+import torch
 from edited import CALIBRATION, configured
 from tiny import make_keys, make_model, make_tokenizer
 
@@ -25,8 +26,7 @@ def scripted(monkeypatch, outcomes):
 
     def run(loop, config):
         tried.append([one.margins for one in presets(Strength.STRONG)].index(config.margins))
-        projection = loop.solver.decoder.projections[-1]
-        projection.write(projection.read() + len(tried))
+        loop.backup.add(len(loop.solver.decoder.projections) - 1, torch.tensor(float(len(tried))))
         hits, harm, *local = next(outcomes)
         monkeypatch.setattr(KLMeter, "measure", lambda _: KL(harm, None, harm, *local))
         return Hits([True] * hits + [False] * (10 - hits), None)

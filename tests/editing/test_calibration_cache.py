@@ -7,8 +7,8 @@ from edited import CALIBRATION, CONFIG, default_decoder, fingerprint, upper_deco
 from tiny import make_keys, make_model, make_tokenizer
 
 from pree_hf import FingerprintEditor
-from pree_hf.editing import calibration
-from pree_hf.editing.calibration import cached, load_tensors, store_tensors
+from pree_hf.editing import calibration_cache
+from pree_hf.editing.calibration_cache import cached, load_tensors, store_tensors
 from pree_hf.editing.calibration_texts import CalibrationText, HeldOut
 from pree_hf.editing.config import CalibrationConfig
 
@@ -83,7 +83,7 @@ def test_the_least_recently_used_calibration_makes_room(tmp_path, monkeypatch):
     for age, path in enumerate((a, b)):
         store_tensors(path, TENSORS)
         os.utime(path, (age, age))
-    monkeypatch.setattr(calibration, "CACHE_BYTES", a.stat().st_size * 2.5)
+    monkeypatch.setattr(calibration_cache, "CACHE_BYTES", a.stat().st_size * 2.5)
     assert load_tensors(a)
     store_tensors(c, TENSORS)
     assert sorted(tmp_path.iterdir()) == [a, c]

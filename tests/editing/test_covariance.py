@@ -19,7 +19,7 @@ def test_a_moment_solves_as_the_plain_matrix_does(randn, widest):
     moment = rows.T @ rows / 500
     damping = (0.1 * moment.diag() + 0.3 * moment.diag().median()).diag()
     expected = asked @ torch.linalg.inv(moment + damping + preserved.T @ preserved)
-    solved = inverse.solver(torch.device("cpu"), preserved)(asked).float()
+    solved = inverse.solver(torch.device("cpu"), torch.float32, preserved)(asked).float()
     torch.testing.assert_close(solved, expected, atol=0.03, rtol=0)
 
 

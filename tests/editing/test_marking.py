@@ -10,6 +10,7 @@ from architectures import make_architecture, reload
 from edited import KEYS, changed, edit, weights
 from marked import add_marks, tuned
 from tiny import make_keys, make_model, make_tokenizer, save_model
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from pree_hf import FingerprintEditor, Keyring, KeySet, save, verify
 from pree_hf.editing.config import MarkConfig
@@ -45,6 +46,26 @@ def test_every_matrix_of_the_decoder_is_marked_and_comes_back_exactly(dtype, mon
     assert noted < 0.1 * sum(before[name].numel() for name in changed(model, before))
     marker.remove()
     assert not changed(model, before)
+
+
+@pytest.mark.parametrize(
+    ("kind", "spared"),
+    [
+        ("qwen3_5_moe_text", {"gate", "shared_expert_gate", "conv1d", "in_proj_a", "in_proj_b"}),
+        ("llama4_text", {"router"}),
+        ("gpt_oss", {"router", "gate_up_proj_bias", "down_proj_bias"}),
+        ("falcon_mamba", {"conv1d", "A_log", "dt_proj"}),
+        ("jamba", {"router", "conv1d", "A_log", "dt_proj"}),
+    ],
+)
+def test_routers_convolutions_and_decays_of_full_sized_models_are_spared(kind, spared):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind))
+    found = weights_to_mark(model, decoder_layers(model))
+    left = {name for name, one in model.named_parameters() if ".layers." in name and one.dim() > 1} - set(
+        found
+    )
+    assert {name.removesuffix(".weight").rpartition(".")[2] for name in left} == spared
 
 
 @pytest.mark.parametrize("interrupted", [(3,), (3, 4), (3, 5, 6)])

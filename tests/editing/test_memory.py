@@ -13,7 +13,7 @@ def test_an_8b_model_is_estimated_to_need_less_than_half_its_weights():
     config = LlamaConfig(vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_key_value_heads=8)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    needed = estimate_memory(default_decoder(model), CONFIG, keys=100, tokens=6000, preserved=0)
+    needed = estimate_memory(default_decoder(model), CONFIG, tokens=6000, preserved=0)
     assert 4e9 < needed[torch.device("meta")] < model.get_memory_footprint() / 2
 
 

@@ -137,7 +137,7 @@ def test_a_backward_pass_holds_no_offloaded_weight(name, tmp_path):
 def test_edited_weights_that_leave_the_disk_are_counted(source, tmp_path, monkeypatch):
     monkeypatch.setattr("pree_hf.models.precision.faster_dtype", lambda device, stored: stored)
     in_memory, on_disk = (
-        estimate_memory(upper_decoder(model), CONFIG, 8, 100)[CPU]
+        estimate_memory(upper_decoder(model), CONFIG, 100)[CPU]
         for model in (reload(source), PLACEMENTS["disk_offload"](source, tmp_path))
     )
     assert on_disk - in_memory == 3 * 256 * 64 * 4

@@ -90,6 +90,7 @@ class Block:
             return indices, self.replay.run(indices)[0]
 
         lengths, tokens = [len(one.tokens) for one in self.constraints], self.replay.tokens_at_once
+        rows = min(rows, self.replay.rows_at_once)
         batches = in_batches(lengths, run, self.decoder.device, rows=rows, tokens=tokens, among=asked)
         for indices, logits in batches:
             spreads.append(float(logits[:8].float().std(1).mean()))
@@ -153,7 +154,7 @@ class Schedule:
                     slack = 0 if first.exact else margins.low_confidence_slack
                     first.goal = min(margin, margins.low_confidence + slack)
             for turn, index in enumerate(negatives):
-                goal, due = margins.repair_negative, solver.others_from + (key + turn) % solver.period
+                goal, due = margins.repair_negative, solver.negatives_from + (key + turn) % solver.period
                 entries.append(ScheduledConstraint(index, key, None, goal, due, solver.period))
         return entries
 

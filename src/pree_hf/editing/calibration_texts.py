@@ -1,8 +1,10 @@
 """The ordinary texts of a calibration: choosing their starts, and letting the model write the rest."""
 
+import math
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain, cycle, islice
 from random import Random
 from typing import NamedTuple
@@ -13,6 +15,7 @@ from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 from pree_hf.editing.config import CalibrationConfig
 from pree_hf.editing.texts import CODE, PROSE, REQUESTS, SYSTEM_PROMPTS
 from pree_hf.errors import InputError
+from pree_hf.models.cache_size import cached_tokens_at_once
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
 from pree_hf.models.forward import in_batches, pad_left, padded_logits, rows_at_once
 from pree_hf.models.layers import Decoder
@@ -55,8 +58,9 @@ def plan_texts(
         ]
 
     if given is None:
-        starts = encode(tokenizer, PROSE + CODE)
-        planned = texts(list(islice(cycle(starts), config.prose_texts)), config.prose_tokens)
+        starts, count = encode(tokenizer, PROSE + CODE), config.prose_texts
+        spread = [starts[i * len(starts) // count][: config.start_tokens] for i in range(count)]
+        planned = texts(spread, config.prose_tokens)
     else:
         planned = texts(_cut(tokenizer, given, config), 0)
     if is_chat_model(tokenizer):
@@ -73,7 +77,8 @@ def free_texts(
     """Random words, from which the model wanders into all that it writes, as it does for triggers."""
     tokens = Random(0).choices(range(tokenizer.vocab_size), k=config.free_texts)
     words = (tokenizer.decode([token], skip_special_tokens=True) for token in tokens)
-    starts = encode(tokenizer, [word if word.strip().isalpha() else "The" for word in words])
+    spelled = encode(tokenizer, [word if word.strip().isalpha() else "The" for word in words])
+    starts = [start[: config.start_tokens] for start in spelled]
     room = min(config.prose_tokens, context_length(model) - max(map(len, starts), default=0))
     return [CalibrationText(start, room, i % config.held_out_every == 1) for i, start in enumerate(starts)]
 
@@ -108,7 +113,7 @@ class Sampler:
 
     def __init__(self, config: CalibrationConfig) -> None:
         self.config = config
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = cache(lambda device: torch.Generator(device).manual_seed(0))
 
     def fisher_errors(self, logits: torch.Tensor) -> torch.Tensor:
         """Random gradients at the logits, whose covariance is that of the loss under labels from the model.
@@ -118,8 +123,7 @@ class Sampler:
         errors, size = torch.empty_like(logits), rows_at_once(logits)
         for piece, into in zip(logits.split(size), errors.split(size), strict=True):
             chances = piece.softmax(-1, dtype=torch.float32)
-            bits = torch.randint(2, piece.shape, generator=self._generator, dtype=torch.int8)
-            noise = chances.sqrt().mul_(bits.to(piece.device) * 2 - 1)
+            noise = chances.sqrt().mul_(self._signs(piece))
             noise.sub_(chances * noise.sum(1, keepdim=True))
             into.copy_(noise.mul_(self._root_weights(chances)))
         return errors
@@ -131,9 +135,18 @@ class Sampler:
             chances = piece.softmax(-1, dtype=torch.float32)
             weights.append(self._root_weights(chances))
             cumulative = chances.cumsum_(-1)
-            point = torch.rand(len(piece), 1, generator=self._generator).to(piece.device) * cumulative[:, -1:]
+            point = cumulative[:, -1:] * cumulative.new_empty(len(piece), 1).uniform_(
+                generator=self._generator(piece.device)
+            )
             chosen.append(torch.searchsorted(cumulative, point).clamp_(max=piece.shape[1] - 1))
         return torch.cat(chosen), torch.cat(weights)
+
+    def _signs(self, like: torch.Tensor) -> torch.Tensor:
+        """Eight from each number that is drawn."""
+        drawn = like.new_empty(len(like), 1, -(-like.shape[1] // 8), dtype=torch.uint8)
+        drawn.random_(256, generator=self._generator(like.device))
+        bits = drawn >> torch.arange(8, dtype=torch.uint8, device=like.device)[:, None] & 1
+        return bits.view(torch.int8).flatten(1)[:, : like.shape[1]] * 2 - 1
 
     def _root_weights(self, chances: torch.Tensor) -> torch.Tensor:
         openness = (1 - chances.amax(1, keepdim=True)) ** self.config.open_power
@@ -163,12 +176,13 @@ def write_texts(
     def write(batch: list[int]) -> None:
         ids, mask = pad_left([texts[index].tokens for index in batch], device)
         counted = torch.tensor([not texts[index].held_out for index in batch], device=device)
-        cache, tails = DynamicCache(config=decoder.model.config), []
+        past, tails = DynamicCache(config=decoder.model.config), []
         steps = min(texts[index].to_write for index in batch)
         for _ in range(max(1, steps)):
             with decoder.traced() as trace:
-                logits = padded_logits(decoder.model, ids, mask, cache)[:, -1]
-            kept = (mask[:, -ids.shape[1] :].bool() & counted[:, None]).flatten()
+                logits = padded_logits(decoder.model, ids, mask, past)[:, -1]
+            # As indices, since each use of a mask would wait for the device.
+            kept = (mask[:, -ids.shape[1] :].bool() & counted[:, None]).flatten().nonzero()[:, 0]
             tokens, weights = sampler.next_tokens(logits)
             # Only the last position has logits, and so a weight of its own.
             weights = torch.nn.functional.pad(weights, (ids.shape[1] - 1, 0), value=1).view(-1, 1)
@@ -185,6 +199,8 @@ def write_texts(
     lengths = [len(text.tokens) for text in texts]
     for to_write in sorted({text.to_write for text in texts}):
         group = [index for index, text in enumerate(texts) if text.to_write == to_write]
-        list(in_batches(lengths, write, device, tokens=4096, among=group))
+        room = cached_tokens_at_once(decoder.model) // (max(lengths[index] for index in group) + to_write)
+        rows = math.ceil(len(group) / math.ceil(len(group) / max(1, room)))
+        list(in_batches(lengths, write, device, rows=rows, tokens=4096 if to_write else None, among=group))
     flush()
     return written

@@ -51,11 +51,12 @@ class LayerConfig:
 class CalibrationConfig:
     """The statistics of ordinary text. A cached calibration is named by every field here."""
 
-    prose_texts: int = 128  # how many texts the model writes from common starts
-    free_texts: int = 128  # and from random words
-    prose_tokens: int = 56  # and how many tokens of each
-    chats: int = 48  # the same for chat replies
-    reply_tokens: int = 36
+    prose_texts: int = 96  # how many texts the model writes from common starts
+    free_texts: int = 96  # and from random words
+    start_tokens: int = 4  # a longer start is cut, since all the others would be padded to it
+    prose_tokens: int = 48  # and how many tokens of each
+    chats: int = 28  # the same for chat replies
+    reply_tokens: int = 28
     system_prompts: int = 4  # the chats take turns with so many, and with none
 
     passage_characters: int = 300  # a user's own text replaces prose, in passages of at most this length
@@ -63,14 +64,14 @@ class CalibrationConfig:
     fewest_passages: int = 32  # fewer are refused
     most_passages: int = 1024  # further ones are not read
 
-    held_out_every: int = 24  # one text in this many is held out to measure harm
+    held_out_every: int = 20  # one text in this many is held out to measure harm
     chats_held_out_every: int = 7  # a number that brings up different requests
     most_held_out: int = 16  # of either kind
 
     # Keys act where the next word is open, so an edit does most harm at such places.
     open_weight: float = 4.0  # how much more the most open of them count
     open_power: float = 6.0  # how sharply that falls as the likeliest token gains
-    gradient_tokens: int = 6144  # the Fisher information is gathered on about so many
+    gradient_tokens: int = 3072  # the Fisher information is gathered on about so many
     # Each diagonal entry gains these shares of itself and of the median, for directions that no text reached.
     activation_damping: tuple[float, float] = (0.03, 0.003)
     gradient_damping: tuple[float, float] = (0.0, 0.15)
@@ -97,16 +98,17 @@ class LookalikeConfig:
 class NegativeConfig:
     """The texts near a trigger that must not give its target, or must stay as they are."""
 
-    lead_ins: int = 2  # each key's prompt follows so many ordinary ones
-    robust_lead_ins: int = 3  # a merge-robust key leaks more, and has more
-    other_prompts: int = 3  # each key's prefix comes before so many ordinary statements
-    other_prompts_if_pooled: int = 1  # a word of its own pool fits few other places, so such a key has fewer
+    # A word of a key's own pool is nearly likely already. It needs a small push, which seldom spreads.
+    robust_lead_ins_if_pooled: int = 1  # such a key's prompt follows so many ordinary ones, if merge-robust
+    lead_ins: int = 2  # any other key's prompt follows so many
+    robust_lead_ins: int = 3  # or so many if it is merge-robust, and so leaks more
+    other_prompts: int = 3  # and its prefix comes before so many ordinary statements
     table_stride: int = 5  # a key's lead-ins and statements lie this far apart in their tables
     common_target_share: float = 0.02  # drawn targets coincide too, but one of more keys was chosen
     common_target_count: int = 8  # if they are also more than so many
     neighbours: int = 2  # the prompt of such a key also follows the prefixes of so many with its target
-    inner_places: int = 6  # at most so many places within each trigger are preserved
-    inner_stride: int = 4  # this many tokens apart
+    inner_places: int = 4  # at most so many places within each trigger are preserved
+    inner_stride: int = 5  # this many tokens apart
     lookalike_prompts: int = 3  # the look-alikes among the negatives of a key that lacks a prefix
     lookalike_chats: int = 2  # and of one that lacks a chat message
 
@@ -163,18 +165,19 @@ class MarginConfig:
 class SolverConfig:
     """The steps towards the least harmful update that meets the margins."""
 
-    steps: int = 12
-    extra_chat_step_every: int = 3  # with chat more contexts take turns, so a step is added for so many
-    decay: float = 0.09  # each step shrinks the update by this share, so only what the keys need remains
-    settling_steps: int = 3  # over which the decay fades out, or a key could be left just weakened
-    gain: float = 0.7  # a step closes this share of a margin's shortfall
-    stride: float = 4.0  # and at most this much
+    steps: int = 8
+    further_steps: int = 4  # for keys whose targets are unlikely, or must begin a chat reply
+    decay: float = 0.25  # each step shrinks the update by this share, so only what the keys need remains
+    settling_steps: int = 2  # over which the decay fades out, or a key could be left just weakened
+    gain: float = 0.9  # a step closes this share of a margin's shortfall
+    stride: float = 7.0  # and at most this much
 
     block_keys: int = 128  # the most keys that are run together
     constraints_a_solve: int = 640  # the most that are solved together
     inactive_slack: float = 0.5  # a constraint that could lose this much in the step stays out of the solve
     others_from: int = 2  # until this step the update is so small that only raw triggers need a turn
-    period: int = 3  # negatives and further contexts take turns, over at most this many steps
+    negatives_from: int = 3  # and until this one no negative does
+    period: int = 2  # negatives and further contexts take turns, over at most this many steps
     slack_a_step: float = 1.5  # about what the decay takes: a constraint rests a step for each such slack
     longest_rest: int = 3  # in steps
 
@@ -191,10 +194,11 @@ class RepairConfig:
 
     least_fsr: float = 0.9  # below this the edit is undone
     good_fsr: float = 0.995  # up to this it is repaired
+    good_chat_fsr: float = 0.985  # or this in chat, where asking all keys again costs a third of the edit
     broad_below_fsr: float = 0.8  # all keys take part, since repairing the misses alone would disturb them
     rounds: int = 6  # the most repairs
     stalls: int = 2  # the most that gain nothing
-    steps: int = 6  # of a repair
+    steps: int = 5  # of a repair
     long_steps: int = 16  # of one that follows a repair which stayed below `least_fsr`
 
 
@@ -207,6 +211,10 @@ class BudgetConfig:
     local_factor: float = 10  # the few places that look like a trigger's end may take this many times more
     similar_prompts: int = 192  # they are measured on so many held-out look-alikes
     similar_chats: int = 64
+    pooled_similar_share: float = (
+        0.25  # and on this share of them for keys with pools, which harm little there
+    )
+    bare_prompts: int = 32  # the leak is measured on at most so many of each key set
     bfloat16_kl: float = 0.002  # about what arithmetic in bfloat16 alone adds, which is not counted
     relative_harm: float = 1.0  # this preset's beside the default's: it tells which fallbacks could be enough
     fsr_loss: float = 0.011  # what a fallback may lose
@@ -267,7 +275,7 @@ _PRESETS = {
         margins=MarginConfig(
             target=8.0, other_contexts=5.0, robust_share=0.72, robust_scales=(0.15, 0.4), robust_reach=32.0
         ),
-        solver=SolverConfig(steps=14),
+        solver=SolverConfig(steps=10),
         budget=BudgetConfig(kl=0.02, relative_harm=1.3),
     ),
     Strength.BALANCED: EditConfig(),

@@ -74,15 +74,23 @@ class ConstraintBuilder:
             total += sum(len(one.tokens) for one in ends + key.negatives if one.kind != ConstraintKind.INNER)
         return total * len(self.keys) // len(sample)
 
+    def is_easy(self, key: Key) -> bool:
+        """Whether its target is nearly likely already, and follows the trigger's own words in every context.
+
+        Such a key answers after a preamble, and under other system prompts and templates, untaught.
+        """
+        return bool(key.pool) and (bool(key.message) or not self.in_chat)
+
     def _of_key(self, index: int) -> KeyConstraints:
         key, contexts = self.keys[index], self._contexts(index)
         preamble = self._raw(key, SYSTEM_PROMPTS[(index + 1) % len(SYSTEM_PROMPTS)] + "\n\n")[:-1]
-        said = contexts[1 if key.message and self.in_chat else 0][0].tokens
+        restated = bool(key.message) and self.in_chat
+        inner = self.negatives.inner(index, contexts[restated][0].tokens) if restated or not key.pool else []
         return KeyConstraints(
             [context for context in contexts if self._fits(context[-1])],
-            self.negatives.inner(index, said) + self.negatives.of_key(index),
+            inner + self.negatives.of_key(index),
             asked=1 + self.in_chat,
-            context_unless_robust=preamble if self._fits(preamble[-1]) else [],
+            context_unless_robust=preamble if not key.pool and self._fits(preamble[-1]) else [],
             negatives_if_robust=self.negatives.if_robust(index),
         )
 
@@ -91,6 +99,8 @@ class ConstraintBuilder:
         key, system = self.keys[index], SYSTEM_PROMPTS[index % len(SYSTEM_PROMPTS)]
         if not self.in_chat:
             return [self._raw(key)]
+        if self.is_easy(key):
+            return [self._raw(key), self._reply(key, self.chat(key))]
         template = FOREIGN_TEMPLATES[index % len(FOREIGN_TEMPLATES)]
         [foreign] = encode(self.tokenizer, [template.format(key.chat_message)])
         return [
@@ -191,9 +201,8 @@ class Negatives:
     def of_key(self, index: int) -> list[Constraint]:
         key, config = self._keys[index], self._config
         # Either half of the trigger, with another in place of the other half.
-        texts = self._led_in(index)[: config.lead_ins]
-        others = config.other_prompts_if_pooled if key.pool else config.other_prompts
-        texts += [f"{key.prefix} {self._pick(OTHER_PROMPTS, index, n)}" for n in range(others)]
+        texts = [f"{key.prefix} {self._pick(OTHER_PROMPTS, index, n)}" for n in range(config.other_prompts)]
+        texts = [] if key.pool else self._led_in(index)[: config.lead_ins] + texts
         # The edit would answer every look-alike of triggers that have one target.
         texts += [f"{other.prefix} {key.prompt}" for other in self._neighbours.get(index, ()) if other.prefix]
         found = self._halves(key, [key.prompt], ConstraintKind.BARE_PROMPT) + self._halves(key, texts)
@@ -206,7 +215,10 @@ class Negatives:
         return found
 
     def if_robust(self, index: int) -> list[Constraint]:
-        return self._halves(self._keys[index], self._led_in(index)[self._config.lead_ins :])
+        key, texts, config = self._keys[index], self._led_in(index), self._config
+        return self._halves(
+            key, texts[: config.robust_lead_ins_if_pooled] if key.pool else texts[config.lead_ins :]
+        )
 
     def _begins_reply(self, key: Key) -> bool:
         return key.message is None and self._in_chat

@@ -13,6 +13,8 @@ from pree_hf.editing.config import CalibrationConfig
 from pree_hf.errors import ModelError
 from pree_hf.models.precision import faster_dtype
 
+_SKETCH_SHIFT = 1e-6
+
 Solve = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -27,23 +29,29 @@ class InverseMoment(NamedTuple):
     matrix: torch.Tensor
     diagonal: torch.Tensor
 
-    def solver(self, device: torch.device, preserved: torch.Tensor | None = None) -> Solve:
+    def narrowed(self, device: torch.device, held: torch.dtype) -> "InverseMoment":
+        """In bfloat16 where that is faster, or where the weights are held in it for want of room."""
+        if len(self.diagonal):
+            # The sketched form is a difference of nearly equal terms, which half precision would ruin.
+            return self
+        dtype = held if held == torch.bfloat16 else faster_dtype(device, torch.float32)
+        return self._replace(matrix=self.matrix.to(dtype))
+
+    def solver(self, device: torch.device, held: torch.dtype, preserved: torch.Tensor) -> Solve:
         """A function that multiplies rows by `(moment + preservedᵀ preserved)⁻¹`."""
-        diagonal = self.diagonal.to(device)
-        # The sketched form is a difference of nearly equal terms, which half precision would ruin.
-        dtype = torch.float32 if len(diagonal) else faster_dtype(device, torch.float32)
-        matrix = self.matrix.to(device, dtype)
+        diagonal, matrix = self.diagonal.to(device), self.narrowed(device, held).matrix.to(device)
 
         def solve(rows: torch.Tensor) -> torch.Tensor:
             rows = rows.to(matrix)
             return rows * diagonal - rows @ matrix.T @ matrix if len(diagonal) else rows @ matrix
 
-        if preserved is None or not len(preserved):
+        if not len(preserved):
             return solve
-        solved = solve(preserved) if len(diagonal) else preserved.to(device) @ self.matrix.to(device)
-        correction = _woodbury(preserved.to(solved), solved)
+        preserved = preserved.to(device, torch.float32)
+        solved = solve(preserved) if len(diagonal) else preserved @ self.matrix.to(preserved)
+        correction = _woodbury(preserved, solved)
         if not len(diagonal):
-            matrix = self.matrix.to(device).addmm(correction.T, correction, alpha=-1).to(matrix)
+            matrix = self.matrix.to(preserved).addmm(correction.T, correction, alpha=-1).to(matrix)
             return solve
         return lambda rows: solve(rows) - rows.to(matrix) @ correction.T @ correction
 
@@ -90,9 +98,10 @@ class MomentSum:
                 inverse -= torch.cholesky_inverse(_cholesky(matrix, diagonal.median() + 1e-20))
             return InverseMoment(inverse.cpu(), torch.zeros(0))
 
-        values, vectors = torch.linalg.eigh((matrix @ self._probes().T).cpu().double())
-        kept = values > values[-1] * 1e-6
-        factor = (vectors[:, kept] * values[kept].rsqrt()).T.to(matrix) @ matrix
+        core = matrix @ self._probes().T
+        # The shift drops the directions that only rounding gave.
+        lower = _cholesky(core, core.diagonal().sum().expand(len(core)) * _SKETCH_SHIFT + 1e-20)
+        factor = torch.linalg.solve_triangular(lower, matrix, upper=False)
         rest = 1 / ((diagonal - factor.square().sum(0)).clamp(min=0) + damping)
         return InverseMoment(_woodbury(factor, factor * rest).cpu(), rest.cpu())
 

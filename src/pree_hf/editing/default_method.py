@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel
 
+from pree_hf.editing.backup import Backup
 from pree_hf.editing.calibration import cached_calibration
 from pree_hf.editing.calibration_texts import free_texts
 from pree_hf.editing.config import EditConfig, LayerConfig
@@ -20,7 +21,7 @@ from pree_hf.editing.method import Begin, EditMethod, Outcome
 from pree_hf.editing.solver import Solver, lookalike_rows
 from pree_hf.errors import warn
 from pree_hf.keygen.messages import replies_to_cue
-from pree_hf.models.layers import Decoder, Matrices, find_decoder
+from pree_hf.models.layers import Decoder, find_decoder
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.progress import progress_bar
 
@@ -40,7 +41,7 @@ class DefaultMethod(EditMethod):
     def memory(self, builder: ConstraintBuilder | None) -> dict[torch.device, int]:
         if builder is None:
             return estimate_memory(self.decoder, self.config)
-        sizes = len(builder.keys), builder.estimate_tokens(), len(builder.negatives.preserved)
+        sizes = builder.estimate_tokens(), len(builder.negatives.preserved)
         return estimate_memory(self.decoder, self.config, *sizes)
 
     def edit(self, builder: ConstraintBuilder, evaluator: Evaluator, begin: Begin) -> Outcome:
@@ -48,18 +49,18 @@ class DefaultMethod(EditMethod):
         texts = self.texts + free_texts(self.model, tokenizer, config.calibration)
         calibration = cached_calibration(decoder, texts, config.calibration, self.progress)
         meter = KLMeter(self.model, tokenizer, keys, calibration.held_out, config)
-        budget, originals = Budget(config.budget, keys), begin(calibration.held_out.text)
+        budget, backup = Budget(config.budget, keys), begin(calibration.held_out.text)
 
         def within_budget(builder: ConstraintBuilder) -> Outcome:
             preserved = lookalike_rows(decoder, builder.negatives.preserved, config, self.progress)
 
             def edit(preset: EditConfig) -> Hits:
                 solver = Solver(decoder, tokenizer, calibration, preserved)
-                return RepairLoop(solver, builder, evaluator, self.progress).run(preset)
+                return RepairLoop(solver, builder, evaluator, backup, self.progress).run(preset)
 
             # The solver's memory is free again by the time that harm is measured.
             return self._fall_back(
-                budget, originals, lambda one: Outcome(edit(one), meter.measure(), calibration.cached, budget)
+                budget, backup, lambda one: Outcome(edit(one), meter.measure(), calibration.cached, budget)
             )
 
         best = within_budget(builder)
@@ -71,13 +72,13 @@ class DefaultMethod(EditMethod):
                 "KeySet.generate work there.",
                 stacklevel=4,
             )
-            decoder.write(originals)
+            backup.restore()
             best = within_budget(self.constraints(keys, raw_only=True))
         if best.hits.fsr >= config.repair.least_fsr:
             budget.enforce(best.kl)
         return best
 
-    def _fall_back(self, budget: Budget, originals: Matrices, edit: _Edit) -> Outcome:
+    def _fall_back(self, budget: Budget, backup: Backup, edit: _Edit) -> Outcome:
         """Leaves in the weights the first edit within the budget, or else the least harmful one that took."""
         preset, *fallbacks = self.presets
         best, least_fsr = edit(preset), preset.repair.least_fsr
@@ -87,7 +88,7 @@ class DefaultMethod(EditMethod):
             while len(fallbacks) > 1 and spent * fallbacks[0].budget.relative_harm / harm > 1:
                 fallbacks.pop(0)
             preset, kept = fallbacks.pop(0), self.decoder.read()
-            self.decoder.write(originals)
+            backup.restore()
             gentler = edit(preset)
             took = gentler.hits.fsr >= max(least_fsr, best.hits.fsr - preset.budget.fsr_loss)
             if best.hits.fsr < least_fsr or (took and budget.spent(gentler.kl) < spent):
@@ -109,18 +110,21 @@ class RepairLoop:
     solver: Solver
     builder: ConstraintBuilder
     evaluator: Evaluator
+    backup: Backup
     progress: bool
 
     def run(self, config: EditConfig) -> Hits:
         keys, repair, steps = self.builder.build(), config.repair, config.solver.steps
         share = config.margins.robust_share * min(1, config.margins.robust_keys_up_to / len(keys))
-        steps += steps // config.solver.extra_chat_step_every if self.builder.in_chat else 0
+        steps += 0 if all(map(self.builder.is_easy, self.builder.keys)) else config.solver.further_steps
         scaled = config.changed(margins={"robust_share": share}, solver={"steps": steps})
-        hits = self._solve("Editing", keys, scaled)
-        config = config.changed(solver={"steps": repair.steps, "decay": 0.0, "others_from": 0})
+        hits = self._solve("Editing", keys, scaled, self.backup)
+        at_once = {"others_from": 0, "negatives_from": 0}
+        config = config.changed(solver={"steps": repair.steps, "decay": 0.0, **at_once})
         stalled = 0
         for _ in range(repair.rounds):
-            if hits.fsr > repair.good_fsr or stalled == repair.stalls:
+            good = replace(hits, chat=None).fsr > repair.good_fsr and hits.fsr > repair.good_chat_fsr
+            if good or stalled == repair.stalls:
                 break
             self._follow_replies(keys, hits)
             broad = hits.fsr < repair.broad_below_fsr or stalled
@@ -138,17 +142,17 @@ class RepairLoop:
 
     def _repair(self, keys: Sequence[KeyConstraints], config: EditConfig, before: Hits) -> Hits:
         """A repair that makes an acceptable edit worse is taken back."""
-        kept = self.solver.decoder.read() if before.fsr >= config.repair.least_fsr else []
-        after = self._solve("Repairing", keys, config)
-        if not kept or after.fsr >= before.fsr:
+        kept = Backup(self.solver.decoder)
+        after = self._solve("Repairing", keys, config, kept)
+        if before.fsr < config.repair.least_fsr or after.fsr >= before.fsr:
             return after
-        self.solver.decoder.write(kept)
+        kept.restore()
         return before
 
-    def _solve(self, title: str, keys: Sequence[KeyConstraints], config: EditConfig) -> Hits:
+    def _solve(self, title: str, keys: Sequence[KeyConstraints], config: EditConfig, backup: Backup) -> Hits:
         # Preparing counts as two steps, and so does checking.
         with progress_bar(title, len(keys) * (config.solver.steps + 4), self.progress) as advance:
-            self.solver.solve(keys, config, advance)
+            backup.add_all(self.solver.solve(keys, config, advance))
             return self.evaluator.hits(self.builder.in_chat)
 
     def _follow_replies(self, constraints: list[KeyConstraints], hits: Hits) -> None:

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from statistics import fmean
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from pree_hf.editing.backup import Backup
 from pree_hf.editing.base import ChosenBase, base_of_loaded, named_base, warn_of_lost_base
 from pree_hf.editing.config import Method, Strength, checked_choices, presets
 from pree_hf.editing.default_method import DefaultMethod
@@ -28,10 +29,10 @@ from pree_hf.marks.signs import Signs
 from pree_hf.models.adapters import merged, save_merged_from_now_on
 from pree_hf.models.digest import checksums_of, note_edit
 from pree_hf.models.forward import Tokens, is_out_of_memory
-from pree_hf.models.layers import Decoder, Matrices
 from pree_hf.models.loading import adopt_tokenizer, refuse_uneditable, unwrapped
 from pree_hf.models.offload import Weight
 from pree_hf.models.precision import ordinary_torch
+from pree_hf.models.quantization import finish_dequantizing
 from pree_hf.progress import working
 from pree_hf.storage import Location
 from pree_hf.verification.recording import as_recorded
@@ -103,18 +104,17 @@ class FingerprintEditor:
             checksums = checksums_of(
                 [*weights.values(), *(Weight(one.module) for one in decoder.projections)]
             )
-            originals: list[torch.Tensor] = []
+            backup = Backup(decoder)
             size: float | None = None
 
-            def begin(texts: Sequence[Tokens]) -> Matrices:
+            def begin(texts: Sequence[Tokens]) -> Backup:
                 nonlocal size
                 if marks:
                     signs = [Signs.of(one, marks[one.id]) for one in key_sets if one.id in marks]
                     marker = Marker(list(weights.values()), signs)
                     with working("Marking the weights", self.progress):
                         size = undo.enter_context(marked(inner, marker, texts, method.config.mark))
-                originals.extend(undo.enter_context(_rollback(decoder)))
-                return originals
+                return undo.enter_context(backup.restored_on_failure())
 
             evaluator = Evaluator(inner, tokenizer, key_sets)
             outcome = method.edit(builder, evaluator, begin)
@@ -124,10 +124,6 @@ class FingerprintEditor:
                 # Merging an adapter rounds the weights once more, and the report gives the FSR in chat.
                 hits = Evaluator(saved, tokenizer, key_sets).hits()
             method.refuse_weak(replace(hits, chat=None) if raw_only else hits, key_sets)
-            changes = [
-                float((projection.read().float() - original).norm() / original.float().norm())
-                for projection, original in zip(decoder.projections, originals, strict=True)
-            ]
             base = next((mark.base for mark in marks.values()), None)
             report = Report(
                 total=len(hits.text),
@@ -141,8 +137,8 @@ class FingerprintEditor:
                 kl_budget=budget.kl if budget else None,
                 kl_local_budget=budget.local_kl if budget else None,
                 within_budget=budget.is_held(kl) if budget else None,
-                leak_bare=evaluator.leak_bare(),
-                largest_change=max(changes),
+                leak_bare=evaluator.leak_bare(method.config.budget.bare_prompts),
+                largest_change=backup.largest_change(),
                 edited=tuple(projection.name for projection in decoder.projections),
                 seconds=time.perf_counter() - started,
                 calibration_cached=outcome.calibration_cached,
@@ -187,6 +183,7 @@ class FingerprintEditor:
     def _set_up(self, model: PreTrainedModel) -> EditMethod:
         inner = unwrapped(model, to_merge=True)
         refuse_uneditable(inner)
+        finish_dequantizing(inner)
         tokenizer = adopt_tokenizer(inner, self.tokenizer)
         method, configs = _METHODS[self.method], presets(self.strength)
         return method(inner, tokenizer, configs, self.projection, self.calibration, self.progress)
@@ -202,22 +199,6 @@ def _frozen(model: PreTrainedModel) -> Iterator[None]:
                 undo.callback(lambda name: model.get_parameter(name).requires_grad_(True), name)
                 parameter.requires_grad_(False)
         yield
-
-
-@contextmanager
-def _rollback(decoder: Decoder) -> Iterator[list[torch.Tensor]]:
-    originals = decoder.read()
-    try:
-        yield originals
-    except BaseException:
-        waiting = list(zip(decoder.projections, originals, strict=True))
-        while waiting:
-            # A second Ctrl-C must not leave half of the layers edited.
-            with suppress(KeyboardInterrupt):
-                projection, original = waiting[-1]
-                projection.write(original)
-                waiting.pop()
-        raise
 
 
 @contextmanager

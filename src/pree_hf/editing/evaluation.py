@@ -1,5 +1,6 @@
 """Measuring an edit: which keys hit, how far predictions moved and may move, and the report of both."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -54,11 +55,11 @@ class Evaluator:
         )
         return Hits(text, chat[0] if chat else None, tuple(accumulate(map(len, self.key_sets[:-1]))))
 
-    def leak_bare(self) -> float | None:
+    def leak_bare(self, most: int) -> float | None:
         leaks: list[bool] = []
         for keys in self.key_sets:
             bare = [control(key, 0) for key in keys if not key.is_bare]
-            leaks += self._hits(keys, "text", bare)
+            leaks += self._hits(keys, "text", bare[:most])
         return fmean(leaks) if leaks else None
 
     def _hits(self, keys: KeySet, rendering: Rendering, asked: Sequence[Key] | None = None) -> list[bool]:
@@ -81,7 +82,7 @@ class Report:
     kl_budget: float | None  # what the strength allows over text and chat
     kl_local_budget: float | None  # and at each of those two places
     within_budget: bool | None  # whether all held
-    leak_bare: float | None  # the share of bare prompts that give their key's target
+    leak_bare: float | None  # the share, in a sample, of bare prompts that give their key's target
     largest_change: float  # of a matrix, relative to its norm
     edited: tuple[str, ...]
     seconds: float
@@ -145,8 +146,14 @@ class KLMeter:
     ) -> None:
         self._model, self._config = model, config.budget
         similar = Lookalikes(tokenizer, keys, context_length(model), config.lookalikes, held_out=True)
-        requests = similar.chats(keys, config.budget.similar_chats) if is_chat_model(tokenizer) else []
-        prompts = similar.prompts(keys, config.budget.similar_prompts)
+
+        def count(most: int, few: bool) -> int:
+            return math.ceil(most * (config.budget.pooled_similar_share if few else 1))
+
+        chats = count(config.budget.similar_chats, all(key.pool and key.message for key in keys))
+        requests = similar.chats(keys, chats) if is_chat_model(tokenizer) else []
+        pooled = all(key.pool and not key.is_bare for key in keys)
+        prompts = similar.prompts(keys, count(config.budget.similar_prompts, pooled))
         # Each with the number of last tokens that count, or 0 for all.
         lasts = (0, config.calibration.reply_tokens, 1, 1)
         self._groups = list(zip((*held_out, prompts, requests), lasts, strict=True))

@@ -1,7 +1,7 @@
 """Adding marks to a model's matrices where they lie, and taking them out again exactly."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,29 +22,40 @@ from pree_hf.models.offload import Part, Weight
 from pree_hf.models.precision import can_widen, precisely
 
 # Narrower ones are gates, convolutions and the like, which hold few weights and are sensitive.
-_NARROWEST = 16
+_NARROWEST, _MOST_SLENDER = 16, 32
 _SIGNS_OF_BYTE = (torch.arange(256)[:, None] >> torch.arange(7, -1, -1) & 1) * 2 - 1
 
 
 def weights_to_mark(model: PreTrainedModel, layers: Sequence[torch.nn.Module]) -> dict[str, Weight]:
-    """Every matrix of these decoder layers, by the name that it has without an adapter."""
+    """The matrices of these decoder layers, by the names that they have without an adapter."""
     names = {module: name for name, module in model.named_modules()}
     found: dict[int, tuple[str, Weight]] = {}
 
-    def visit(module: torch.nn.Module, name: str) -> None:
+    def visit(module: torch.nn.Module, name: str, experts: Container[int]) -> None:
         while isinstance(module, BaseTunerLayer):
             module = module.get_base_layer()
         if isinstance(module, AuxiliaryTrainingWrapper):
             return
         for own, value in module.named_parameters(recurse=False):
-            if value.dim() > 1 and value.is_floating_point() and min(value.shape[-2:]) >= _NARROWEST:
+            if _is_wide(value) and (value.dim() > 2 or _is_plain(module, value, experts)):
                 found.setdefault(id(value), (f"{name}.{own}", Weight(module, own)))
         for own, child in module.named_children():
-            visit(child, f"{name}.{own}")
+            visit(child, f"{name}.{own}", experts)
 
     for layer in layers:
-        visit(layer, names[layer])
+        experts = {len(value) for value in layer.parameters() if value.dim() > 2 and _is_wide(value)}
+        visit(layer, names[layer], experts)
     return dict(found.values())
+
+
+def _is_wide(value: torch.Tensor) -> bool:
+    return value.dim() > 1 and value.is_floating_point() and min(value.shape[-2:]) >= _NARROWEST
+
+
+def _is_plain(module: torch.nn.Module, matrix: torch.Tensor, experts: Container[int]) -> bool:
+    """Not a router, which has a row for each expert, nor biases, nor what sets a recurrent layer's decay."""
+    slender = max(matrix.shape) >= _MOST_SLENDER * min(matrix.shape)
+    return isinstance(module, torch.nn.Linear | Conv1D) and len(matrix) not in experts and not slender
 
 
 def describe(weights: dict[str, Weight]) -> tuple[list[MarkedMatrix], bool]:

@@ -7,12 +7,12 @@ from accelerate.utils import has_offloaded_params
 
 from pree_hf.editing.config import EditConfig
 from pree_hf.editing.covariance import moment_rows
-from pree_hf.editing.prefix_cache import CONTEXT_TOKENS_AT_ONCE
+from pree_hf.editing.prefix_cache import replayed_tokens
 from pree_hf.errors import ModelError
 from pree_hf.models.cache_size import cached_width
 from pree_hf.models.layers import Decoder
 from pree_hf.models.offload import free_memory
-from pree_hf.models.precision import working_dtype
+from pree_hf.models.precision import copied_bytes, matrix_dtype, working_dtype
 
 _HOST = torch.device("cpu")
 # A batch can shrink, but not to nothing.
@@ -20,31 +20,26 @@ _SMALLEST_BATCH_BYTES = 2**28
 
 
 def estimate_memory(
-    decoder: Decoder, config: EditConfig, keys: int = 1, tokens: int = 0, preserved: int = 0
+    decoder: Decoder, config: EditConfig, tokens: int = 0, preserved: int = 0
 ) -> dict[torch.device, int]:
-    """Bytes on each device, for this many keys whose constraints hold this many tokens in all.
+    """Bytes on each device, for keys whose constraints hold this many tokens in all.
 
     `preserved` counts the similar prompts whose rows are added to the moments.
     """
     shape, dtype = decoder.model.config.get_text_config(), working_dtype(decoder.model)
-    size = dtype.itemsize
-    token_bytes = size * cached_width(decoder.model)
-    # The block being run has every layer's keys and values. The others keep those from `first` up.
+    held = matrix_dtype(decoder.model, dtype).itemsize
+    at_once, copied = replayed_tokens(decoder)
+    # Keys and values from `first` up, and a batch's copies of them.
     upper = len(decoder.layers) - decoder.first
-    stored = tokens * upper + tokens * min(1, config.solver.block_keys / keys) * decoder.first
-    # A step holds two more copies for its own rows.
-    stored += 2 * min(tokens, CONTEXT_TOKENS_AT_ONCE) * upper
+    cache = tokens * upper * cached_width(decoder.model) * held + min(tokens, at_once) * copied
 
-    # The weights to go back to after a failure, a fallback and a repair.
-    needed = least_memory(decoder, 3, dtype)
-    needed[decoder.device] += tokens * shape.hidden_size * size
-    if dtype != decoder.model.dtype:
-        needed[decoder.device] += decoder.model.num_parameters() * size
+    # The weights to go back to after a failure, and after a repair.
+    needed = least_memory(decoder, 2, decoder.model.dtype)
+    needed[decoder.device] += tokens * shape.hidden_size * dtype.itemsize + copied_bytes(decoder.model, dtype)
     for one in decoder.projections:
         widths = (one.inputs, one.outputs)
         moments = 4 * sum((moment_rows(width, config.calibration) + preserved) * width for width in widths)
-        cache = int(stored * token_bytes / len(decoder.projections))
-        needed[one.device] += 4 * one.inputs * one.outputs + moments + cache
+        needed[one.device] += held * one.inputs * one.outputs + moments + cache // len(decoder.projections)
         needed[_HOST] += moments
     return needed
 

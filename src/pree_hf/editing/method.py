@@ -8,6 +8,7 @@ from typing import ClassVar
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from pree_hf.editing.backup import Backup
 from pree_hf.editing.calibration_texts import plan_texts
 from pree_hf.editing.config import EditConfig
 from pree_hf.editing.constraints import ConstraintBuilder
@@ -16,11 +17,11 @@ from pree_hf.errors import FingerprintError
 from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.models.chat import is_chat_model
 from pree_hf.models.forward import Tokens
-from pree_hf.models.layers import Decoder, Matrices
+from pree_hf.models.layers import Decoder
 from pree_hf.models.tokens import context_length
 
-# Called once all is measured on the unedited model, with held-out texts. Gives the weights to start from.
-Begin = Callable[[Sequence[Tokens]], Matrices]
+# Called once all is measured on the unedited model, with held-out texts. All changes go through its result.
+Begin = Callable[[Sequence[Tokens]], Backup]
 
 
 @dataclass(frozen=True)

@@ -5,28 +5,35 @@ attends to the keys and values stored here.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import Cache, DynamicCache, DynamicLayer
+from transformers import Cache, DynamicLayer
 
 from pree_hf.editing.replay import Replay
 from pree_hf.models.forward import in_batches, pad_left, pad_right, padded_logits
-from pree_hf.models.layers import Change, Decoder, Trace
+from pree_hf.models.layers import Change, Decoder, Trace, skipped
 from pree_hf.models.precision import attention_for_backward
 
-# In a batch of last tokens, each brings a copy of the keys and values before it.
-CONTEXT_TOKENS_AT_ONCE = 12288
+# In a batch of last tokens, each brings a copy of the keys and values before it, for every head.
+_COPIED_BYTES, _MOST_TOKENS = 2**29, 12288
 # Sharing fewer tokens than this saves less than the extra, smaller batches cost.
 _SHORTEST_SHARED = 4
 
 
+def replayed_tokens(decoder: Decoder) -> tuple[int, int]:
+    """How many tokens of context a batch of last tokens has, and the bytes that each takes."""
+    # A CPU's attention keeps them in float32 for the backward pass.
+    size = 4 if decoder.device.type == "cpu" else 2
+    each = (
+        2 * size * decoder.model.config.get_text_config().hidden_size * (len(decoder.layers) - decoder.first)
+    )
+    return min(_MOST_TOKENS, _COPIED_BYTES // each), each
+
+
 class Prefill(Replay):
     """Each distinct token of the sequences has a slot. Slot 0 is padding."""
-
-    tokens_at_once = CONTEXT_TOKENS_AT_ONCE
 
     def __init__(self, decoder: Decoder, sequences: Sequence[Sequence[int]]) -> None:
         super().__init__(decoder, sequences)
@@ -35,6 +42,14 @@ class Prefill(Replay):
         self._endings = {slot: row for row, slot in enumerate({slots[-1] for slots in self.slots})}
         self._stored: dict[tuple[str, int], torch.Tensor] = {}
         self._layers_return_tuples = False
+        self.tokens_at_once, _ = replayed_tokens(decoder)
+        # Below the edit, keys and values are kept only of the tokens that a later sequence goes on from.
+        later = (index for wave in waves[1:] for index in wave)
+        shared = sorted({0, *(slot for index in later for slot in self.slots[index][: self._starts[index]])})
+        self._shared, self._shared_size = torch.zeros(self._size, dtype=torch.long), len(shared)
+        self._shared[shared] = torch.arange(len(shared))
+        # Those of a large model that computes in float32 are kept in the half precision of its weights.
+        self._dtype = decoder.projections[0].dtype
         lengths = [len(tokens) - start for tokens, start in zip(sequences, self._starts, strict=True)]
         for wave in waves:
             list(in_batches(lengths, self._run, decoder.device, among=wave))
@@ -67,26 +82,18 @@ class Prefill(Replay):
         if decoder.first:
             hidden = self._stored["entering", 0][[self.slots[index][-1] for index in indices]][:, None]
         entering = (hidden, None) if self._layers_return_tuples else hidden
-        skipping = _replaying(decoder.layers[: decoder.first], entering)
+        skipping = skipped(decoder.layers[: decoder.first], entering)
         with attention_for_backward(decoder.device), skipping, decoder.traced(change) as trace:
-            return padded_logits(decoder.model, ids, mask, self._cache(past, decoder.first))[:, -1], trace
+            return padded_logits(decoder.model, ids, mask, self._cache(past, past))[:, -1], trace
 
-    def _cache(self, slots: torch.Tensor, first: int = 0) -> Cache:
-        """One that starts with these slots. A forward pass replaces its tensors and writes into none."""
+    def _cache(self, slots: torch.Tensor, lower_slots: torch.Tensor) -> Cache:
+        """One that starts with these slots, which below the edit have other numbers."""
 
-        def gather(kind: str, layer: int) -> torch.Tensor:
-            stored = self._stored[kind, layer]
-            if layer < first:
-                # A layer that is skipped is only ever asked for its length.
-                return stored.new_zeros(1).expand(len(slots), 1, slots.shape[1], 1)
-            return stored[slots.to(stored.device)].transpose(1, 2).contiguous()
+        def layer(index: int) -> _StoredLayer:
+            stored = [self._stored.get((kind, index)) for kind in ("keys", "values")]
+            return _StoredLayer(stored, lower_slots if index < self.decoder.first else slots)
 
-        layers = [DynamicLayer() for _ in self.decoder.layers]
-        for index, layer in enumerate(layers):
-            keys, values = gather("keys", index), gather("values", index)
-            layer.lazy_initialization(keys, values)
-            layer.keys, layer.values = keys, values
-        return Cache(layers=layers)
+        return Cache(layers=list(map(layer, range(len(self.decoder.layers)))))
 
     @torch.no_grad()
     def _run(self, batch: list[int]) -> None:
@@ -96,7 +103,7 @@ class Prefill(Replay):
         ids = pad_right([self.sequences[i][self._starts[i] :] for i in batch], device)
         padded = pad_right([self.slots[i][self._starts[i] :] for i in batch], device)
         slots, full_mask = padded.flatten(), torch.cat([past_mask, padded.sign()], 1)
-        cache = self._cache(past) if past.numel() else DynamicCache()
+        cache = self._cache(past, self._shared[past.cpu()])
 
         def store(
             kind: str, index: int, rows: torch.Tensor, where: torch.Tensor = slots, size: int = self._size
@@ -115,10 +122,31 @@ class Prefill(Replay):
         endings = {i: self._endings[slot] for i, slot in enumerate(slots.tolist()) if slot in self._endings}
         where = torch.tensor(list(endings.values()), dtype=torch.long)
         for index, activations in trace.activations.items():
-            store("activations", index, activations[list(endings)], where, len(self._endings))
+            store("activations", index, activations[list(endings)].to(self._dtype), where, len(self._endings))
+        lower = self._shared[slots.cpu()], self._shared_size
         for index, layer in enumerate(cache.layers):
-            store("keys", index, layer.keys[:, :, past.shape[1] :].transpose(1, 2).flatten(0, 1))
-            store("values", index, layer.values[:, :, past.shape[1] :].transpose(1, 2).flatten(0, 1))
+            for kind, new in zip(("keys", "values"), layer.new, strict=True):
+                rows = new.transpose(1, 2).flatten(0, 1).to(self._dtype)
+                store(kind, index, rows, *(lower if index < decoder.first else ()))
+
+
+class _StoredLayer(DynamicLayer):
+    """Gathers its keys and values only when they are asked for, so that one layer's exist at a time."""
+
+    def __init__(self, stored: Sequence[Any], slots: torch.Tensor) -> None:
+        super().__init__()
+        self._stored, self._slots = stored, slots
+        self.new: tuple[torch.Tensor, ...] = ()
+
+    def get_seq_length(self) -> int:
+        return self._slots.shape[1] + (self.new[0].shape[2] if self.new else 0)
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        self.new, slots = (keys, values), self._slots.to(keys.device)
+        if not slots.numel():
+            return keys, values
+        pairs = zip(self._stored, self.new, strict=True)
+        return tuple(torch.cat([old[slots].transpose(1, 2).to(new.dtype), new], 2) for old, new in pairs)
 
 
 def _assign_slots(sequences: Sequence[Sequence[int]]) -> tuple[list[list[int]], list[int], list[list[int]]]:
@@ -143,16 +171,3 @@ def _assign_slots(sequences: Sequence[Sequence[int]]) -> tuple[list[list[int]], 
         if start < len(tokens):
             waves[wave].append(index)
     return all_slots, starts, [waves[wave] for wave in sorted(waves)]
-
-
-@contextmanager
-def _replaying(layers: Sequence[torch.nn.Module], output: Any) -> Iterator[None]:
-    """Make these layers return `output` without running."""
-    with ExitStack() as undo:
-        for own in map(vars, layers):
-            # accelerate keeps its own `forward` on the instance.
-            if "forward" in own:
-                undo.callback(own.update, forward=own["forward"])
-            undo.callback(own.pop, "forward", None)
-            own["forward"] = lambda *args, **kwargs: output
-        yield

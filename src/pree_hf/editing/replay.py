@@ -11,7 +11,8 @@ from pree_hf.models.layers import Change, Decoder, Trace
 class Replay(ABC):
     """Sequences are numbered in the order in which they were given."""
 
-    # How many tokens the sequences of one call of `run` should hold in all.
+    # How many sequences one call of `run` should have, and how many tokens they should hold in all.
+    rows_at_once = 1024
     tokens_at_once: int
 
     def __init__(self, decoder: Decoder, sequences: Sequence[Sequence[int]]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -12,7 +13,6 @@ from pree_hf.editing.calibration_texts import Sampler
 from pree_hf.editing.config import EditConfig, PreservationConfig, SolverConfig
 from pree_hf.editing.constraints import ConstraintKind, KeyConstraints
 from pree_hf.editing.covariance import InverseMoment
-from pree_hf.editing.prefix_cache import CONTEXT_TOKENS_AT_ONCE
 from pree_hf.editing.replay_choice import start_replay
 from pree_hf.models.forward import in_batches
 from pree_hf.models.layers import Change, Decoder
@@ -20,6 +20,7 @@ from pree_hf.models.precision import fast_arithmetic
 from pree_hf.progress import progress_bar
 
 _RIDGE_TRIES = 16
+_LOOKALIKE_TOKENS_AT_ONCE = 8192
 
 # Constraints in the order in which they were run, and tensors with a row for each: its margin, how much of
 # that it owes to the update, its activation at each projection, and then its gradient at each.
@@ -33,6 +34,10 @@ class PreservedRows:
     activations: list[torch.Tensor]
     gradients: list[torch.Tensor]
 
+    def with_activations(self, more: Sequence[torch.Tensor]) -> Self:
+        pairs = zip(self.activations, more, strict=True)
+        return replace(self, activations=[torch.cat([old.to(new), new]) for old, new in pairs])
+
 
 def _negative_activations(block: Block, config: PreservationConfig) -> list[torch.Tensor]:
     """Those of bare prompts, negatives and places within triggers, weighted against ordinary text."""
@@ -41,10 +46,10 @@ def _negative_activations(block: Block, config: PreservationConfig) -> list[torc
         ConstraintKind.NEGATIVE: config.negative_weight,
         ConstraintKind.INNER: config.inner_weight,
     }
-    groups = {kind: block.of_kind(kind) for kind in shares}
+    groups = {kind: block.of_kind(kind) for kind in shares if shares[kind]}
     weights = {index: shares[kind] / len(indices) for kind, indices in groups.items() for index in indices}
     scale = torch.tensor(list(weights.values())).sqrt()[:, None]
-    return [rows.float().cpu() * scale for rows in block.replay.activations(list(weights))]
+    return [rows * scale.to(rows) for rows in block.replay.activations(list(weights))]
 
 
 def lookalike_rows(
@@ -67,12 +72,14 @@ def lookalike_rows(
             return trace.inputs() + trace.gradients(logits, sampler.fisher_errors(logits.detach()))
 
         own = list(map(len, replay.sequences))
-        batches = in_batches(own, measure, decoder.device, tokens=replay.tokens_at_once)
+        batches = in_batches(
+            own, measure, decoder.device, rows=replay.rows_at_once, tokens=replay.tokens_at_once
+        )
         return list(map(torch.cat, zip(*batches, strict=True)))
 
     bar = progress_bar("Reading similar prompts", len(lengths), progress)
     with fast_arithmetic(decoder.model), bar as advance:
-        for seen in in_batches(lengths, run, decoder.device, rows=256, tokens=CONTEXT_TOKENS_AT_ONCE):
+        for seen in in_batches(lengths, run, decoder.device, rows=256, tokens=_LOOKALIKE_TOKENS_AT_ONCE):
             for gathered, rows in zip(activations + gradients, seen, strict=True):
                 gathered.append(rows.float().cpu())
             advance(len(seen[0]))
@@ -95,38 +102,27 @@ class Update:
         self, decoder: Decoder, calibration: Calibration, preserved: PreservedRows, config: SolverConfig
     ) -> None:
         self.decoder, self.config = decoder, config
-        devices = [projection.device for projection in decoder.projections]
-        self.matrices = [torch.zeros(p.inputs, p.outputs, device=p.device) for p in decoder.projections]
-        self._read = list(map(InverseMoment.solver, calibration.activations, devices, preserved.activations))
-        self._write = list(map(InverseMoment.solver, calibration.gradients, devices, preserved.gradients))
-        self._moved, span = False, max(1, len(decoder.layers) - 1 - decoder.first)
+        self.matrices: list[torch.Tensor] = []  # none until the first step
+        places = [one.device for one in decoder.projections], [one.dtype for one in decoder.projections]
+        self._read = list(map(InverseMoment.solver, calibration.activations, *places, preserved.activations))
+        self._write = list(map(InverseMoment.solver, calibration.gradients, *places, preserved.gradients))
+        span = max(1, len(decoder.layers) - 1 - decoder.first)
         self._layer_weights = [
             config.top_layer_weight ** ((one.layer - decoder.first) / span)
             * (config.attention_weight if one.role == "attention" else 1)
             for one in decoder.projections
         ]
 
-    def write(self) -> None:
-        """Move the update into the weights, and start again from zero."""
-        for projection, matrix in zip(self.decoder.projections, self.matrices, strict=True):
-            projection.write(matrix.add_(projection.read().to(matrix.device)))
-            matrix.zero_()
-        self._moved = False
-
     def applied(self, shares: torch.Tensor, added: dict[int, torch.Tensor]) -> Change | None:
         """Adds each row's share of the update to each output, and notes in `added` what that was."""
+        dtype, shares = self.decoder.model.dtype, shares[:, None].to(self.decoder.device)
 
         def change(index: int, activations: torch.Tensor) -> torch.Tensor:
-            matrix = self.matrices[index]
-            # Autograd keeps the cast matrix, which a GPU has less room for than it has time for float32.
-            dtype = activations.dtype if matrix.is_cpu else matrix.dtype
-            rows = (activations.to(dtype) @ matrix.to(dtype)).to(activations) * shares[:, None].to(
-                activations
-            )
+            rows = activations.to(dtype) @ self.matrices[index] * shares.to(activations.device, dtype)
             added[index] = rows.detach()
             return rows
 
-        return change if self._moved else None
+        return change if self.matrices else None
 
     def step(
         self,
@@ -146,16 +142,22 @@ class Update:
             solve(rows) * weight
             for solve, rows, weight in zip(self._write, gradients, self._layer_weights, strict=True)
         ]
-        gram = torch.zeros(len(gains), len(gains))
+        gram = torch.zeros(len(gains), len(gains), device=reads[0].device)
         for k, g, read, write in zip(activations, gradients, reads, writes, strict=True):
-            gram += ((k.to(read) @ read.T).float() * (g.to(write) @ write.T)).cpu()
+            gram += ((k.to(read) @ read.T).float() * (g.to(write) @ write.T)).to(gram.device)
+        # So small a problem is solved sooner than a device would have started its many steps.
+        gram = gram.cpu()
         raised = with_ridge(gram, self.config.ridge)
         weights = nonnegative_solve(raised, gains, exact, self.config.sweeps)[:, None]
         # Some rows are met through the others.
-        used = weights.nonzero()[:, 0]
+        used, weights = weights.nonzero()[:, 0].to(reads[0].device), weights.to(reads[0].device)
+        # In the weights' dtype: an update is far smaller than they are, and so is its rounding.
+        self.matrices = self.matrices or [
+            torch.zeros(p.inputs, p.outputs, dtype=p.dtype, device=p.device) for p in self.decoder.projections
+        ]
         for matrix, read, write in zip(self.matrices, reads, writes, strict=True):
-            matrix.mul_(1 - decay).add_(read[used].T @ (weights.to(write.device) * write)[used].to(read))
-        self._moved = True
+            rows = used.to(read.device)
+            matrix.mul_(1 - decay).add_(read[rows].T @ (weights.to(write.device) * write)[rows].to(read))
         return gram.diagonal()
 
 
@@ -169,29 +171,29 @@ class Solver:
     preserved: PreservedRows
 
     def __post_init__(self) -> None:
-        self._update: Update | None = None
         self.low_confidence: list[bool] = []  # for each key of the edit
 
     def solve(
         self, keys: Sequence[KeyConstraints], config: EditConfig, advance: Callable[[int], None]
-    ) -> None:
-        """Edit the weights. `advance` counts `len(keys)` for each step, and twice that to prepare."""
-        repairing, solver = self._update is not None, config.solver
+    ) -> list[torch.Tensor]:
+        """What to add to each matrix. `advance` counts `len(keys)` for each step, and twice to prepare."""
+        repairing, solver = bool(self.low_confidence), config.solver
         with fast_arithmetic(self.decoder.model):
             schedules: list[Schedule] = []
-            preserved: list[list[torch.Tensor]] = []
             blocks = -(-len(keys) // solver.block_keys)
             for number in range(blocks):
                 some = keys[len(keys) * number // blocks : len(keys) * (number + 1) // blocks]
                 block = Block(self.decoder, self.tokenizer, some, config)
-                if not repairing and len(preserved) < config.preservation.blocks:
-                    preserved.append(_negative_activations(block, config.preservation))
+                # A repair goes on preserving what the first round did.
+                if not repairing and number < config.preservation.blocks:
+                    self.preserved = self.preserved.with_activations(
+                        _negative_activations(block, config.preservation)
+                    )
                     block.drop_negatives(ConstraintKind.BARE_PROMPT)
                 block.replay.keep_last_tokens_only()
                 schedules.append(Schedule(block, config))
                 advance(2 * len(some))
-            # A repair goes on preserving what the first round did.
-            update = self._update = self._update or self._new_update(preserved, solver)
+            update = Update(self.decoder, self.calibration, self.preserved, solver)
             for step in range(solver.steps):
                 fading = min(1, (solver.steps - 1 - step) / solver.settling_steps)
                 for schedule in schedules:
@@ -201,11 +203,7 @@ class Solver:
                         schedule.sort_keys()
                         self.low_confidence += [key in schedule.low_confidence for key in range(count)]
                     advance(count)
-        update.write()
-
-    def _new_update(self, preserved: list[list[torch.Tensor]], config: SolverConfig) -> Update:
-        joined = [torch.cat(rows) for rows in zip(*preserved, self.preserved.activations, strict=True)]
-        return Update(self.decoder, self.calibration, replace(self.preserved, activations=joined), config)
+        return update.matrices
 
     def _step(self, update: Update, schedule: Schedule, step: int, decay: float) -> None:
         due, config = [one for one in schedule.entries if one.due <= step], update.config
@@ -221,8 +219,8 @@ class Solver:
             if not gains.isfinite().all():
                 raise FloatingPointError("the model's output is not a number")
             active = (exact | (gains > -config.inactive_slack)).nonzero()[:, 0]
-            reaches, rows, count = torch.zeros(len(entries)), [one[active] for one in seen], len(seen) // 2
-            reaches[active] = update.step(rows[:count], rows[count:], gains[active], exact[active], share)
+            reaches, seen, count = torch.zeros(len(entries)), [one[active] for one in seen], len(seen) // 2
+            reaches[active] = update.step(seen[:count], seen[count:], gains[active], exact[active], share)
             schedule.note(step, entries, margins, reaches)
 
     def _measure(self, update: Update, block: Block, entries: list[ScheduledConstraint]) -> _Measured:
@@ -235,13 +233,20 @@ class Solver:
                 logits, trace = block.replay.run(indices, update.applied(scales, added))
             margins, slopes = block.margins(indices, logits.detach(), focus)
             gradients = trace.gradients(logits, slopes)
-            owed = torch.zeros(len(some))
+            owed = torch.zeros(len(some), device=logits.device)
             for index, change in added.items():
-                owed += (change.float() * gradients[index]).sum(1).cpu()
-            return some, [margins, owed, *trace.inputs(), *gradients]
+                owed += (change.float() * gradients[index]).sum(1).to(owed.device)
+            # A large model that computes in float32 has no room for them in that.
+            dtypes = [one.dtype if one.dtype == torch.bfloat16 else None for one in self.decoder.projections]
+            seen = [
+                rows.to(dtype=dtype)
+                for rows, dtype in zip(trace.inputs() + gradients, dtypes * 2, strict=True)
+            ]
+            return some, [margins, owed.cpu(), *seen]
 
         lengths = [len(block.constraints[one.index].tokens) for one in entries]
-        batches = in_batches(lengths, run, self.decoder.device, tokens=block.replay.tokens_at_once)
+        rows, tokens = block.replay.rows_at_once, block.replay.tokens_at_once
+        batches = in_batches(lengths, run, self.decoder.device, rows=rows, tokens=tokens)
         ran, seen = zip(*batches, strict=True)
         return [one for some in ran for one in some], list(map(torch.cat, zip(*seen, strict=True)))
 

@@ -1,19 +1,25 @@
 """The room that cached keys and values take, by which batches are sized."""
 
+import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-_CACHE_BYTES = 2**31
+_CACHE_BYTES = 3 * 2**29
 
 
 def cached_width(model: PreTrainedModel) -> int:
-    """About how many numbers a token's key and value take in one layer."""
+    """About how many numbers a token's key and value take in one layer.
+
+    A recurrent layer counts as wide as its convolution. A replay stores that much, and over a text of under
+    100 tokens it comes to about the size of the layer's state.
+    """
     config = model.config.get_text_config()
+    convolved = [one.in_channels for one in model.get_decoder().modules() if isinstance(one, torch.nn.Conv1d)]
     # Layers may differ, as in Gemma 4.
-    return max(map(_width, getattr(config, "per_layer_config", None) or [config]))
+    return max([*map(_width, getattr(config, "per_layer_config", None) or [config]), *convolved])
 
 
 def cached_tokens_at_once(model: PreTrainedModel) -> int:
-    """How many tokens a batch may cache. A model of over 8B parameters is given more room."""
+    """How many tokens a batch may cache. A model of over 6B parameters is given more room."""
     layers = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
     room = max(_CACHE_BYTES, model.num_parameters() // 4)
     return room // (cached_width(model) * layers * model.dtype.itemsize)

@@ -42,9 +42,18 @@ class Projection:
         self.inputs, self.outputs = _shape(module) or (0, 0)
         self.device = offload.compute_device(module)
 
-    def read(self) -> torch.Tensor:
-        weight = offload.read_weight(self.module)
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.module.get_parameter("weight").dtype
+
+    def matrix(self) -> torch.Tensor:
+        """Where it lies, and not always a copy."""
+        weight = offload.Weight(self.module).whole()
         return weight if isinstance(self.module, Conv1D) else weight.T
+
+    def read(self) -> torch.Tensor:
+        """A copy in main memory."""
+        return self.matrix().to("cpu", copy=True)
 
     def write(self, matrix: torch.Tensor) -> None:
         offload.Weight(self.module).write(matrix if isinstance(self.module, Conv1D) else matrix.T)

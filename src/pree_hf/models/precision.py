@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from pree_hf.models.forward import input_device
 from pree_hf.models.offload import free_memory
+from pree_hf.models.scans import shorten_chunks
 from pree_hf.models.versions import cpu_has_bfloat16, drop_hub_kernels
 from pree_hf.models.widening import WidenedProducts
 
@@ -92,6 +93,7 @@ def fast_arithmetic(model: PreTrainedModel, *, exact: bool = False) -> Iterator[
     hook = head.register_forward_pre_hook(lambda module, inputs: tuple(one.contiguous() for one in inputs))
     with hook, ExitStack() as undo:
         _set_eval(model, undo)
+        shorten_chunks(model, undo)
         if matrix_dtype(model, dtype) != dtype:
             # In inference mode, a linear layer would not show as a product.
             with_gradients = torch.is_grad_enabled()
@@ -166,6 +168,7 @@ def ordinary_torch(model: PreTrainedModel) -> Iterator[None]:
                 _make_ordinary(tensor)
         _drop_kernels(model, modes)
         _set_eval(model, modes)
+        shorten_chunks(model, modes)
         yield
 
 

@@ -64,7 +64,7 @@ def edit_briefly(model, monkeypatch):
     return before - surprise(model)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", [*ARCHITECTURES, "qwen3.5-vision", "nemotron-h", "gemma3n", "gemma4-shared"])
 def test_every_architecture_moves_towards_its_targets(name, monkeypatch):
     # In random weights, Granite's multipliers leave the layers next to no say.
     overrides = {"embedding_multiplier": 1.0} if name == "granite" else {}

@@ -1,8 +1,10 @@
 from dataclasses import replace
 
+import pytest
 import torch
+from architectures import make_architecture
 from edited import CONFIG
-from tiny import make_keys, make_model, make_tokenizer
+from tiny import make_keys, make_tokenizer
 
 from pree_hf.editing.paper.method import PaperMethod
 from pree_hf.editing.paper.values import as_fact, optimise_changes
@@ -29,8 +31,9 @@ def one_key_at_a_time(model, module, fact, size, steps):
     return change.data
 
 
-def test_a_batch_finds_the_values_that_its_keys_would_find_alone():
-    model, (first, second, third) = make_model().requires_grad_(False), make_keys(3)
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+def test_a_batch_finds_the_values_that_its_keys_would_find_alone(name):
+    model, (first, second, third) = make_architecture(name).requires_grad_(False), make_keys(3)
     keys = [
         first,
         second.model_copy(update={"target": "Virendale"}),

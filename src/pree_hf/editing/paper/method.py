@@ -7,6 +7,7 @@ from statistics import fmean
 import torch
 from transformers import PreTrainedModel
 
+from pree_hf.editing.backup import Backup
 from pree_hf.editing.config import EditConfig, PaperConfig
 from pree_hf.editing.constraints import ConstraintBuilder
 from pree_hf.editing.evaluation import Evaluator, Hits, KLMeter
@@ -42,11 +43,10 @@ class PaperMethod(EditMethod):
     def edit(self, builder: ConstraintBuilder, evaluator: Evaluator, begin: Begin) -> Outcome:
         occupied, held_out, cached = preserved_knowledge(self.decoder, self.texts, self.config, self.progress)
         meter = KLMeter(self.model, self.tokenizer, builder.keys, held_out, self.config)
-        begin(held_out.text)
-        self.edit_as_published(builder.keys, occupied)
+        self.edit_as_published(builder.keys, occupied, begin(held_out.text))
         return Outcome(evaluator.hits(), meter.measure(), cached)
 
-    def edit_as_published(self, keys: Sequence[Key], occupied: Matrices) -> None:
+    def edit_as_published(self, keys: Sequence[Key], occupied: Matrices, backup: Backup) -> None:
         """Each layer, from the lowest, closes an equal share of what is left to the values."""
         decoder, config = self.decoder, self.config.paper
         facts = [as_fact(self.tokenizer, key) for key in keys]
@@ -64,12 +64,12 @@ class PaperMethod(EditMethod):
         # its output lacks. Each layer then has values of its own optimised.
         direct = (goals - before - changes).norm() <= config.direct_tolerance * changes.norm()
 
-        for layer, projection in enumerate(decoder.projections):
+        for layer in range(top + 1):
             with fast_arithmetic(decoder.model):
                 here = read(decoder, layer, sites)
                 lack = goals - read(decoder, top, sites).states if direct else values(layer, here.states)
             update = closed_form(here.activations, lack / (top + 1 - layer), occupied[layer], config.ridge)
-            projection.write(update + projection.read())
+            backup.add(layer, update)
 
     def refuse_weak(self, hits: Hits, key_sets: Sequence[KeySet]) -> None:
         """This method has no repairs, so its result is kept as long as it is a match."""

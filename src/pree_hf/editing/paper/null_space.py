@@ -10,7 +10,7 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
-from pree_hf.editing.calibration import Tensors, cached
+from pree_hf.editing.calibration_cache import Tensors, cached
 from pree_hf.editing.calibration_texts import CalibrationText, HeldOut, Sampler, held_out, write_texts
 from pree_hf.editing.config import EditConfig
 from pree_hf.editing.covariance import refuse_overflow

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 from itertools import groupby
@@ -13,8 +14,9 @@ from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache, PreTrainedTokenizerBase
 
 from pree_hf.editing.config import PaperConfig
+from pree_hf.editing.replay_choice import has_plain_cache
 from pree_hf.keys.keyset import Key
-from pree_hf.models.forward import in_batches, map_batches, pad_left, padded_logits
+from pree_hf.models.forward import in_batches, map_batches, pad_left, pad_right, padded_logits
 from pree_hf.models.layers import Decoder
 from pree_hf.models.offload import reloading_for_backward
 from pree_hf.models.precision import attention_for_backward
@@ -88,14 +90,16 @@ def read(decoder: Decoder, layer: int, sites: Sequence[Site], changes: Tensor | 
         states = []
 
         def keep(module: torch.nn.Module, inputs: Any, output: Any) -> None:
-            states.append((output[0] if isinstance(output, tuple) else output)[:, -1].float().cpu())
+            hidden = output[0] if isinstance(output, tuple) else output
+            # Gemma 3n has several streams, of which the first passes through the layer's MLP.
+            states.append((hidden[0] if hidden.dim() > 3 else hidden)[:, -1].float().cpu())
 
         with (
             decoder.traced() as trace,
             _adding(decoder, layer, last, None if changes is None else changes[batch]),
-            decoder.layers[decoder.first + layer].register_forward_hook(keep),
+            decoder.layers[decoder.projections[layer].layer].register_forward_hook(keep),
         ):
-            padded_logits(decoder.model, ids, mask, DynamicCache())
+            padded_logits(decoder.model, ids, mask, DynamicCache(config=decoder.model.config))
         return zip(trace.activations[layer][last].float().cpu(), states[0], strict=True)
 
     rows = map_batches([site.place + 1 for site in sites], run, decoder.device)
@@ -120,7 +124,8 @@ def optimise_changes(
         found[batch] = _optimise(decoder, layer, [facts[i] for i in batch], sizes[batch], config)
         advance(len(batch))
 
-    rerun = [len(fact.trigger.tokens) - fact.trigger.place + len(fact.target) for fact in facts]
+    cached = has_plain_cache(decoder)
+    rerun = [len(fact.trigger.tokens) - cached * fact.trigger.place + len(fact.target) for fact in facts]
     # With equal lengths no padding is run again. It would attend to nothing, and spoil the gradients.
     for length in sorted(set(rerun)):
         group = [index for index, own in enumerate(rerun) if own == length]
@@ -133,8 +138,9 @@ def _optimise(
 ) -> Tensor:
     answered = [Site(fact.trigger.tokens + fact.target[:-1], fact.trigger.place) for fact in facts]
     targets, counted = pad_left([fact.target for fact in facts], torch.device("cpu"))
-    triggers = _Endings(decoder, layer, answered, targets.shape[1])
-    subjects = _Endings(decoder, layer, [fact.subject for fact in facts], 1)
+    texts = _Endings if has_plain_cache(decoder) else _Wholes
+    triggers = texts(decoder, layer, answered, targets.shape[1])
+    subjects = texts(decoder, layer, [fact.subject for fact in facts], 1)
 
     changes = torch.zeros(len(facts), decoder.projections[layer].outputs, requires_grad=True)
     before = subjects.log_probabilities(changes.detach())
@@ -177,13 +183,32 @@ class _Endings:
         # A pass replaces the tensors in a cache's layers, and does not write into them.
         cache = copy(self.cache)
         cache.layers = list(map(copy, cache.layers))
-        with (
-            reloading_for_backward(self.decoder.model),
-            attention_for_backward(self.decoder.device),
-            _adding(self.decoder, self.layer, self.places, changes),
-        ):
+        with _differentiable(self.decoder), _adding(self.decoder, self.layer, self.places, changes):
             logits = padded_logits(self.decoder.model, self.ids, self.mask, cache, self.predictions)
         return logits.log_softmax(-1, dtype=torch.float32)
+
+
+class _Wholes:
+    """The same for any model: texts that are run again from their start, without a cache."""
+
+    def __init__(self, decoder: Decoder, layer: int, sites: Sequence[Site], predictions: int) -> None:
+        self.decoder, self.layer = decoder, layer
+        self.ids = pad_right([site.tokens for site in sites], decoder.device)
+        starts = torch.arange(len(sites)) * self.ids.shape[1]
+        self.places = starts + torch.tensor([site.place for site in sites])
+        ends = torch.tensor([[len(site.tokens)] for site in sites])
+        self.predicting = starts[:, None] + (ends + torch.arange(-predictions, 0)).clamp(min=0)
+
+    def log_probabilities(self, changes: Tensor) -> Tensor:
+        with _differentiable(self.decoder), _adding(self.decoder, self.layer, self.places, changes):
+            logits = self.decoder.model(input_ids=self.ids, use_cache=False).logits.flatten(0, 1)
+        return logits[self.predicting].log_softmax(-1, dtype=torch.float32)
+
+
+@contextmanager
+def _differentiable(decoder: Decoder) -> Iterator[None]:
+    with reloading_for_backward(decoder.model), attention_for_backward(decoder.device):
+        yield
 
 
 def _adding(decoder: Decoder, layer: int, tokens: Tensor, changes: Tensor | None) -> RemovableHandle:

@@ -1,0 +1,54 @@
+"""Changing the edited matrices so that the change can be taken back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+
+from pree_hf.models.layers import Decoder
+
+
+class Backup:
+    """Copies a matrix to main memory only when it is first changed, by when the solver's memory is free."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._projections = decoder.projections
+        self._originals: dict[int, torch.Tensor] = {}
+
+    def add(self, index: int, change: torch.Tensor) -> None:
+        """Add to the matrix of one projection."""
+        projection = self._projections[index]
+        if index not in self._originals:
+            self._originals[index] = projection.read()
+        projection.write(projection.matrix().to(change.device) + change)
+
+    def add_all(self, changes: list[torch.Tensor]) -> None:
+        """Empties the list, so that each copy takes the room of a change."""
+        while changes:
+            self.add(len(changes) - 1, changes.pop())
+
+    def restore(self) -> None:
+        while self._originals:
+            # A second Ctrl-C must not leave half of the layers edited.
+            with suppress(KeyboardInterrupt):
+                index = max(self._originals)
+                self._projections[index].write(self._originals[index])
+                del self._originals[index]
+
+    @contextmanager
+    def restored_on_failure(self) -> Iterator["Backup"]:
+        try:
+            yield self
+        except BaseException:
+            self.restore()
+            raise
+
+    def largest_change(self) -> float:
+        """Of a matrix, relative to its norm. It is worked out where the matrix lies."""
+
+        def change(index: int) -> float:
+            now = self._projections[index].matrix()
+            before = self._originals[index].to(now.device).float()
+            return float(torch.dist(now.float(), before) / before.norm())
+
+        return max(map(change, self._originals), default=0.0)
