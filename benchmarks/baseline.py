@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from pree_hf.editing.config import LayerConfig
 from pree_hf.editing.default_method import upper_layers
 from pree_hf.models.layers import find_decoder
-from pree_hf.models.precision import attention_for_backward, fast_arithmetic
+from pree_hf.models.precision import attention_for_backward, faster_dtype
 
 STEPS, PROMPTS, TOKENS = 25, 7, 24
 DEPTH = 8 / 30
@@ -43,6 +43,9 @@ def seconds_for_each_key(model: PreTrainedModel, keys: int, tuned: bool) -> list
                 loss.item()
         return time.perf_counter() - started
 
-    with fast_arithmetic(model), attention_for_backward(device) if tuned else nullcontext():
+    model.to(faster_dtype(device, model.dtype)).eval()
+    # Given a strided slice, torch would copy the head's matrix once for every row.
+    model.get_output_embeddings().register_forward_pre_hook(lambda module, inputs: inputs[0].contiguous())
+    with attention_for_backward(device) if tuned else nullcontext():
         edit_one_key(5)
         return [edit_one_key(STEPS) for _ in range(keys)]
