@@ -3,7 +3,7 @@ import torch
 from architectures import make_architecture
 from edited import KEYS, default_decoder, edit, forbid_calibration, hits
 from tiny import make_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Cache
 
 from pree_hf.errors import ModelError
 from pree_hf.models.layers import decoder_layers
@@ -26,7 +26,11 @@ def _ignoring_the_cache():
     model = make_model()
     for layer in model.model.layers:
         layer.self_attn.register_forward_pre_hook(
-            lambda module, args, kwargs: (args, kwargs | {"cache": None}), with_kwargs=True
+            lambda module, args, kwargs: (
+                args,
+                kwargs | {name: None for name in kwargs if isinstance(kwargs[name], Cache)},
+            ),
+            with_kwargs=True,
         )
     return model
 
