@@ -10,18 +10,18 @@ from random import Random
 from typing import NamedTuple
 
 import torch
-from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pree_hf.editing.config import CalibrationConfig
 from pree_hf.editing.texts import CODE, PROSE, REQUESTS, SYSTEM_PROMPTS
 from pree_hf.errors import InputError
-from pree_hf.models.cache_size import cached_tokens_at_once
+from pree_hf.models.caches import cached_tokens_at_once, new_cache
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
 from pree_hf.models.forward import in_batches, pad_left, padded_logits, rows_at_once
 from pree_hf.models.layers import Decoder
 from pree_hf.models.tokens import context_length, encode
 
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -176,8 +176,8 @@ def write_texts(
     def write(batch: list[int]) -> None:
         ids, mask = pad_left([texts[index].tokens for index in batch], device)
         counted = torch.tensor([not texts[index].held_out for index in batch], device=device)
-        past, tails = DynamicCache(config=decoder.model.config), []
-        steps = min(texts[index].to_write for index in batch)
+        steps, tails = min(texts[index].to_write for index in batch), []
+        past = new_cache(decoder.model, ids.shape[1] + steps)
         for _ in range(max(1, steps)):
             with decoder.traced() as trace:
                 logits = padded_logits(decoder.model, ids, mask, past)[:, -1]

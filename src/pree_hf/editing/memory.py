@@ -9,7 +9,7 @@ from pree_hf.editing.config import EditConfig
 from pree_hf.editing.covariance import moment_rows
 from pree_hf.editing.prefix_cache import replayed_tokens
 from pree_hf.errors import ModelError
-from pree_hf.models.cache_size import cached_width
+from pree_hf.models.caches import cached_width
 from pree_hf.models.layers import Decoder
 from pree_hf.models.offload import free_memory
 from pree_hf.models.precision import copied_bytes, matrix_dtype, working_dtype

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import Cache, DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import Cache, PreTrainedModel, PreTrainedTokenizerBase
 
-from pree_hf.models.cache_size import cached_tokens_at_once
+from pree_hf.models.caches import cached_tokens_at_once, holds_only_keys_and_values, new_cache
 from pree_hf.models.tokens import context_length, encode_within
 from pree_hf.models.versions import cache_argument
 
@@ -127,16 +126,16 @@ def padded_logits(
 
 
 def start_batch(
-    model: PreTrainedModel, sequences: Sequence[Tokens], last: int = 1
+    model: PreTrainedModel, sequences: Sequence[Tokens], last: int = 1, further: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor, Cache]:
-    """The `last` logits of each sequence, with the mask and the cache to go on from.
+    """The `last` logits of each sequence, with the mask and a cache with room for `further` tokens.
 
     Sequences of one length that begin alike, as chats do with their template, run that beginning once.
     """
     ids, mask = pad_left(sequences, input_device(model))
-    cache = DynamicCache(config=model.config)
+    cache = new_cache(model, ids.shape[1] + further)
     # A recurrent layer may not go on from its state by several tokens at once.
-    plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
+    plain = holds_only_keys_and_values(cache)
     width, groups = _shared_columns(sequences, ids.shape[1] - last) if plain else (0, [])
     if width:
         firsts = [groups.index(group) for group in range(max(groups) + 1)]
@@ -190,7 +189,7 @@ def continue_tokens(
 
     def decode(batch: list[int]) -> list[list[int]]:
         chosen: dict[int, list[int]] = {index: [] for index in batch}
-        logits, mask, cache = start_batch(model, [sequences[index] for index in batch])
+        logits, mask, cache = start_batch(model, [sequences[index] for index in batch], further=steps)
         for step in range(steps):
             if logits.isnan().any():
                 raise FloatingPointError("the model's output is not a number")
