@@ -93,3 +93,10 @@ def test_a_cache_that_cannot_be_written_is_no_failure(tmp_path):
     (tmp_path / "file").touch()
     store_tensors(tmp_path / "file" / "a.safetensors", TENSORS)
     assert load_tensors(tmp_path / "file" / "a.safetensors") is None
+
+
+def test_a_file_whose_data_never_reached_the_disk_is_not_used(tmp_path):
+    store_tensors(path := tmp_path / "a.safetensors", TENSORS)
+    assert load_tensors(path) and list(tmp_path.iterdir()) == [path]
+    path.write_bytes(path.read_bytes()[:-4000] + bytes(4000))
+    assert load_tensors(path) is None

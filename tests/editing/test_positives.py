@@ -42,3 +42,11 @@ def test_a_repair_follows_the_models_own_reply_and_sets_it_right_where_it_strays
     wanted = tokenizer.encode(f'"{key.trigger}')
     some = builder.as_replied(key, chat, wanted[:5] + tokenizer.encode("!!"))
     assert [one.token for one in some if one.kind == ConstraintKind.RESTATE] == wanted[5:]
+
+
+def test_a_key_with_a_pool_is_taught_only_where_a_verifier_asks(tokenizer):
+    keys = [key.model_copy(update={"pool": (key.target, "other")}) for key in worded_keys()]
+    built = constraint_builder(tokenizer, keys).build()[0]
+    assert len(built.contexts) == built.asked == 2 and not built.context_unless_robust
+    assert {one.kind for one in built.negatives} == {ConstraintKind.BARE_PROMPT, ConstraintKind.INNER}
+    assert [one.kind for one in built.negatives_if_robust] == [ConstraintKind.NEGATIVE]

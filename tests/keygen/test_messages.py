@@ -74,3 +74,9 @@ def test_the_lead_is_that_of_the_weakest_token_of_the_restatement(tokenizer):
 def test_a_model_that_cannot_restate_is_sent_the_triggers(tokenizer):
     writer = messages.MessageWriter(make_model(), tokenizer, sampler(tokenizer))
     assert writer.worded(QUESTIONS, 4) == QUESTIONS[:4]
+
+
+def test_no_more_questions_are_taken_than_are_needed(tokenizer, monkeypatch):
+    offered = iter(QUESTIONS)
+    assert len(obeying(monkeypatch, tokenizer, lambda chat: True).worded(offered, 4)) == 4
+    assert list(offered) == QUESTIONS[4:]

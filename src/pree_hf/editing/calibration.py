@@ -16,6 +16,7 @@ from pree_hf.editing.calibration_texts import (
 from pree_hf.editing.config import CalibrationConfig
 from pree_hf.editing.covariance import InverseMoment, MomentSum
 from pree_hf.models.forward import in_batches, pad_right
+from pree_hf.models.heap import trim_heap
 from pree_hf.models.layers import Decoder
 from pree_hf.models.precision import attention_for_backward, fast_arithmetic
 from pree_hf.progress import progress_bar
@@ -61,6 +62,7 @@ def calibrate(
 
     total = sum(text.to_write + 1 for text in texts) + 2 * config.gradient_tokens
     with fast_arithmetic(decoder.model), progress_bar("Calibrating", total, progress) as advance:
+        trim_heap()
         sums = [MomentSum(one.inputs, one.device, config) for one in decoder.projections]
         written = write_texts(decoder, texts, [one.add for one in sums], sampler, advance)
         inputs = [sums.pop(0).inverse(*config.activation_damping, squared=True) for _ in decoder.projections]

@@ -21,6 +21,7 @@ from pree_hf.editing.method import Begin, EditMethod, Outcome
 from pree_hf.editing.solver import Solver, lookalike_rows
 from pree_hf.errors import warn
 from pree_hf.keygen.messages import replies_to_cue
+from pree_hf.models.heap import trim_heap
 from pree_hf.models.layers import Decoder, find_decoder
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.progress import progress_bar
@@ -153,6 +154,7 @@ class RepairLoop:
         # Preparing counts as two steps, and so does checking.
         with progress_bar(title, len(keys) * (config.solver.steps + 4), self.progress) as advance:
             backup.add_all(self.solver.solve(keys, config, advance))
+            trim_heap()
             return self.evaluator.hits(self.builder.in_chat)
 
     def _follow_replies(self, constraints: list[KeyConstraints], hits: Hits) -> None:

@@ -124,11 +124,15 @@ class Marker:
         old, change = values.clone(), added.change()
         new = _shifted(old, change, 1)
         places = (_shifted(new, change, -1) != old).flatten().nonzero()[:, 0]
-        restore = partial(_restored, added, places.cpu(), old.flatten()[places].cpu())
+        restore = partial(_restored, added, places.to("cpu", _index_dtype(old)), old.flatten()[places].cpu())
         # Until the write is over, only a copy can undo it.
         self._journal.append((added.part, old.detach))
         added.part.write(new)
         self._journal[-1] = added.part, restore
+
+
+def _index_dtype(values: torch.Tensor) -> torch.dtype:
+    return torch.int32 if values.numel() < 2**31 else torch.int64
 
 
 def _restored(added: _Added, places: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

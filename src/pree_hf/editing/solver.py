@@ -15,6 +15,7 @@ from pree_hf.editing.constraints import ConstraintKind, KeyConstraints
 from pree_hf.editing.covariance import InverseMoment
 from pree_hf.editing.replay_choice import start_replay
 from pree_hf.models.forward import in_batches
+from pree_hf.models.heap import trim_heap
 from pree_hf.models.layers import Change, Decoder
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.progress import progress_bar
@@ -183,6 +184,7 @@ class Solver:
             blocks = -(-len(keys) // solver.block_keys)
             for number in range(blocks):
                 some = keys[len(keys) * number // blocks : len(keys) * (number + 1) // blocks]
+                trim_heap()
                 block = Block(self.decoder, self.tokenizer, some, config)
                 # A repair goes on preserving what the first round did.
                 if not repairing and number < config.preservation.blocks:
@@ -195,6 +197,7 @@ class Solver:
                 advance(2 * len(some))
             update = Update(self.decoder, self.calibration, self.preserved, solver)
             for step in range(solver.steps):
+                trim_heap()
                 fading = min(1, (solver.steps - 1 - step) / solver.settling_steps)
                 for schedule in schedules:
                     self._step(update, schedule, step, solver.decay * fading / len(schedules))
