@@ -31,9 +31,9 @@ from pree_hf.models.checkpoints import (
     is_tokenizer_file,
     locate_base,
 )
+from pree_hf.models.device_maps import STRATEGIES, default_limits
 from pree_hf.models.forward import is_out_of_memory
 from pree_hf.models.offload import Weight
-from pree_hf.models.placement import STRATEGIES, default_limits
 from pree_hf.models.quantization import (
     RELEASE_METHODS,
     Dequantized,

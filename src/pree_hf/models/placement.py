@@ -14,7 +14,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from pree_hf.errors import InputError, PreeError
-from pree_hf.models.main_memory import free_main_memory
+from pree_hf.models.device_maps import STRATEGIES
 from pree_hf.progress import working
 from pree_hf.storage import cache_folder
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 # What is left on each device is the editor's.
 _SHARE_FOR_WEIGHTS = 0.7
-STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 # The ranks wait for each other while they download and load.
 _RANK_TIMEOUT = timedelta(hours=2)
 
@@ -146,14 +145,6 @@ class Placement:
         devices: dict[int | str, str] = {gpu: f"cuda:{gpu}" for gpu in gpus}
         free = {name: free_memory(torch.device(one)) for name, one in (devices | {"cpu": "cpu"}).items()}
         return {name: int(size * _SHARE_FOR_WEIGHTS) for name, size in free.items()} | given
-
-
-def default_limits() -> dict[int | str, int]:
-    """Nine tenths of each device, as transformers takes. By itself it would ignore a container's limit."""
-    from transformers.integrations.accelerate import get_max_memory
-
-    free = {name: free_main_memory() if name == "cpu" else size for name, size in get_max_memory().items()}
-    return {name: size * 9 // 10 for name, size in free.items()}
 
 
 def _refuse_absent(option: str, name: int | str) -> None:

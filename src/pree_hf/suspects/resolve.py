@@ -1,6 +1,6 @@
 """From what a user names to the suspects in it, each of which is opened and tried in turn.
 
-torch and openai are imported only for a suspect that needs them.
+torch and httpx2 are imported only for a suspect that needs them.
 """
 
 import os
