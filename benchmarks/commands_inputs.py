@@ -1,7 +1,6 @@
 """The models, keyrings and servers that `commands.py` times its rows on. Each is made when first needed."""
 
 import json
-import mmap
 import random
 import shutil
 import subprocess
@@ -156,12 +155,13 @@ class Inputs:
 
     @cached_property
     def repo(self) -> str:
-        self.hub.publish("someone/copy", _mapped(self.copy))
+        self.hub.publish("someone/copy", self.copy)
         return "someone/copy"
 
     @cached_property
     def author(self) -> str:
-        author, files = self.repo.partition("/")[0], _mapped(self.unedited)
+        author = self.repo.partition("/")[0]
+        files = {path.name: path.read_bytes() for path in self.unedited.iterdir()}
         for number in range(_INNOCENT_REPOS):
             self.hub.publish(f"{author}/innocent{number}", files)
         return author
@@ -210,15 +210,6 @@ def _load(folder: Path, **options: Any) -> Any:
 def _run(home: Path, *arguments: object) -> None:
     command = [sys.executable, "-m", "pree_hf", *map(str, arguments)]
     subprocess.run(command, env=environ | {"PREE_HF_HOME": str(home)}, stdout=sys.stderr, check=True)
-
-
-def _mapped(folder: Path) -> dict[str, Any]:
-    files: dict[str, Any] = {}
-    for path in filter(Path.is_file, folder.iterdir()):
-        with path.open("rb") as file:
-            large = path.suffix == ".safetensors"
-            files[path.name] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if large else file.read()
-    return files
 
 
 def _once(digest: Callable[..., str]) -> Callable[..., str]:
