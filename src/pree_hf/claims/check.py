@@ -48,7 +48,7 @@ def check_claim(
         best = check_share(claim, finding, suspect, chosen, progress)
     else:
         ask = partial(_rank if claim.evidence == "ranks" else _ask, claim, finding, progress)
-        best = min(try_each(suspect, chosen, ask, progress).results, key=_weakness)
+        best = min(try_each(suspect, chosen, ask, progress, claim.suspect_model).results, key=_weakness)
     if not best and claim.suspect_commit and best.commit and best.commit != claim.suspect_commit:
         note = f"The claim names another commit, {claim.suspect_commit[:40]!r}. Ask that one with --revision."
         return best.model_copy(update={"notes": (note,)})

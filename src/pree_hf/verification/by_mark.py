@@ -130,7 +130,5 @@ def _verdict(finding: MarkFinding, suspect: Any, place: Unopened, weights: Weigh
 def _is_at_hand(place: Unopened, weights: Weights) -> bool:
     if not place.checkpoint:
         return True
-    # transformers loads a GGUF file in float32.
-    width = 4 if place.checkpoint.kind == "gguf" else 2
-    size = width * sum(one.rows * one.columns for one in weights.matrices.values())
+    size = 2 * sum(one.rows * one.columns for one in weights.matrices.values())
     return size <= (_SMALL_BYTES if weights.remote else free_main_memory() * 2 // 3)
