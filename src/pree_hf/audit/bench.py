@@ -24,13 +24,14 @@ from pree_hf.marks.base import Bases
 from pree_hf.models.chat import is_chat_model
 from pree_hf.models.digest import identify_weights, weights_digest
 from pree_hf.models.layers import decoder_layers
-from pree_hf.models.loading import LoadingPlan, load_for_editing, plan_loading, without_transformers_bars
+from pree_hf.models.loading import load_for_editing, plan_loading, without_transformers_bars
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.models.tokens import context_length
 from pree_hf.storage import Location
 from pree_hf.suspects.base import Rendering, Suspect
 from pree_hf.suspects.local.untrusted import UntrustedSuspect
 from pree_hf.tensors.base import Weights
+from pree_hf.tensors.dequantizing import dequantize
 from pree_hf.tensors.memory import weights_of
 from pree_hf.verification.by_mark import KINDS
 from pree_hf.verification.candidates import Candidate
@@ -102,7 +103,7 @@ class Bench:
     ) -> tuple[Location, PreTrainedModel]:
         if not base and self.mark and (own := self.mark.record.base):
             try:
-                return own.name, self._load(plan_loading(own.name, own.commit))
+                return own.name, self._load(own.name, own.commit)
             except PreeError as error:
                 if not unedited:
                     raise InputError(
@@ -113,8 +114,9 @@ class Bench:
             raise InputError(NO_MODEL_TO_COMPARE)
         return name, self._load(name)
 
-    def _load(self, source: Location | LoadingPlan) -> PreTrainedModel:
-        return load_for_editing(source, device_map=self._device)[0]
+    def _load(self, source: Location, revision: str | None = None) -> PreTrainedModel:
+        plan = plan_loading(source, revision, dequantize=dequantize)
+        return load_for_editing(plan, device_map=self._device)[0]
 
     @property
     def model(self) -> PreTrainedModel:

@@ -6,7 +6,7 @@ import re
 from pree_hf.models.checkpoints import is_tokenizer_file, is_weights
 
 _SETTINGS = re.compile(
-    r"((adapter|generation|quantize|\w*processor|\w*tokenizer)_)?config\.json|.*\.index\.json"
+    r"((adapter|generation|quantize|hf_quant|\w*processor|\w*tokenizer)_)?config\.json|.*\.index\.json"
 )
 _DOCUMENT = re.compile(r"(?i).*\.(md|pdf|png|jpe?g|gif|svg|webp)")
 

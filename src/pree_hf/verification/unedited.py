@@ -14,7 +14,7 @@ from pree_hf.keys import evidence
 from pree_hf.keys.keyset import KeySet
 from pree_hf.models.distributed import ProcessGroup
 from pree_hf.models.forward import read_next_logits
-from pree_hf.models.loading import load_for_editing, refuse_non_causal, tokenizer_of, unwrapped
+from pree_hf.models.loading import load_for_editing, plan_loading, refuse_non_causal, tokenizer_of, unwrapped
 from pree_hf.models.precision import fast_arithmetic, ordinary_torch
 from pree_hf.models.tokens import spell
 from pree_hf.storage import Location
@@ -22,6 +22,7 @@ from pree_hf.suspects.base import SuspectOptions
 from pree_hf.suspects.local.model import LocalSuspect
 from pree_hf.suspects.local.owner_tokens import token_ids_of
 from pree_hf.suspects.local.staging import hub_options
+from pree_hf.tensors.dequantizing import dequantize
 from pree_hf.verification.candidates import Candidate
 from pree_hf.verification.recording import record
 
@@ -52,7 +53,8 @@ def examined_on(
     if len(candidates) > 1:
         raise KeysError("--unedited is the model of one key set. Choose that with --key-set ID or --keys.")
     if isinstance(unedited, str | os.PathLike):
-        model, tokenizer = load_for_editing(unedited, device_map=options.device_map, **hub_options())
+        plan = plan_loading(unedited, dequantize=dequantize, **hub_options())
+        model, tokenizer = load_for_editing(plan, device_map=options.device_map)
     else:
         model = unwrapped(unedited)
         refuse_non_causal(model)
