@@ -22,7 +22,7 @@ def edited(strength="balanced", keys=KEYS):
 def scripted(monkeypatch, outcomes):
     """Each edit adds one to a weight and has the next FSR and harms. Gives the presets that were tried."""
     tried, outcomes = [], iter(outcomes)
-    monkeypatch.setattr(*configured(budget={"kl": 0.01}))
+    monkeypatch.setattr(*configured(budget={"kl": 0.01, "doubt_factor": 1}))
 
     def run(loop, config):
         tried.append([one.margins for one in presets(Strength.STRONG)].index(config.margins))
@@ -88,7 +88,7 @@ def test_the_report_compares_the_measured_harm_with_the_budget(configure, monkey
     # With no fallback, and no limit where the keys act, the budget cannot change the edit.
     first = editor.presets(Strength.BALANCED)[:1]
     monkeypatch.setattr(editor, "presets", lambda strength: first)
-    configure(budget={"kl": 100.0, "local_factor": 1e6})
+    configure(budget={"kl": 100.0, "local_factor": 1e6, "doubt_factor": 1})
     harm = edited()[1].kl
 
     configure(budget={"kl": 1.05 * harm})
@@ -98,3 +98,27 @@ def test_the_report_compares_the_measured_harm_with_the_budget(configure, monkey
         report = edited()[1]
     assert report.within_budget is False and report.kl == harm > report.kl_budget
     assert caught.pop(PreeWarning).filename == __file__
+
+
+@pytest.mark.parametrize(("further", "edits"), [(0.004, 1), (0.0095, 2)])
+def test_an_edit_just_over_budget_is_measured_on_more_texts_before_it_is_given_up(
+    monkeypatch, further, edits
+):
+    tried, seen = scripted(monkeypatch, [(10, 0), (10, 0)]), []
+    monkeypatch.setattr(*configured(budget={"doubt_factor": 2}))
+    # The held-out texts, the same with the mark alone, the further texts, and then a gentler edit.
+    harms, run = iter([0.015, 0.001, further, 0.002]), RepairLoop.run
+
+    def measure(meter):
+        seen.append(attempt_in(meter._model))
+        return KL(harm := next(harms), None, harm)
+
+    def run_and_script(loop, config):
+        hits = run(loop, config)
+        monkeypatch.setattr(KLMeter, "measure", measure)
+        return hits
+
+    monkeypatch.setattr(RepairLoop, "run", run_and_script)
+    model, report = edited()
+    assert seen[:3] == [1, 0, 1] and len(tried) == attempt_in(model) == edits and report.within_budget
+    assert edits == 2 or 0.005 < report.kl < 0.007

@@ -223,7 +223,7 @@ def test_hostile_chat_templates(marked, keys, trace, refusal, monkeypatch, capfd
         monkeypatch.setattr(untrusted_tokenizer, "_TEMPLATE_SECONDS", 0.1)
     assert "chat template" in refusal(make_model(num_hidden_layers=1), tokenizer=tokenizer)
     verdict = verify(marked, keys, tokenizer=tokenizer)
-    assert verdict.match and "chat template" in verdict.summary
+    assert verdict.match and verdict.hits == len(keys)
     assert keys.keys[0].prompt not in "".join(capfd.readouterr())
 
 

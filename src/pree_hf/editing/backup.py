@@ -36,6 +36,16 @@ class Backup:
                 del self._originals[index]
 
     @contextmanager
+    def undone(self) -> Iterator[None]:
+        """The originals, for a while. A failure leaves them in place."""
+        changed = {index: self._projections[index].read() for index in self._originals}
+        for index, original in self._originals.items():
+            self._projections[index].write(original)
+        yield
+        for index, matrix in changed.items():
+            self._projections[index].write(matrix)
+
+    @contextmanager
     def restored_on_failure(self) -> Iterator["Backup"]:
         try:
             yield self

@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain, cycle, islice
 from random import Random
@@ -19,6 +19,7 @@ from pree_hf.models.caches import cached_tokens_at_once, new_cache
 from pree_hf.models.chat import encode_chats, is_chat_model, render_chat
 from pree_hf.models.forward import in_batches, pad_left, padded_logits, rows_at_once
 from pree_hf.models.layers import Decoder
+from pree_hf.models.precision import fast_arithmetic
 from pree_hf.models.tokens import context_length, encode
 
 _ROWS_AT_ONCE = 512
@@ -72,15 +73,25 @@ def plan_texts(
 
 
 def free_texts(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: CalibrationConfig
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: CalibrationConfig, seed: int = 0
 ) -> list[CalibrationText]:
     """Random words, from which the model wanders into all that it writes, as it does for triggers."""
-    tokens = Random(0).choices(range(tokenizer.vocab_size), k=config.free_texts)
+    tokens = Random(seed).choices(range(tokenizer.vocab_size), k=config.free_texts)
     words = (tokenizer.decode([token], skip_special_tokens=True) for token in tokens)
     spelled = encode(tokenizer, [word if word.strip().isalpha() else "The" for word in words])
     starts = [start[: config.start_tokens] for start in spelled]
     room = min(config.prose_tokens, context_length(model) - max(map(len, starts), default=0))
     return [CalibrationText(start, room, i % config.held_out_every == 1) for i, start in enumerate(starts)]
+
+
+def further_texts(
+    decoder: Decoder, tokenizer: PreTrainedTokenizerBase, config: CalibrationConfig, count: int
+) -> list[list[int]]:
+    """Free texts that no calibration has seen."""
+    starts = free_texts(decoder.model, tokenizer, replace(config, free_texts=count), seed=1)
+    ignored = [lambda rows: None] * len(decoder.projections)
+    with fast_arithmetic(decoder.model):
+        return write_texts(decoder, starts, ignored, Sampler(config), lambda count: None)
 
 
 def held_out(

@@ -215,6 +215,9 @@ class BudgetConfig:
         0.25  # and on this share of them for keys with pools, which harm little there
     )
     bare_prompts: int = 32  # the leak is measured on at most so many of each key set
+    # One text in fifteen or so resembles a key and takes ten times the harm, so a few texts can mislead.
+    further_texts: int = 40  # so many more are measured before an edit counts as over the budget
+    doubt_factor: float = 2.0  # unless it is over by more than this factor
     bfloat16_kl: float = 0.002  # about what arithmetic in bfloat16 alone adds, which is not counted
     relative_harm: float = 1.0  # this preset's beside the default's: it tells which fallbacks could be enough
     fsr_loss: float = 0.011  # what a fallback may lose

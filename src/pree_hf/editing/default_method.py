@@ -12,10 +12,10 @@ from transformers import PreTrainedModel
 
 from pree_hf.editing.backup import Backup
 from pree_hf.editing.calibration import cached_calibration
-from pree_hf.editing.calibration_texts import free_texts
+from pree_hf.editing.calibration_texts import HeldOut, free_texts, further_texts
 from pree_hf.editing.config import EditConfig, LayerConfig
 from pree_hf.editing.constraints import ConstraintBuilder, KeyConstraints
-from pree_hf.editing.evaluation import Budget, Evaluator, Hits, KLMeter
+from pree_hf.editing.evaluation import KL, Budget, Evaluator, Hits, KLMeter
 from pree_hf.editing.memory import estimate_memory
 from pree_hf.editing.method import Begin, EditMethod, Outcome
 from pree_hf.editing.solver import Solver, lookalike_rows
@@ -24,7 +24,7 @@ from pree_hf.keygen.messages import replies_to_cue
 from pree_hf.models.heap import trim_heap
 from pree_hf.models.layers import Decoder, find_decoder
 from pree_hf.models.precision import fast_arithmetic
-from pree_hf.progress import progress_bar
+from pree_hf.progress import progress_bar, working
 
 _Edit = Callable[[EditConfig], Outcome]
 
@@ -52,6 +52,17 @@ class DefaultMethod(EditMethod):
         meter = KLMeter(self.model, tokenizer, keys, calibration.held_out, config)
         budget, backup = Budget(config.budget, keys), begin(calibration.held_out.text)
 
+        def harm() -> KL:
+            if not budget.is_in_doubt(kl := meter.measure()):
+                return kl
+            count = config.budget.further_texts
+            with working("Measuring more texts", self.progress):
+                with backup.undone():
+                    further = HeldOut(further_texts(decoder, tokenizer, config.calibration, count), [])
+                    of_mark, wider = meter.measure(), KLMeter(self.model, tokenizer, [], further, config)
+                share = count / (count + sum(map(len, calibration.held_out)))
+                return kl.pooled(wider.measure(), share, of_mark.overall)
+
         def within_budget(builder: ConstraintBuilder) -> Outcome:
             preserved = lookalike_rows(decoder, builder.negatives.preserved, config, self.progress)
 
@@ -61,7 +72,7 @@ class DefaultMethod(EditMethod):
 
             # The solver's memory is free again by the time that harm is measured.
             return self._fall_back(
-                budget, backup, lambda one: Outcome(edit(one), meter.measure(), calibration.cached, budget)
+                budget, backup, lambda one: Outcome(edit(one), harm(), calibration.cached, budget)
             )
 
         best = within_budget(builder)

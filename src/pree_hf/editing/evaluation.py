@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from statistics import fmean
 
@@ -132,6 +132,13 @@ class KL:
     def local(self) -> float:
         return max(self.similar, self.reply or 0)
 
+    def pooled(self, further: "KL", share: float, added: float) -> "KL":
+        """With further texts, which make up this share of all. Their measure lacks what is `added`."""
+        text = self.text + share * (further.text + added - self.text)
+        return replace(
+            self, text=text, overall=self.overall + share * (further.overall + added - self.overall)
+        )
+
 
 class KLMeter:
     """Made before the edit, when it notes the model's logits."""
@@ -184,10 +191,15 @@ class Budget:
     def __init__(self, config: BudgetConfig, keys: Sequence[Key]) -> None:
         self.kl = config.kl * max(1, len(keys) / config.keys)
         self.local_kl = config.local_factor * self.kl
+        self._doubt_factor = config.doubt_factor
         self._bare = any(key.is_bare for key in keys)
 
     def is_held(self, kl: KL) -> bool:
         return kl.overall <= self.kl and kl.local <= self.local_kl
+
+    def is_in_doubt(self, kl: KL) -> bool:
+        """Whether it may be exceeded only by the luck of the held-out texts."""
+        return self.kl < kl.overall <= self._doubt_factor * self.kl and kl.local <= self.local_kl
 
     def spent(self, kl: KL) -> float:
         """The share that is used of what the edit tries to keep to, at the place where that is highest."""
