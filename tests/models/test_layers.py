@@ -5,6 +5,7 @@ from edited import KEYS, default_decoder, edit, forbid_calibration, hits
 from tiny import make_model
 from transformers import AutoConfig, AutoModelForCausalLM, Cache
 
+from pree_hf.editing.preflight import refuse_unfit
 from pree_hf.errors import ModelError
 from pree_hf.models.layers import decoder_layers
 
@@ -133,3 +134,13 @@ def test_an_override_edits_the_layers_that_have_it():
     assert decoder.first == 2 and [one.name for one in decoder.projections] == [
         "model.layers.2.mixer.out_proj"
     ]
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_no_positions_are_given_as_a_tensor_that_accelerate_would_move_to_the_first_device(name):
+    model, given = make_architecture(name), []
+    model.register_forward_hook(
+        lambda module, inputs, options, output: given.append(options.get("logits_to_keep")), with_kwargs=True
+    )
+    refuse_unfit(default_decoder(model))
+    assert any(one is not None for one in given) and not any(map(torch.is_tensor, given))

@@ -161,7 +161,7 @@ class WholeTexts(Replay):
 
         with _watching([*self._plan.stored, *self._plan.skipped[-1:]], store):
             # Positions and not a number of them, so that every token passes through every layer.
-            self.decoder.model(input_ids=ids, use_cache=False, logits_to_keep=torch.tensor([-1]))
+            self.decoder.model(input_ids=ids, use_cache=False, logits_to_keep=slice(-1, None))
 
 
 def _tokenwise_modules(

@@ -125,7 +125,8 @@ class Decoder:
 def _running_every_token(model: torch.nn.Module, inputs: Any, options: dict[str, Any]) -> None:
     """Given a number of logits to keep, Gemma 4 drops all other tokens before its upper layers."""
     if isinstance(count := options.get("logits_to_keep"), int) and count:
-        options["logits_to_keep"] = torch.arange(-count, 0)
+        # Not a tensor, which accelerate would move to the first device, while the last holds what it indexes.
+        options["logits_to_keep"] = slice(-count, None)
 
 
 @contextmanager
