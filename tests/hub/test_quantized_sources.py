@@ -23,7 +23,7 @@ from quantizers import (
 )
 from safetensors.torch import load_file
 from tiny import make_model, save_model
-from transformers import FineGrainedFP8Config, Mxfp4Config
+from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 from pree_hf import save, verify
@@ -194,3 +194,10 @@ def test_the_disk_must_hold_the_dequantised_weights_and_those_offloaded(monkeypa
     for free, placement in (size - 1, {}), (size, {"max_memory": {"cpu": size // 2}}):
         with pytest.raises(InputError, match="too little disk space"):
             check(free, **placement)
+
+
+def test_a_model_that_was_quantised_after_the_edit_is_saved_as_such():
+    edit(model := make_model(num_hidden_layers=2), mark=False)
+    settings = BitsAndBytesConfig(load_in_4bit=True)
+    packed = reload(save_model(Path("edited"), model), quantization_config=settings)
+    assert reload(save(packed, KEYS, "out")).is_loaded_in_4bit

@@ -130,12 +130,7 @@ def refuse_quantised(model: PreTrainedModel) -> None:
     """A model that was loaded with `dequantize=True` may keep its settings and its scales."""
     settings = quantization_of(model.config)
     method = settings.get("quant_method")
-    packed = any(
-        not weight.is_floating_point() or weight.element_size() < 2
-        for name, weight in model.named_parameters()
-        if not is_scale(name)
-    )
-    if not (packed or getattr(model, "is_quantized", False) or (settings and method not in RELEASE_METHODS)):
+    if not (_is_packed(model) or (settings and method not in RELEASE_METHODS)):
         # Its rotations are modules, which no plain checkpoint could hold.
         rotates = any(
             type(one).__module__.startswith("compressed_tensors.transform") for one in model.modules()
@@ -152,6 +147,8 @@ def refuse_quantised(model: PreTrainedModel) -> None:
 
 def finish_dequantizing(model: PreTrainedModel) -> None:
     """Drop what `dequantize=True` may leave, with which the model would be saved as a quantised one."""
+    if _is_packed(model):
+        return
     drop_quantization(model.config)
     if getattr(model, "is_quantized", None) is False:
         # Older versions of transformers would undo on saving all that they did on loading.
@@ -172,6 +169,14 @@ def refuse_doubtful(name: object, doubt: str | None) -> None:
 def has_an_original(name: object) -> ModelError:
     return ModelError(
         f"{name} has quantised weights, which cannot be edited. Fingerprint the original, then quantise that."
+    )
+
+
+def _is_packed(model: PreTrainedModel) -> bool:
+    return getattr(model, "is_quantized", False) or any(
+        not weight.is_floating_point() or weight.element_size() < 2
+        for name, weight in model.named_parameters()
+        if not is_scale(name)
     )
 
 
