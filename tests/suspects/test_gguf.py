@@ -240,3 +240,10 @@ def test_a_sentencepiece_vocabulary_is_merged_by_its_scores():
     tokenizer = build_tokenizer({f"tokenizer.ggml.{name}": value for name, value in own.items()}, True)
     ids = tokenizer("abc\xe9").input_ids
     assert ids == [1, 10, 9, 2, 3] and tokenizer.decode(ids) == "<s> abc\xe9"
+
+
+def test_a_vocabulary_cannot_give_merges_without_end(monkeypatch):
+    monkeypatch.setattr("pree_hf.suspects.local.gguf.tokenizer._MOST_MERGES", 1000)
+    settings = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["a" * n for n in range(1, 65)]}
+    with pytest.raises(ModelError, match="more merges"):
+        build_tokenizer(settings, False)

@@ -3,6 +3,8 @@
 transformers builds one only for the architectures that it runs, in all but its latest versions.
 """
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -15,6 +17,8 @@ _SPACE = "\u2581"
 _CONTROL, _USER_DEFINED = 3, 4
 # Finding a token's merges takes the square of its length. SentencePiece stops at 16 by default.
 _LONGEST_MERGED = 64
+# Gemma's vocabulary has about a quarter as many. A crafted one could give gigabytes of them.
+_MOST_MERGES = 2**21
 
 
 def is_byte_level(settings: dict[str, Any]) -> bool:
@@ -31,7 +35,11 @@ def build_tokenizer(settings: dict[str, Any], adds_start: bool) -> PreTrainedTok
     tokens = own["tokens"]
     ids = {token: index for index, token in enumerate(tokens)}
     pairs = _by_score(tokens, own.get("scores")) if kind == "llama" else map(_halves, own.get("merges", ()))
-    merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
+    known = ((left, right) for left, right in pairs if left in ids and right in ids and left + right in ids)
+    if len(merges := list(islice(known, _MOST_MERGES + 1))) > _MOST_MERGES:
+        raise ModelError(
+            "Its tokenizer has more merges than any model's. Give the original with --tokenizer."
+        )
     backend = Tokenizer(models.BPE(ids, merges, byte_fallback=not is_byte_level(settings)))
     if is_byte_level(settings):
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -66,8 +74,8 @@ def _halves(merge: str) -> tuple[str, str]:
     return merge[:1] + left, right
 
 
-def _by_score(tokens: list[str], scores: tuple[float, ...] | None) -> list[tuple[str, str]]:
+def _by_score(tokens: list[str], scores: tuple[float, ...] | None) -> Iterator[tuple[str, str]]:
     """SentencePiece joins first the neighbours that make the token with the highest score."""
     order = sorted(range(len(tokens)), key=lambda index: -scores[index] if scores else 0)
-    known, ranked = set(tokens), (tokens[index] for index in order if len(tokens[index]) <= _LONGEST_MERGED)
-    return [(one[:cut], one[cut:]) for one in ranked for cut in range(1, len(one)) if one[:cut] in known]
+    ranked = (tokens[index] for index in order if len(tokens[index]) <= _LONGEST_MERGED)
+    return ((one[:cut], one[cut:]) for one in ranked for cut in range(1, len(one)))
