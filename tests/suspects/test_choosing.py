@@ -5,6 +5,7 @@ from gguf_writer import write_gguf
 from tiny import make_model, make_tokenizer
 
 from pree_hf import verify
+from pree_hf.errors import ModelError
 from pree_hf.models.forms import is_companion
 from pree_hf.suspects.base import SuspectOptions
 from pree_hf.suspects.resolve import find_suspects, try_each
@@ -34,7 +35,7 @@ def test_the_best_quantisation_of_each_model_is_asked(tmp_path, files, best):
     assert asked(tmp_path, sizes) == [f"{name}.gguf" for name in best.split()]
 
 
-def test_a_few_files_on_this_computer_are_all_asked(tmp_path):
+def test_a_few_files_are_all_asked(tmp_path):
     assert asked(tmp_path, {"m-Q4_0.gguf": 1, "m-Q8_0.gguf": 2}) == ["m-Q8_0.gguf", "m-Q4_0.gguf"]
 
 
@@ -49,20 +50,43 @@ def test_a_vision_tower_and_an_importance_matrix_are_no_models():
     assert not any(map(is_companion, ["m-Q4_K_M-imatrix.gguf", "mmproj/m.gguf", "mmproj.safetensors"]))
 
 
-def test_only_one_quantisation_is_downloaded(hub, marked, keys, tmp_path):
-    others = dict.fromkeys(["m-IQ1_S.gguf", "m-Q2_K.gguf", "mmproj-F16.gguf", "imatrix.gguf"], b"unneeded")
-    for repo, model in (("thief/m", marked), ("honest/m", make_model(num_hidden_layers=1))):
-        good = write_gguf(tmp_path / "m.gguf", model, make_tokenizer()).read_bytes()
-        hub.seed(repo, others | {"m-Q8_0.gguf": good})
+LESSER = dict.fromkeys([f"m-{kind}.gguf" for kind in ("IQ1_S", "Q2_K", "Q3_K_S", "Q3_K_L")], b"unneeded")
+
+
+@pytest.fixture
+def stolen(marked, tmp_path):
+    return write_gguf(tmp_path / "stolen.gguf", marked, make_tokenizer()).read_bytes()
+
+
+@pytest.fixture
+def innocent(tmp_path):
+    return write_gguf(tmp_path / "own.gguf", make_model(num_hidden_layers=1), make_tokenizer()).read_bytes()
+
+
+def test_only_one_of_many_quantisations_is_downloaded(hub, stolen, keys):
+    hub.seed("thief/m", LESSER | {"mmproj-F16.gguf": b"?", "imatrix.gguf": b"?", "m-Q8_0.gguf": stolen})
     assert verify("thief/m", keys).checkpoint == "m-Q8_0.gguf"
-    verdict = verify("honest/m", keys)
-    assert verdict.conclusive and not verdict.match and "m-Q2_K.gguf" in str(verdict)
     assert hub.downloaded() == {"m-Q8_0.gguf"}
 
 
-def test_the_quantisation_that_a_claim_names_is_asked_too(hub, marked, tmp_path):
-    content = write_gguf(tmp_path / "m.gguf", marked, make_tokenizer()).read_bytes()
-    hub.seed("thief/m", {f"m-Q{bits}_0.gguf": content for bits in (4, 5, 8)})
+@pytest.mark.parametrize("name", ["m-Q4_0.gguf", "mmproj-F16.gguf"])
+def test_an_innocent_file_does_not_hide_a_stolen_one(hub, stolen, innocent, keys, name):
+    hub.seed("thief/m", {"m-Q8_0.gguf": innocent, name: stolen})
+    assert verify("thief/m", keys).checkpoint == name
+
+
+def test_quantisations_that_were_not_asked_leave_a_miss_undecided(hub, stolen, innocent, keys):
+    hub.seed("thief/m", LESSER | {"m-Q8_0.gguf": innocent, "m-Q4_0.gguf": stolen})
+    verdict = verify("thief/m", keys)
+    assert not (verdict.match or verdict.conclusive) and "--gguf-file" in str(verdict)
+    assert verify("thief/m", keys, gguf_file="m-Q8_0.gguf").conclusive
+
+
+def test_the_quantisation_that_a_claim_names_is_asked_too(hub, stolen):
+    hub.seed("thief/m", LESSER | {f"m-Q{bits}_0.gguf": stolen for bits in (4, 5, 8)})
     asked = []
-    try_each("thief/m", SuspectOptions(), lambda one, _: asked.append(one.checkpoint), False, "m-Q4_0.gguf")
+    with pytest.raises(ModelError, match="names may lie"):
+        try_each(
+            "thief/m", SuspectOptions(), lambda one, _: asked.append(one.checkpoint), False, "m-Q4_0.gguf"
+        )
     assert asked == ["m-Q8_0.gguf", "m-Q4_0.gguf"]

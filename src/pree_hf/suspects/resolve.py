@@ -30,7 +30,7 @@ class Unopened(NamedTuple):
     checkpoint: Checkpoint | None = None
     # Its matrices, which can be read without loading it.
     weights: AbstractContextManager[Weights] | None = None
-    # A lesser quantisation of another one. It is tested for the mark, but not loaded.
+    # One of too many files, by its name a lesser quantisation. It is tested for the mark, but not loaded.
     spare: bool = False
 
 
@@ -52,15 +52,15 @@ def _folder_or_repo(suspect: Any, options: SuspectOptions) -> list[Unopened] | N
     options = _local(options)
     checkpoints = choose_checkpoints(suspect, options.revision, options.subfolder, options.gguf_file)
     best, lesser = set_aside(checkpoints)
-    # Names may lie, so a few that are on this computer are all asked.
-    at_hand = len(checkpoints) <= MAX_CHECKPOINTS and not best[0].source.commit
+    # Names may lie, so a few are all asked.
+    many = len(checkpoints) > MAX_CHECKPOINTS
 
     def unopened(one: Checkpoint, spare: bool = False) -> Unopened:
         return Unopened(
             _loaded(os.fspath(suspect), one, options), one, open_weights(one, options.base), spare
         )
 
-    return [*map(unopened, best), *(unopened(one, not at_hand) for one in lesser)]
+    return [*map(unopened, best), *(unopened(one, many) for one in lesser)]
 
 
 @contextmanager
@@ -106,6 +106,8 @@ class Search(Generic[Result]):
     results: list[Result] = field(default_factory=list)
     # Why each of these checkpoints could not be checked, by its path.
     faults: dict[str, str] = field(default_factory=dict)
+    # The paths of the spares, which may be other models than their names say.
+    spares: Sequence[str] = ()
 
 
 def find_suspects(suspect: Any, options: SuspectOptions, progress: bool) -> list[Unopened]:
@@ -132,16 +134,18 @@ def try_found(
     found: Sequence[Unopened],
     attempt: Callable[[Suspect, int], Result],
     progress: bool,
-    skip_variants: bool = False,
+    lenient: bool = False,
 ) -> Search[Result]:
     """`attempt` is also told how many are tried. Without a true result, a model left unchecked is an error.
 
-    With `skip_variants`, a file that has the name of a variant and cannot be read is only listed.
+    If `lenient`, spares are only listed, and so is a file that has the name of a variant and cannot be read.
     """
     # A spare that comes alone is one in which the mark was found.
+    spares = [one.checkpoint.path for one in found if one.checkpoint and one.spare and len(found) > 1]
     found = [one for one in found if not one.spare] or found
     tried = found if len(found) <= MAX_CHECKPOINTS else found[:1]
-    search, excused = Search[Result]([one.checkpoint for one in found if one.checkpoint]), skip_variants
+    search = Search[Result]([one.checkpoint for one in found if one.checkpoint], spares=spares)
+    excused = lenient
     for context, checkpoint, *_ in tried:
         try:
             with ExitStack() as stack:
@@ -164,6 +168,11 @@ def try_found(
         raise ModelError(
             f"{first.source.name} holds {len(found)} models, and the first, {first.path}, is no match. "
             f"Choose with --subfolder or --gguf-file among {listing(paths)}."
+        )
+    if spares and not lenient:
+        raise ModelError(
+            f"The best quantisation in {search.checkpoints[0].source.name} is no match, but names may lie. "
+            f"Choose with --gguf-file among {listing(spares)}."
         )
     return search
 

@@ -151,14 +151,14 @@ def _ask_keys(
 
 def _naming_unread(verdict: Verdict, search: Search[Verdict], options: SuspectOptions) -> Verdict:
     first = search.checkpoints[0]
-    if not (unread := sorted({*unread_weights(first.source), *search.faults})):
+    if not (unread := sorted({*unread_weights(first.source), *search.faults, *search.spares})):
         return verdict
     verdict = verdict.amend(
         f"These files were not read: {listing(unread)}.", *list(search.faults.values())[:1]
     )
     # A user who chose a model asked about that alone, and not about the whole source.
     chosen = (options.subfolder, options.gguf_file) != (None, None)
-    if not search.faults and (chosen or not any(map(may_be_the_model, unread))):
+    if not (search.faults or search.spares) and (chosen or not any(map(may_be_the_model, unread))):
         return verdict
     how = "--gguf-file NAME" if first.kind == "gguf" else f"--subfolder {first.subfolder or '.'!r:.100}"
     way_out = "" if search.faults else f" For a verdict on what was read alone, give {how}."

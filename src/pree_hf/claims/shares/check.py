@@ -51,7 +51,7 @@ def check_share(
             return results[-1]
     if faults:
         raise ModelError(faults[0])
-    if paths := [one.checkpoint.path for one in found[CHECKPOINTS:] if one.checkpoint and not one.spare]:
+    if paths := [one.checkpoint.path for one in found[CHECKPOINTS:] if one.checkpoint]:
         raise ModelError(
             f"{name} holds {len(found)} models, and the first {CHECKPOINTS} do not bear the claim out. "
             f"Choose with --subfolder or --gguf-file among {listing(paths)}."

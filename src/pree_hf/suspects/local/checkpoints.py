@@ -2,17 +2,21 @@
 
 import posixpath
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pree_hf.errors import ModelError, listing
+from pree_hf.errors import ModelError, PreeError, listing
 from pree_hf.models.checkpoints import WEIGHTS, Checkpoint, find_checkpoints, gguf_parts, may_hold_weights
 from pree_hf.models.forms import forms_of_each, is_companion
 from pree_hf.models.source import Source
 from pree_hf.storage import Location
 from pree_hf.suspects.local.staging import locate_anywhere
+from pree_hf.tensors.gguf import read_headers
 
+# The header of each is read. Any more count as models.
+_MOST_COMPANIONS = 8
 # transformers puts the name of a variant before the last suffix. A shard has its number there too.
 _VARIANT = re.compile(r".+\.(?![^.]*-of-\d)[^.]+\.\w+")
 # A small model fits into these without making a large file.
@@ -72,7 +76,9 @@ def choose_checkpoints(
         chosen = [one for one in chosen if one.kind != "gguf"] or chosen
     if not chosen:
         raise ModelError(f"{source.name} has no such model. It holds {listing([one.path for one in found])}.")
-    return [one for one in chosen if not is_companion(one.path)] or chosen
+    named_so = [one for one in chosen if is_companion(one.path)][:_MOST_COMPANIONS]
+    companions = {one.path for one in named_so if not _is_language_model(one)}
+    return [one for one in chosen if one.path not in companions] or chosen
 
 
 def set_aside(checkpoints: list[Checkpoint]) -> tuple[list[Checkpoint], list[Checkpoint]]:
@@ -94,6 +100,13 @@ def unread_weights(source: Source) -> list[str]:
 def may_be_the_model(unread: str) -> bool:
     """Whether a file that was not read, such as a shard without its index, rivals those that were."""
     return bool(_OWN_NAME.fullmatch(posixpath.basename(unread)))
+
+
+def _is_language_model(gguf: Checkpoint) -> bool:
+    """By its header, whatever its name. A vision tower says "clip", and an importance matrix nothing."""
+    with suppress(PreeError):
+        return read_headers(gguf)[0].settings.get("general.architecture") not in (None, "clip")
+    return False
 
 
 def _find(source: Source) -> list[Checkpoint]:
