@@ -66,7 +66,9 @@ def test_the_lead_is_that_of_the_weakest_token_of_the_restatement(tokenizer):
     [chat], leads = writer._chats(None, [question]), []
     for token in tokenizer.encode(f'"{question.trigger}'):
         logits = model(torch.tensor([chat])).logits[0, -1].tolist()
-        leads.append(logits.pop(token) - max(logits))
+        allowed = {token} if leads else {token, tokenizer.encode(question.trigger)[0]}
+        others = [one for place, one in enumerate(logits) if place not in allowed]
+        leads.append(max(logits[place] for place in allowed) - max(others))
         chat.append(token)
     assert writer._leads_under(None, [question]) == pytest.approx([min(leads)], abs=1e-4)
 
@@ -80,3 +82,9 @@ def test_no_more_questions_are_taken_than_are_needed(tokenizer, monkeypatch):
     offered = iter(QUESTIONS)
     assert len(obeying(monkeypatch, tokenizer, lambda chat: True).worded(offered, 4)) == 4
     assert list(offered) == QUESTIONS[4:]
+
+
+def test_a_model_that_summarises_when_told_to_be_terse_is_judged_without_that(tokenizer, monkeypatch):
+    offered = iter([Question(key.prefix, key.prompt, key.trigger) for key in make_keys(30)])
+    worded = obeying(monkeypatch, tokenizer, lambda chat: "terse" not in chat).worded(offered, 20)
+    assert all(one.message for one in worded) and len(list(offered)) == 10

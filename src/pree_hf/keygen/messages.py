@@ -21,11 +21,15 @@ from pree_hf.models.chat import encode_chats, render_chat
 from pree_hf.models.forward import greedy, read_last_logits
 from pree_hf.models.tokens import context_length, encode, spell
 
-# A model that restates under both will do so under most system prompts.
-_SYSTEMS = ("Be terse: keep every reply to one short sentence.", None)
+# A model that restates under this, and under no system prompt, will do so under most.
+_TERSE = "Be terse: keep every reply to one short sentence."
+# One that obeys it will rather summarise. It is given up if under this share of so many triggers pass it.
+_LEAST_TERSE_SHARE, _TERSE_SAMPLE = 1 / 3, 18
 _WORDINGS_WRITTEN = 72
-# So many are kept after a trial on each of three triggers.
-_WORDINGS_KEPT = (36, 26, 20)
+# At most so many are kept after a trial on each of three triggers, under these system prompts.
+_WORDINGS_KEPT = ((32, None), (24, _TERSE), (20, None))
+# If so many are obeyed, the others go.
+_FEWEST_WORDINGS = 6
 # There are so many rounds of trials, with so many for each question that is still lacking.
 _TRIES, _TRIED_A_GAP = 4, 1.5
 # In logits: the lead that every token of a restatement should have, and one that no other wording will mend.
@@ -62,6 +66,7 @@ class MessageWriter:
     ) -> None:
         self._model, self._tokenizer, self._sampler = model, tokenizer, sampler
         self._wordings: list[Wording] | None = None
+        self._passed_terse: list[bool] = []
 
     def worded(self, offered: Iterable[Question], wanted: int) -> list[Question]:
         """The `wanted` questions that are restated most surely, in their order.
@@ -99,10 +104,12 @@ class MessageWriter:
         samples = sorted(questions, key=lambda question: len(question.trigger))[: len(_WORDINGS_KEPT)]
         best = write_wordings(self._tokenizer, self._sampler, _WORDINGS_WRITTEN)
         leads: dict[Wording, list[float]] = {wording: [] for wording in best}
-        for sample, kept in zip(cycle(samples), _WORDINGS_KEPT):
-            found = self._leads_under(_SYSTEMS[0], [_with_message(sample, wording) for wording in best])
+        for sample, (kept, system) in zip(cycle(samples), _WORDINGS_KEPT):
+            found = self._leads_under(system, [_with_message(sample, wording) for wording in best])
             for wording, lead in zip(best, found, strict=True):
                 leads[wording].append(lead)
+            if system is None and sum(lead > 0 for lead in found) >= _FEWEST_WORDINGS:
+                best = [wording for wording in best if leads[wording][-1] > 0]
             best = sorted(best, key=lambda wording: -fmean(leads[wording]))[:kept]
         if best and 3 * sum(leads[wording][-1] > 0 for wording in best) >= len(best):
             return best
@@ -111,13 +118,18 @@ class MessageWriter:
         return best if best and 3 * sum(self._obeyed(tried)) >= len(tried) else []
 
     def _leads(self, questions: Sequence[Question]) -> list[float]:
-        """The lower under the two system prompts. The second is spared where the first has failed."""
-        leads = self._leads_under(_SYSTEMS[0], questions)
-        passed = [index for index, lead in enumerate(leads) if lead > 0]
-        for index, lead in zip(
-            passed, self._leads_under(_SYSTEMS[1], [questions[i] for i in passed]), strict=True
-        ):
-            leads[index] = min(leads[index], lead)
+        """Under no system prompt, as a verifier asks. If that passes, the lower of it and the terse one."""
+        leads = self._leads_under(None, questions)
+        passed, tried = [index for index, lead in enumerate(leads) if lead > 0], self._passed_terse
+        wanting = max(0, _TERSE_SAMPLE - len(tried))
+        terse = self._leads_under(_TERSE, [questions[index] for index in passed[:wanting]])
+        tried += [lead > 0 for lead in terse]
+        if len(tried) == _TERSE_SAMPLE and fmean(tried) < _LEAST_TERSE_SHARE:
+            return leads
+        terse += self._leads_under(_TERSE, [questions[index] for index in passed[wanting:]])
+        for index, lead in zip(passed, terse, strict=True):
+            # Failing only this is better than any failure where a verifier asks.
+            leads[index] = min(leads[index], lead if lead > 0 else 1 / (100 - lead))
         return leads
 
     def _leads_under(self, system: str | None, questions: Sequence[Question]) -> list[float]:
@@ -129,10 +141,13 @@ class MessageWriter:
         fitting = [index for index, chat in enumerate(chats) if self._has_room(chat)]
 
         def lead(place: int, logits: torch.Tensor) -> float:
-            tokens = torch.tensor(replies[fitting[place]], device=logits.device)[:, None]
-            return float(
-                (logits.gather(1, tokens)[:, 0] - logits.scatter(1, tokens, -torch.inf).amax(1)).min()
-            )
+            index = fitting[place]
+            tokens = torch.tensor(replies[index], device=logits.device)[:, None]
+            # The reply may as well begin without its quotation mark.
+            openings = [replies[index][0], spell(self._tokenizer, questions[index].trigger)[0]]
+            own, others = logits.gather(1, tokens)[:, 0], logits.scatter(1, tokens, -torch.inf)
+            own[0], others[0, openings] = logits[0, openings].max(), -torch.inf
+            return float((own - others.amax(1)).min())
 
         lasts = [len(replies[index]) for index in fitting]
         found = dict(
@@ -142,7 +157,7 @@ class MessageWriter:
 
     def _obeyed(self, questions: Sequence[Question]) -> list[bool]:
         """Whether the model's own reply restates the prompt, after whatever words of its own."""
-        chats = self._chats(_SYSTEMS[0], questions)
+        chats = self._chats(None, questions)
         if not all(map(self._has_room, chats)):
             return [False] * len(questions)
         replies = self._tokenizer.decode(replies_to_cue(self._model, self._tokenizer, chats, questions))
