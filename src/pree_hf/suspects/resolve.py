@@ -3,6 +3,7 @@
 torch and httpx2 are imported only for a suspect that needs them.
 """
 
+import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -146,7 +147,12 @@ def try_found(
     tried = found if len(found) <= MAX_CHECKPOINTS else found[:1]
     search = Search[Result]([one.checkpoint for one in found if one.checkpoint], spares=spares)
     excused = lenient
+    opened: Suspect | None
     for context, checkpoint, *_ in tried:
+        if search.results or search.faults:
+            # accelerate's hooks tie a model into cycles, which would keep it beside the next.
+            opened = None
+            gc.collect()
         try:
             with ExitStack() as stack:
                 with working("Opening the suspect", progress):
