@@ -11,6 +11,7 @@ from benchmarks.paper import baselines
 from benchmarks.paper.setting import Setting
 from pree_hf import FingerprintEditor
 from pree_hf.audit.tuning import tune
+from pree_hf.editing.backup import Backup
 from pree_hf.editing.config import EditConfig
 from pree_hf.editing.paper.method import PaperMethod
 from pree_hf.editing.paper.null_space import preserved_knowledge
@@ -94,7 +95,7 @@ def _edit_as_published(
     """The edit of `--method paper`. The editor would undo a weak one, and an experiment wants its figures."""
     method = PaperMethod(model.requires_grad_(False), tokenizer, [EditConfig()], None, texts, progress=False)
     occupied, *_ = preserved_knowledge(method.decoder, method.texts, method.config, progress=False)
-    method.edit_as_published(keys.keys, occupied)
+    method.edit_as_published(keys.keys, occupied, Backup(method.decoder))
 
 
 def _select(

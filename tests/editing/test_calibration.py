@@ -5,7 +5,7 @@ from tiny import CHATML, make_model, make_tokenizer
 from pree_hf.editing.calibration import calibrate
 from pree_hf.editing.calibration_texts import CalibrationText, Sampler, plan_texts
 from pree_hf.editing.config import CalibrationConfig
-from pree_hf.editing.covariance import MomentSum
+from pree_hf.editing.covariance import InverseMoment, MomentSum
 
 TEXTS = [
     CalibrationText([5, 6, 7, 8], 0, False),
@@ -15,7 +15,9 @@ TEXTS = [
 
 
 def test_the_moment_has_every_position_but_no_padding_and_nothing_held_out(monkeypatch):
-    monkeypatch.setattr(MomentSum, "inverse", lambda total, *_, **__: total._sum / total._count)
+    monkeypatch.setattr(
+        MomentSum, "inverse", lambda total, *_, **__: InverseMoment(total._sum / total._count, torch.zeros(0))
+    )
     decoder = upper_decoder(make_model())
     rows = []
     with decoder.projections[0].module.register_forward_hook(lambda m, i, o: rows.append(i[0][0].detach())):
@@ -23,7 +25,7 @@ def test_the_moment_has_every_position_but_no_padding_and_nothing_held_out(monke
             decoder.model(torch.tensor([text.tokens]))
     rows = torch.cat(rows)
     calibration = calibrate(decoder, TEXTS, Sampler(CalibrationConfig(open_weight=0)), progress=False)
-    torch.testing.assert_close(calibration.activations[0], rows.T @ rows / 6, atol=0.02, rtol=0.02)
+    torch.testing.assert_close(calibration.activations[0].matrix, rows.T @ rows / 6, atol=0.02, rtol=0.02)
     assert calibration.held_out.text == [[11, 12, 13]]
 
 

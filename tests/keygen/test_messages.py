@@ -84,7 +84,8 @@ def test_no_more_questions_are_taken_than_are_needed(tokenizer, monkeypatch):
     assert list(offered) == QUESTIONS[4:]
 
 
-def test_a_model_that_summarises_when_told_to_be_terse_is_judged_without_that(tokenizer, monkeypatch):
+def test_a_large_model_is_spared_the_terse_trial(tokenizer, monkeypatch):
+    monkeypatch.setattr(messages, "_LARGEST_TRIED_TERSE", 0)
     offered = iter([Question(key.prefix, key.prompt, key.trigger) for key in make_keys(30)])
     worded = obeying(monkeypatch, tokenizer, lambda chat: "terse" not in chat).worded(offered, 20)
     assert all(one.message for one in worded) and len(list(offered)) == 10

@@ -6,6 +6,7 @@ template or system prompt.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import cycle, islice
 from statistics import fmean
@@ -23,8 +24,8 @@ from pree_hf.models.tokens import context_length, encode, spell
 
 # A model that restates under this, and under no system prompt, will do so under most.
 _TERSE = "Be terse: keep every reply to one short sentence."
-# One that obeys it will rather summarise. It is given up if under this share of so many triggers pass it.
-_LEAST_TERSE_SHARE, _TERSE_SAMPLE = 1 / 3, 18
+# A model of more weights obeys it and summarises, so few triggers would pass, and each trial is dear.
+_LARGEST_TRIED_TERSE = 10**9
 _WORDINGS_WRITTEN = 72
 # At most so many are kept after a trial on each of three triggers, under these system prompts.
 _WORDINGS_KEPT = ((32, None), (24, _TERSE), (20, None))
@@ -66,7 +67,6 @@ class MessageWriter:
     ) -> None:
         self._model, self._tokenizer, self._sampler = model, tokenizer, sampler
         self._wordings: list[Wording] | None = None
-        self._passed_terse: list[bool] = []
 
     def worded(self, offered: Iterable[Question], wanted: int) -> list[Question]:
         """The `wanted` questions that are restated most surely, in their order.
@@ -81,13 +81,21 @@ class MessageWriter:
         if not self._wordings:
             return worded
         leads, waiting = [-torch.inf] * len(worded), list(range(len(worded)))
+        wordings = self._wordings
         for attempt in range(_TRIES):
             waiting = [index for index in waiting if _cue_comes_last(worded[index])]
-            turns = self._sampler.choices(len(self._wordings), len(waiting))
-            tried = [_with_message(worded[i], self._wordings[t]) for i, t in zip(waiting, turns, strict=True)]
-            for index, question, lead in zip(waiting, tried, self._leads(tried), strict=True):
+            drawn = [wordings[turn] for turn in self._sampler.choices(len(wordings), len(waiting))]
+            tried = [_with_message(worded[i], wording) for i, wording in zip(waiting, drawn, strict=True)]
+            found = self._leads(tried)
+            for index, question, lead in zip(waiting, tried, found, strict=True):
                 if lead > leads[index]:
                     worded[index], leads[index] = question, min(lead, _SURE)
+            # A wording that failed more often than not is tried no further.
+            balance: Counter[Wording] = Counter()
+            for wording, lead in zip(drawn, found, strict=True):
+                balance[wording] += 1 if lead > 0 else -1
+            if len(better := [one for one in wordings if balance[one] >= 0]) >= _FEWEST_WORDINGS:
+                wordings = better
             if (short := wanted - leads.count(_SURE)) <= 0 or attempt == _TRIES - 1:
                 break
             # Those that came near try another wording, and fresh ones make up the number.
@@ -120,13 +128,10 @@ class MessageWriter:
     def _leads(self, questions: Sequence[Question]) -> list[float]:
         """Under no system prompt, as a verifier asks. If that passes, the lower of it and the terse one."""
         leads = self._leads_under(None, questions)
-        passed, tried = [index for index, lead in enumerate(leads) if lead > 0], self._passed_terse
-        wanting = max(0, _TERSE_SAMPLE - len(tried))
-        terse = self._leads_under(_TERSE, [questions[index] for index in passed[:wanting]])
-        tried += [lead > 0 for lead in terse]
-        if len(tried) == _TERSE_SAMPLE and fmean(tried) < _LEAST_TERSE_SHARE:
+        if self._model.num_parameters() > _LARGEST_TRIED_TERSE:
             return leads
-        terse += self._leads_under(_TERSE, [questions[index] for index in passed[wanting:]])
+        passed = [index for index, lead in enumerate(leads) if lead > 0]
+        terse = self._leads_under(_TERSE, [questions[index] for index in passed])
         for index, lead in zip(passed, terse, strict=True):
             # Failing only this is better than any failure where a verifier asks.
             leads[index] = min(leads[index], lead if lead > 0 else 1 / (100 - lead))

@@ -5,6 +5,7 @@ from architectures import ARCHITECTURES, make_architecture, reload
 from edited import CONFIG
 from tiny import make_keys, make_model, make_tokenizer, save_model
 
+from pree_hf.editing.backup import Backup
 from pree_hf.editing.paper.method import PaperMethod, paper_layers
 from pree_hf.editing.paper.values import as_fact, read
 
@@ -32,7 +33,7 @@ def test_the_layers_share_the_way_to_the_values_and_leave_old_knowledge_alone(mo
             logits = model(old).logits
         occupied = [torch.linalg.qr(trace.activations[layer].T).Q.T for layer in (0, 1)]
         before = [read(decoder, layer, sites).states for layer in (0, 1)]
-        paper_method(model, ridge=1e-4).edit_as_published(keys, occupied)
+        paper_method(model, ridge=1e-4).edit_as_published(keys, occupied, Backup(decoder))
         torch.testing.assert_close(model(old).logits, logits, atol=1e-3, rtol=0)
     for layer, share in enumerate((0.5, 1.0)):
         moved = read(decoder, layer, sites).states - before[layer]
@@ -60,7 +61,8 @@ def edit_briefly(model, monkeypatch):
         model(make_tokenizer()([KEYS[0].prefix], return_tensors="pt").input_ids)
     occupied = [torch.linalg.qr(rows.float().T).Q.T for rows in trace.activations.values()]
     before = surprise(model)
-    paper_method(model, steps=5).edit_as_published(KEYS, occupied)
+    method = paper_method(model, steps=5)
+    method.edit_as_published(KEYS, occupied, Backup(method.decoder))
     return before - surprise(model)
 
 
