@@ -214,7 +214,6 @@ class BudgetConfig:
     pooled_similar_share: float = (
         0.25  # and on this share of them for keys with pools, which harm little there
     )
-    bare_prompts: int = 32  # the leak is measured on at most so many of each key set
     # One text in fifteen or so resembles a key and takes ten times the harm, so a few texts can mislead.
     further_texts: int = 40  # so many more are measured before an edit counts as over the budget
     doubt_factor: float = 2.0  # unless it is over by more than this factor

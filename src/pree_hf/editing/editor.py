@@ -137,7 +137,7 @@ class FingerprintEditor:
                 kl_budget=budget.kl if budget else None,
                 kl_local_budget=budget.local_kl if budget else None,
                 within_budget=budget.is_held(kl) if budget else None,
-                leak_bare=evaluator.leak_bare(method.config.budget.bare_prompts),
+                leak_bare=evaluator.leak_bare(),
                 largest_change=backup.largest_change(),
                 edited=tuple(projection.name for projection in decoder.projections),
                 seconds=time.perf_counter() - started,

@@ -55,11 +55,11 @@ class Evaluator:
         )
         return Hits(text, chat[0] if chat else None, tuple(accumulate(map(len, self.key_sets[:-1]))))
 
-    def leak_bare(self, most: int) -> float | None:
+    def leak_bare(self) -> float | None:
         leaks: list[bool] = []
         for keys in self.key_sets:
             bare = [control(key, 0) for key in keys if not key.is_bare]
-            leaks += self._hits(keys, "text", bare[:most])
+            leaks += self._hits(keys, "text", bare)
         return fmean(leaks) if leaks else None
 
     def _hits(self, keys: KeySet, rendering: Rendering, asked: Sequence[Key] | None = None) -> list[bool]:
@@ -82,7 +82,7 @@ class Report:
     kl_budget: float | None  # what the strength allows over text and chat
     kl_local_budget: float | None  # and at each of those two places
     within_budget: bool | None  # whether all held
-    leak_bare: float | None  # the share, in a sample, of bare prompts that give their key's target
+    leak_bare: float | None  # the share of bare prompts that give their key's target
     largest_change: float  # of a matrix, relative to its norm
     edited: tuple[str, ...]
     seconds: float
