@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import hub_server
 import pytest
 import torch
 from hub_server import TOKEN
@@ -44,6 +45,11 @@ def test_a_repo_is_read_and_counted_and_nothing_of_it_is_stored(hub, expected, c
         hub.requests_served[REPO],
     )
     assert not list(Path(constants.HF_HUB_CACHE).rglob("model*.safetensors*"))
+
+
+def test_a_mirror_that_lists_no_sizes_is_asked_for_them(hub, expected, monkeypatch):
+    monkeypatch.setattr(hub_server, "_describe", lambda *_, **__: {})
+    assert_holds(weights_in(REPO), expected)
 
 
 def test_a_read_takes_one_request_for_its_own_bytes(hub, expected):

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from threading import Event, Lock, Thread
 
-from huggingface_hub import constants, get_session, hf_hub_url
+from huggingface_hub import constants, get_hf_file_metadata, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
 from pree_hf.errors import HubError, ModelError
@@ -28,12 +28,14 @@ class RemoteFile:
     """Only requests to the Hub count towards its quota, so the signed link that it gives is used again."""
 
     def __init__(self, source: Source, path: str, label: str, traffic: Traffic) -> None:
-        self.size = source.sizes.get(path, 0)
         self._repo_id, self._label, self._traffic = source.name, label, traffic
         self._url = httpx.URL(hf_hub_url(source.name, path, revision=source.commit))
         self._token = source.hub_options.get("token")
         self._link: httpx.URL | None = None
         self._lock = Lock()
+        # A mirror may list files without their sizes.
+        asked = partial(get_hf_file_metadata, str(self._url), token=self._token)
+        self.size = source.sizes.get(path) or keep_asking_hub(source.name, asked).size or 0
 
     def read(self, offset: int, length: int) -> bytes:
         return keep_asking_hub(self._repo_id, partial(self._read_in_time, offset, length))
