@@ -38,9 +38,7 @@ def test_as_nf4(real_fingerprinted, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama.cpp's llama-quantize is not on PATH")
-def test_as_q4_k_m_gguf(real_fingerprinted, tmp_path, monkeypatch):
-    # A portable build of the binding takes minutes for this model. Tiny ones compare it with transformers.
-    monkeypatch.setattr("pree_hf.suspects.local.gguf.opening.has_binding", lambda: False)
+def test_as_q4_k_m_gguf(real_fingerprinted, tmp_path):
     folder, keys = real_fingerprinted
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     whole, small = write_gguf(tmp_path / "f16.gguf", model, tokenizer), tmp_path / "q4_k_m.gguf"
