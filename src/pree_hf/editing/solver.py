@@ -197,8 +197,7 @@ class Solver:
                 advance(2 * len(some))
             update = Update(self.decoder, self.calibration, self.preserved, solver)
             for step in range(solver.steps):
-                if step < 2:  # each follows the reading of texts
-                    trim_heap()
+                trim_heap()
                 fading = min(1, (solver.steps - 1 - step) / solver.settling_steps)
                 for schedule in schedules:
                     self._step(update, schedule, step, solver.decay * fading / len(schedules))
