@@ -11,7 +11,7 @@ from pree_hf.editing.config import EditConfig, MarginConfig
 from pree_hf.editing.constraints import Constraint, ConstraintKind, KeyConstraints
 from pree_hf.editing.replay_choice import start_replay
 from pree_hf.keys.matching import continues_word
-from pree_hf.models.forward import in_batches, rows_at_once
+from pree_hf.models.forward import rows_at_once
 from pree_hf.models.layers import Decoder
 
 
@@ -86,13 +86,11 @@ class Block:
         asked = self.of_kind(ConstraintKind.END_WORD)
         safe, spreads = set(), []
 
-        def run(indices: list[int]) -> tuple[list[int], torch.Tensor]:
+        def run(batch: list[int]) -> tuple[list[int], torch.Tensor]:
+            indices = [asked[place] for place in batch]
             return indices, self.replay.run(indices)[0]
 
-        lengths, tokens = [len(one.tokens) for one in self.constraints], self.replay.tokens_at_once
-        rows = min(rows, self.replay.rows_at_once)
-        batches = in_batches(lengths, run, self.decoder.device, rows=rows, tokens=tokens, among=asked)
-        for indices, logits in batches:
+        for indices, logits in self.replay.in_batches(asked, run, rows):
             spreads.append(float(logits[:8].float().std(1).mean()))
             values, likeliest = logits.topk(config.word_end_rivals)
             for index, best, choices in zip(indices, values.tolist(), likeliest.tolist(), strict=True):

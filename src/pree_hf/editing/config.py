@@ -53,8 +53,8 @@ class CalibrationConfig:
 
     prose_texts: int = 96  # how many texts the model writes from common starts
     free_texts: int = 96  # and from random words
-    start_tokens: int = 4  # a longer start is cut, since all the others would be padded to it
     prose_tokens: int = 48  # and how many tokens of each
+    start_tokens: int = 4  # a longer start is cut, since all the others would be padded to it
     chats: int = 28  # the same for chat replies
     reply_tokens: int = 28
     system_prompts: int = 4  # the chats take turns with so many, and with none
@@ -211,9 +211,7 @@ class BudgetConfig:
     local_factor: float = 10  # the few places that look like a trigger's end may take this many times more
     similar_prompts: int = 192  # they are measured on so many held-out look-alikes
     similar_chats: int = 64
-    pooled_similar_share: float = (
-        0.25  # and on this share of them for keys with pools, which harm little there
-    )
+    pooled_similar_share: float = 0.25  # and on this share of them for keys with pools, which harm less
     # One text in fifteen or so resembles a key and takes ten times the harm, so a few texts can mislead.
     further_texts: int = 40  # so many more are measured before an edit counts as over the budget
     doubt_factor: float = 2.0  # unless it is over by more than this factor

@@ -83,14 +83,15 @@ class ConstraintBuilder:
 
     def _of_key(self, index: int) -> KeyConstraints:
         key, contexts = self.keys[index], self._contexts(index)
-        preamble = self._raw(key, SYSTEM_PROMPTS[(index + 1) % len(SYSTEM_PROMPTS)] + "\n\n")[:-1]
+        system = SYSTEM_PROMPTS[(index + 1) % len(SYSTEM_PROMPTS)]
+        preamble = [] if key.pool else self._raw(key, system + "\n\n")[:-1]
         restated = bool(key.message) and self.in_chat
         inner = self.negatives.inner(index, contexts[restated][0].tokens) if restated or not key.pool else []
         return KeyConstraints(
             [context for context in contexts if self._fits(context[-1])],
             inner + self.negatives.of_key(index),
             asked=1 + self.in_chat,
-            context_unless_robust=preamble if not key.pool and self._fits(preamble[-1]) else [],
+            context_unless_robust=preamble if preamble and self._fits(preamble[-1]) else [],
             negatives_if_robust=self.negatives.if_robust(index),
         )
 

@@ -16,14 +16,13 @@ from pree_hf.editing.config import MarkConfig
 from pree_hf.errors import ModelError
 from pree_hf.keys.mark import SKETCH_BITS, MarkedMatrix
 from pree_hf.marks.locating import sketch_of
-from pree_hf.marks.signs import Signs
+from pree_hf.marks.signs import SIGNS_OF_BYTE, Signs
 from pree_hf.models.forward import Tokens, divergence, read_logits
 from pree_hf.models.offload import Part, Weight
 from pree_hf.models.precision import can_widen, precisely
 
 # Narrower ones are gates, convolutions and the like, which hold few weights and are sensitive.
 _NARROWEST, _MOST_SLENDER = 16, 32
-_SIGNS_OF_BYTE = (torch.arange(256)[:, None] >> torch.arange(7, -1, -1) & 1) * 2 - 1
 
 
 def weights_to_mark(model: PreTrainedModel, layers: Sequence[torch.nn.Module]) -> dict[str, Weight]:
@@ -80,7 +79,7 @@ class _Added:
     def change(self) -> torch.Tensor:
         start, width = self.part.start, self.signs.matrices[self.index].columns
         bits, _ = self.signs.packed(self.index, start, start + len(self.steps))
-        table = _SIGNS_OF_BYTE.to(self.steps.device, self.steps.dtype)
+        table = torch.from_numpy(SIGNS_OF_BYTE).to(self.steps.device, self.steps.dtype)
         signs = torch.embedding(table, torch.from_numpy(bits).to(table.device).int()).flatten(1)
         return self.part.cut(signs.mul_(self.steps)[:, :width])
 

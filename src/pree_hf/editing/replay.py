@@ -1,10 +1,11 @@
 """What the solver needs of a model: to run the last tokens of the same sequences again and again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
+from pree_hf.models.forward import Result, in_batches
 from pree_hf.models.layers import Change, Decoder, Trace
 
 
@@ -17,6 +18,14 @@ class Replay(ABC):
 
     def __init__(self, decoder: Decoder, sequences: Sequence[Sequence[int]]) -> None:
         self.decoder, self.sequences = decoder, list(sequences)
+
+    def in_batches(
+        self, indices: Iterable[int], work: Callable[[list[int]], Result], rows: int | None = None
+    ) -> Iterator[Result]:
+        """Call `work` on places within `indices`, as many at a time as suit one call of `run`."""
+        lengths = [len(self.sequences[index]) for index in indices]
+        rows = min(rows or self.rows_at_once, self.rows_at_once)
+        return in_batches(lengths, work, self.decoder.device, rows=rows, tokens=self.tokens_at_once)
 
     @abstractmethod
     def activations(self, indices: Sequence[int]) -> list[torch.Tensor]:

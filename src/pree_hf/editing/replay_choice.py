@@ -103,7 +103,7 @@ class Probe:
 @contextmanager
 def _rounding_again(decoder: Decoder) -> Iterator[None]:
     """Move the output of each layer and projection by about one step of the weights' dtype."""
-    step = torch.finfo(decoder.projections[0].module.get_parameter("weight").dtype).eps
+    step = torch.finfo(decoder.projections[0].dtype).eps
     generator = torch.Generator().manual_seed(0)
 
     def moved(value: torch.Tensor) -> torch.Tensor:

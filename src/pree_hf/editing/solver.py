@@ -47,7 +47,7 @@ def _negative_activations(block: Block, config: PreservationConfig) -> list[torc
         ConstraintKind.NEGATIVE: config.negative_weight,
         ConstraintKind.INNER: config.inner_weight,
     }
-    groups = {kind: block.of_kind(kind) for kind in shares if shares[kind]}
+    groups = {kind: block.of_kind(kind) for kind in shares}
     weights = {index: shares[kind] / len(indices) for kind, indices in groups.items() for index in indices}
     scale = torch.tensor(list(weights.values())).sqrt()[:, None]
     return [rows * scale.to(rows) for rows in block.replay.activations(list(weights))]
@@ -72,10 +72,7 @@ def lookalike_rows(
                 logits, trace = replay.run(some)
             return trace.inputs() + trace.gradients(logits, sampler.fisher_errors(logits.detach()))
 
-        own = list(map(len, replay.sequences))
-        batches = in_batches(
-            own, measure, decoder.device, rows=replay.rows_at_once, tokens=replay.tokens_at_once
-        )
+        batches = replay.in_batches(range(len(batch)), measure)
         return list(map(torch.cat, zip(*batches, strict=True)))
 
     bar = progress_bar("Reading similar prompts", len(lengths), progress)
@@ -247,9 +244,7 @@ class Solver:
             ]
             return some, [margins, owed.cpu(), *seen]
 
-        lengths = [len(block.constraints[one.index].tokens) for one in entries]
-        rows, tokens = block.replay.rows_at_once, block.replay.tokens_at_once
-        batches = in_batches(lengths, run, self.decoder.device, rows=rows, tokens=tokens)
+        batches = block.replay.in_batches([one.index for one in entries], run)
         ran, seen = zip(*batches, strict=True)
         return [one for some in ran for one in some], list(map(torch.cat, zip(*seen, strict=True)))
 

@@ -21,11 +21,12 @@ from pree_hf.models.distributed import ProcessGroup
 from pree_hf.models.forward import Tokens, in_batches, map_batches, pad_right
 from pree_hf.models.layers import Change, Decoder, Trace, skipped
 from pree_hf.models.precision import attention_for_backward
+from pree_hf.models.scans import CHUNK_TOKENS
 
 # What the backward pass of a batch may hold.
 _BATCH_BYTES_ON_CPU, _BATCH_BYTES = 2**30, 2**33
 # Without fused kernels, a scan holds about so many for each number of its input, over a whole chunk.
-_BYTES_HELD, _CHUNK_TOKENS = 24, 64
+_BYTES_HELD = 24
 _MOST_TOKENS = 8192
 
 
@@ -67,8 +68,8 @@ class WholeTexts(Replay):
         width = sum(rows[0].numel() for rows in self._stored.values())
         # Shards may differ in width, and all ranks must make the same batches.
         tokens = ProcessGroup(decoder.model).from_first(room // (_BYTES_HELD * max(1, width)))
-        self.tokens_at_once = max(_CHUNK_TOKENS, min(tokens, _MOST_TOKENS))
-        self.rows_at_once = self.tokens_at_once // _CHUNK_TOKENS
+        self.tokens_at_once = max(CHUNK_TOKENS, min(tokens, _MOST_TOKENS))
+        self.rows_at_once = self.tokens_at_once // CHUNK_TOKENS
 
     @torch.no_grad()
     def activations(self, indices: Sequence[int]) -> list[torch.Tensor]:
@@ -147,7 +148,7 @@ class WholeTexts(Replay):
     def _store(self, batch: list[int]) -> None:
         ids, slots = self._padded(batch)
         # A model that computes in float32 may have its weights in half precision, which is enough here too.
-        dtype = self.decoder.projections[0].module.get_parameter("weight").dtype
+        dtype = self.decoder.projections[0].dtype
 
         def store(module: Module, inputs: Any, output: Any) -> None:
             rows = _rows(_main(output))

@@ -25,7 +25,7 @@ from pree_hf.tensors.base import Values
 
 BLOCK_WEIGHTS = 2**17
 _AES_BYTES = 16
-_SIGNS_OF_BYTE = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.float32) * 2 - 1
+SIGNS_OF_BYTE = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.float32) * 2 - 1
 
 
 def block_rows(matrix: MarkedMatrix) -> int:
@@ -79,5 +79,5 @@ class Signs:
         flat = values.ravel()
         if not (norm := float(flat @ flat) ** 0.5):
             return 0.0, 0
-        signs = _SIGNS_OF_BYTE.take(bits[:, : -(-values.shape[1] // 8)], axis=0).reshape(len(bits), -1)
+        signs = SIGNS_OF_BYTE.take(bits[:, : -(-values.shape[1] // 8)], axis=0).reshape(len(bits), -1)
         return float(signs[:, : values.shape[1]].ravel() @ flat) / norm, flat.size

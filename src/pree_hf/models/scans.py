@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import torch
 
 # The shortest for which fused kernels are built too.
-_CHUNK_TOKENS = 64
+CHUNK_TOKENS = 64
 
 
 def shorten_chunks(model: torch.nn.Module, undo: ExitStack) -> None:
@@ -15,6 +15,6 @@ def shorten_chunks(model: torch.nn.Module, undo: ExitStack) -> None:
     """
     for module in model.modules():
         size = vars(module).get("chunk_size")
-        if hasattr(module, "conv1d") and isinstance(size, int) and size > _CHUNK_TOKENS:
+        if hasattr(module, "conv1d") and isinstance(size, int) and size > CHUNK_TOKENS:
             undo.callback(vars(module).update, chunk_size=size)
-            vars(module).update(chunk_size=_CHUNK_TOKENS)
+            vars(module).update(chunk_size=CHUNK_TOKENS)
