@@ -5,7 +5,9 @@ from tiny import make_keys, make_model, make_tokenizer
 
 from pree_hf import FingerprintEditor
 from pree_hf.editing import editor, prefix_cache
-from pree_hf.editing.config import Strength
+from pree_hf.editing.backup import Backup
+from pree_hf.editing.config import EditConfig, Strength
+from pree_hf.editing.default_method import DefaultMethod
 from pree_hf.editing.evaluation import Evaluator, KLMeter
 from pree_hf.errors import FingerprintError, ModelError
 from pree_hf.models import layers
@@ -56,4 +58,21 @@ def test_repeated_ctrl_c_between_two_layers_is_undone(monkeypatch):
     before = weights(model)
     with pytest.raises(KeyboardInterrupt):
         fingerprint(model, make_keys(6))
+    assert not changed(model, before)
+
+
+@torch.no_grad()
+def test_ctrl_c_while_a_tried_edit_is_taken_back_still_stops_the_work(monkeypatch):
+    model, write, errors = make_model(), layers.Projection.write, [KeyboardInterrupt()]
+    before, backup = weights(model), Backup(DefaultMethod.find_decoder(model, EditConfig()))
+    backup.add(0, torch.ones(()))
+
+    def interrupted(self, matrix):
+        if errors:
+            raise errors.pop()
+        write(self, matrix)
+
+    monkeypatch.setattr(layers.Projection, "write", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        backup.restore()
     assert not changed(model, before)

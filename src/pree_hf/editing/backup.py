@@ -1,7 +1,7 @@
 """Changing the edited matrices so that the change can be taken back."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import torch
 
@@ -35,12 +35,17 @@ class Backup:
             self.add(len(changes) - 1, changes.pop())
 
     def restore(self) -> None:
+        """Ctrl-C takes effect only afterwards, so that it cannot leave half of the layers edited."""
+        interrupted = False
         while self._originals:
-            # A second Ctrl-C must not leave half of the layers edited.
-            with suppress(KeyboardInterrupt):
+            try:
                 index = max(self._originals)
                 self._projections[index].write(self._originals[index])
                 del self._originals[index]
+            except KeyboardInterrupt:
+                interrupted = True
+        if interrupted:
+            raise KeyboardInterrupt
 
     @contextmanager
     def undone(self) -> Iterator[None]:
