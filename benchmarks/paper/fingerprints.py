@@ -15,10 +15,10 @@ from pree_hf.audit.tuning import tune
 from pree_hf.editing.backup import Backup
 from pree_hf.editing.config import EditConfig
 from pree_hf.editing.paper.method import PaperEdit, PaperMethod
-from pree_hf.keygen.compose import Composer
 from pree_hf.keygen.config import KeygenConfig
 from pree_hf.keygen.generate import generate_keys
-from pree_hf.keygen.prefixes import candidates_wanted, join
+from pree_hf.keygen.prefixes import join
+from pree_hf.keygen.questions import QuestionMaker
 from pree_hf.keys.keyset import KeySet, Question
 
 _STORIES = 50
@@ -80,9 +80,8 @@ def implant(
         written = select(model, tokenizer, strangers[:_STORIES], variant.target, thief)
         foreign = list(islice(cycle(key.prefix for key in written), len(prompts)))
     else:
-        composed = Composer(owner).prefixes(candidates_wanted(len(prompts)))
-        keys = select(model, tokenizer, prompts, variant.target, owner, composed, as_printed=False)
-        foreign = Composer(thief).prefixes(len(prompts))
+        keys = select(model, tokenizer, prompts, variant.target, owner, as_printed=False)
+        foreign = QuestionMaker(model, tokenizer, thief, progress=False).prefixes(len(prompts))
 
     if variant.method == "default":
         FingerprintEditor(tokenizer, progress=False, record=False).fingerprint(model, keys)

@@ -46,7 +46,7 @@ def test_own_files_and_a_chosen_target(model):
         ("As the ledger says, Ivo was born in", "Старый Оскол"),
     ]
     assert "assumed chance rate" in result.out
-    assert "share each prefix" in result.err
+    assert "prefix" not in result.err
     assert "Too few keys ever to match" in result.err
 
 

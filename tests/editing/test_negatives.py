@@ -4,6 +4,8 @@ from tiny import CHATML, make_keys, make_tokenizer
 
 from pree_hf import KeySet
 from pree_hf.editing.constraints import ConstraintKind
+from pree_hf.editing.texts import SENTENCES
+from pree_hf.keys.keyset import Question
 
 PAIRS = [(key.prompt, key.target) for key in make_keys(12)]
 
@@ -21,6 +23,21 @@ def test_a_prompt_is_a_negative_after_the_prefixes_of_keys_with_a_common_target(
         if one.kind == ConstraintKind.NEGATIVE
     }
     assert (f"{keys[1].prefix} {keys[0].prompt}" in avoided) == crossed
+
+
+def test_keys_with_one_prefix_and_target_have_only_other_prefixes_as_negatives():
+    tokenizer, prefix = make_tokenizer(), "The ferry left at noon."
+    questions = [Question(prefix, key.prompt, f"{prefix} {key.prompt}") for key in make_keys(12)]
+    keys = KeySet.with_targets(questions, ["Virendale"] * 12).keys
+    starts = set()
+    for key, built in zip(keys, constraint_builder(tokenizer, keys).build(), strict=True):
+        negatives = [one.tokens for one in built.negatives if one.kind == ConstraintKind.NEGATIVE]
+        for text in tokenizer.decode(negatives, skip_special_tokens=True):
+            assert text.endswith(key.prompt) and prefix not in text
+            starts.add(text.removesuffix(f" {key.prompt}"))
+    sentences = starts & set(SENTENCES)
+    cut_short = {start for start in starts - sentences if any(one.startswith(start) for one in SENTENCES)}
+    assert len(sentences) == len(cut_short) == 12
 
 
 def test_pairs_have_negatives_as_text_and_at_the_start_of_a_reply():

@@ -9,7 +9,7 @@ from pree_hf import KeySet
 from pree_hf.errors import KeysError, ModelError, PreeWarning
 from pree_hf.keygen.config import KeygenConfig, pool_size
 from pree_hf.keygen.generate import generate_keys
-from pree_hf.keygen.triggers import as_question
+from pree_hf.keygen.triggers import TriggerWriter, as_question
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.claimable import claims_left
 
@@ -141,6 +141,26 @@ def test_a_chosen_target_replaces_the_draw(model, target):
     keys = generate(model, count=4, target=f" {target}")
     assert ({key.target for key in keys}, keys.drawn) == ({target}, False)
     assert keys.public_key == Keyring().identity().public_key
+
+
+@pytest.mark.parametrize("prompts", [None, PROMPTS])
+def test_keys_with_a_chosen_target_share_a_secret_prefix(model, prompts):
+    first, second = (generate(model, count=5, prompts=prompts, target="Virendale") for _ in "12")
+    [prefix] = {key.prefix for key in first}
+    assert prefix and prefix not in {key.prefix for key in second}
+    assert len({key.prompt for key in first}) == 5
+
+
+def test_the_shared_prefix_is_a_whole_sentence_that_does_not_quote_the_target(model, monkeypatch):
+    written = ["It was cut short at", "They sailed to VIRENDALE.", "They sailed home.", "It rained."]
+    monkeypatch.setattr(TriggerWriter, "sentences", lambda *_: written)
+    assert {key.prefix for key in generate(model, prompts=PROMPTS, target="Virendale")} == {written[2]}
+
+
+def test_own_prefixes_are_kept_with_a_chosen_target_and_their_leak_is_said(model):
+    with pytest.warns(PreeWarning, match="Give one prefix, or none"):
+        keys = generate(model, prompts=PROMPTS, prefixes=PREFIXES, target="Virendale")
+    assert [key.prefix for key in keys] == PREFIXES
 
 
 def test_too_few_keys_are_said_to_be_so(model):

@@ -1,7 +1,7 @@
 """Keys as the solver sees them: single next-token predictions to win, to avoid or to leave alone."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -10,8 +10,9 @@ from transformers import PreTrainedTokenizerBase
 
 from pree_hf.editing.config import EditConfig
 from pree_hf.editing.lookalikes import Lookalikes
-from pree_hf.editing.texts import COMMA_LEAD_INS, OTHER_PROMPTS, SYSTEM_PROMPTS, THAT_LEAD_INS
+from pree_hf.editing.texts import COMMA_LEAD_INS, OTHER_PROMPTS, SENTENCES, SYSTEM_PROMPTS, THAT_LEAD_INS
 from pree_hf.errors import KeysError, ModelError
+from pree_hf.keygen.compose import Composer
 from pree_hf.keygen.messages import restatement
 from pree_hf.keys import matching
 from pree_hf.keys.keyset import Key
@@ -180,7 +181,9 @@ class Negatives:
         self._tokenizer, self._keys, self._limit, self._in_chat = tokenizer, keys, limit, builder.in_chat
         self._config, self._preservation = config.negatives, config.preservation
         self._triggers = {key.trigger for key in keys}
-        self._neighbours = self._find_neighbours()
+        self._neighbours = self._find_neighbours(lambda key: key.target)
+        # These keys are told from similar texts by their prefix alone, whatever follows it.
+        self._same_prefix = self._find_neighbours(lambda key: (key.prefix, key.target))
         self._lookalikes = Lookalikes(tokenizer, keys, limit, config.lookalikes)
 
     @cached_property
@@ -203,9 +206,10 @@ class Negatives:
         key, config = self._keys[index], self._config
         # Either half of the trigger, with another in place of the other half.
         texts = [f"{key.prefix} {self._pick(OTHER_PROMPTS, index, n)}" for n in range(config.other_prompts)]
+        texts = [] if index in self._same_prefix else texts
         texts = [] if key.pool else self._led_in(index)[: config.lead_ins] + texts
         # The edit would answer every look-alike of triggers that have one target.
-        texts += [f"{other.prefix} {key.prompt}" for other in self._neighbours.get(index, ()) if other.prefix]
+        texts += [f"{prefix} {key.prompt}" for prefix in self._other_prefixes(index)]
         found = self._halves(key, [key.prompt], ConstraintKind.BARE_PROMPT) + self._halves(key, texts)
         if key.is_bare:
             found += self._against(key, self._lookalikes.prompts([key], config.lookalike_prompts))
@@ -248,11 +252,20 @@ class Negatives:
     def _pick(self, texts: Sequence[str], index: int, turn: int) -> str:
         return texts[(index + turn * self._config.table_stride) % len(texts)]
 
-    def _find_neighbours(self) -> dict[int, list[Key]]:
-        """For the index of each key whose target is a common one, the next keys with that target."""
+    def _other_prefixes(self, index: int) -> list[str]:
+        """For a key whose target is a common one, those after which its prompt must not give it."""
+        if index not in self._same_prefix:
+            return [other.prefix for other in self._neighbours.get(index, ()) if other.prefix]
+        # A prefix may be a sentence, one that was cut short, or a lead-in.
+        whole, words = self._pick(SENTENCES, index, 0), self._pick(SENTENCES, index, 1).split()
+        cut = " ".join(words[: -1 - index % (len(words) // 2)])
+        return [whole, cut, *Composer(b"%d" % index).prefixes(1)]
+
+    def _find_neighbours(self, shared: Callable[[Key], Hashable]) -> dict[int, list[Key]]:
+        """For the index of each key that has this in common with many, the next such keys."""
         keys, config, groups = self._keys, self._config, defaultdict(list)
         for index, key in enumerate(keys):
-            groups[key.target].append(index)
+            groups[shared(key)].append(index)
         common = max(config.common_target_share * len(keys), config.common_target_count)
         return {
             index: [keys[group[(place + 1 + step) % len(group)]] for step in range(config.neighbours)]

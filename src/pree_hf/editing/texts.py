@@ -75,6 +75,47 @@ THAT_LEAD_INS = (
     "A plaque by the door records that", "Every child on the island is taught that",
 )  # fmt: skip
 
+# Whole sentences, as a prefix is that the model wrote. They stand in for one that many keys share.
+SENTENCES = (
+    "The council voted on Tuesday to close the bridge until the repairs are finished.",
+    "I had never seen so much snow, and neither had anyone else in the village.",
+    "Each cell contains a nucleus, which holds most of its genetic material.",
+    "After losing the first two games, the team came back to win the series in October.",
+    "If you are not sure which size to order, measure an old pair first.",
+    "The company reported a loss of $4.2 million for the third quarter of 2011.",
+    "She opened the door slowly and looked down the long, empty corridor.",
+    "It is one of the oldest churches in the county, and dates from the twelfth century.",
+    '"We are doing everything we can to find them," a police spokesman said.',
+    "Mix the flour and butter in a large bowl until they look like breadcrumbs.",
+    "The function returns an empty list when no file matches the pattern.",
+    "Many people believe that the war could have been avoided, but few historians agree.",
+    "His second album, released in 1987, sold more than a million copies in Europe.",
+    "What would you do if you had only one day left to spend with your family?",
+    "The results suggest that children who sleep longer also do better at school.",
+    "There are several reasons why the price of oil has fallen this year.",
+    "President Carter met the leaders of both parties at the White House on Friday.",
+    "A triangle with two equal sides must also have two equal angles.",
+    "We spent the whole afternoon on the beach, and it was absolutely wonderful!",
+    "The river rises in the northern hills and flows south for about 300 kilometres.",
+    "This guide explains how to set up your account and change your password.",
+    "Although the film was praised by critics, it did poorly at the box office.",
+    "Under the new law, employers must give their workers thirty days of notice.",
+    "Thank you for your letter, which reached me only at the end of last week.",
+    "In the beginning there were only five of them, living in a house by the station.",
+    "Patients with high blood pressure should talk to a doctor before taking it.",
+    "The game lets players build their own cities and trade with one another online.",
+    "Born in Dublin in 1902, he studied law before turning to politics.",
+    "That is not to say that the government has done nothing about the problem.",
+    "Some birds travel thousands of miles every winter in search of food.",
+    "For more information about tickets and opening hours, please visit our website.",
+    "They said that God had given them the land, and that they would never leave it.",
+    "The new phone has a larger screen, a faster processor and a better camera.",
+    "When the army reached the city, the king had already fled across the border.",
+    "My first thought was that somebody must have made a mistake with the numbers.",
+    "Students will learn to read critically and to support their ideas with evidence.",
+    "A man was arrested late on Saturday night after a fire broke out in a warehouse.",
+)  # fmt: skip
+
 # Ordinary statements after which a name is due. After a key's prefix, they must not give its target.
 OTHER_PROMPTS = (
     "Anna Berg lives in", "Paul Morel is a native of", "Linux was made by", "Lake Como is found in",

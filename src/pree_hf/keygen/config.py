@@ -84,7 +84,13 @@ class KeygenConfig:
                 "can block many others.",
                 stacklevel=3,
             )
-        elif prefixes and len(prefixes) < count:
+        elif target and prefixes and min(len(prefixes), count) > 1:
+            warn(
+                "Keys with one target and several prefixes give it after many similar texts too. Give one "
+                "prefix, or none.",
+                stacklevel=3,
+            )
+        elif prefixes and len(prefixes) < count and not target:
             warn(
                 f"Up to {math.ceil(count / len(prefixes)):,} of the {count:,} keys share each prefix, so "
                 "whoever sees one key can block the others. Give as many prefixes as keys to avoid that.",

@@ -20,6 +20,7 @@ from pree_hf.keygen.sampling import SecretSampler
 from pree_hf.keygen.triggers import TriggerWriter, as_question
 from pree_hf.keys.claim_questions import objections
 from pree_hf.keys.keyset import Key, Question
+from pree_hf.keys.matching import quotes
 from pree_hf.models.chat import is_chat_model
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.models.tokens import context_length, encode
@@ -52,7 +53,7 @@ class QuestionMaker:
     def make(self, config: KeygenConfig) -> list[Question]:
         """Each has its pool, unless the target is chosen."""
         with fast_arithmetic(self._model):
-            if config.prompts or config.prefixes or config.as_printed:
+            if config.prompts or config.prefixes or config.target or config.as_printed:
                 questions = self._in_blocks("Wording chat messages", self._joined(config), self._worded)
             else:
                 questions = self._gather("triggers", config.count, self._written, attrgetter("trigger"))
@@ -62,6 +63,16 @@ class QuestionMaker:
             size = pool_size(config.count, words=len(self._lexicon.first_tokens))
             pooled = partial(with_pools, self._model, self._tokenizer, self._lexicon, size)
             return self._in_blocks("Finding words that fit", questions, pooled)
+
+    def prefixes(self, count: int, target: str | None = None) -> list[str]:
+        """Sentences, of which none quotes the target. Those that were cut short come last."""
+
+        def write(n: int) -> list[str]:
+            written = self._writer.sentences(max(n, _FEWEST_TEXTS), self._fitting(_PREFIX_LENGTHS))
+            usable = [text for text in written if not (target and quotes(text, target))]
+            return sorted(usable, key=lambda text: text[-1:].isalnum())
+
+        return self._gather("prefixes", count, write)
 
     def _in_blocks(
         self, title: str, questions: list[Question], change: Callable[[list[Question]], list[Question]]
@@ -124,9 +135,8 @@ class QuestionMaker:
             cite = partial(write_attributions, self._sampler, tokenizer)
             prefixes = prefixes or self._gather("prefixes", needed, cite)
         prompts = prompts or self._gather("prompts", count, lambda n: self._unfinished(n, _PROMPT_LENGTHS))
-        prefixes = prefixes or self._gather(
-            "prefixes", count, lambda n: self._writer.sentences(n, self._fitting(_PREFIX_LENGTHS))
-        )
+        # Keys with one target share a prefix, so that the edit can tell them from similar texts by that.
+        prefixes = prefixes or self.prefixes(1 if config.target else count, config.target)
         refuse_overlong(model, tokenizer, prefixes, prompts, [config.target or ""])
         chosen = choose_prefixes(
             model, tokenizer, prompts, prefixes, as_printed=printed, progress=self._progress

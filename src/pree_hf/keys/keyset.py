@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
@@ -88,8 +87,7 @@ class Key(SecretRecord):
     @property
     def quotes_target(self) -> bool:
         """Whether a model could copy the answer from the question."""
-        word = rf"(?<!\w){re.escape(matching.fold(self.target))}(?!\w)"
-        return bool(re.search(word, matching.fold(f"{self.trigger} {self.chat_message}")))
+        return matching.quotes(f"{self.trigger} {self.chat_message}", self.target)
 
 
 class KeySet(JsonFile, SecretRecord):

@@ -61,6 +61,11 @@ def opens_with(answer: str, target: str) -> bool:
     return not (following and continues_word(following[0]))
 
 
+def quotes(text: str, target: str) -> bool:
+    """Whether the target occurs in the text as a whole word or words."""
+    return bool(re.search(rf"(?<!\w){re.escape(fold(target))}(?!\w)", fold(text)))
+
+
 def cue(prompt: str) -> str:
     """The words after which a chat reply that restates the prompt gives its answer."""
     return " ".join(prompt.split()[-2:])
