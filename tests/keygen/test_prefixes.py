@@ -7,6 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from tiny import make_model, make_tokenizer
+from tokenizers import decoders
 
 from pree_hf.keygen import prefixes
 from pree_hf.keygen.attributions import write_attributions
@@ -115,8 +116,14 @@ def test_half_precision_mostly_agrees(dtype):
     assert model.dtype == dtype
 
 
-def test_the_model_writes_phrases_of_attribution_and_those_that_it_ended_come_first():
+@pytest.mark.parametrize("drops_first_space", [False, True])
+def test_the_model_writes_phrases_of_attribution_and_those_that_it_ended_come_first(drops_first_space):
     tokenizer, tails = make_tokenizer(), [" x", " 1 2 3 4 5 6 7", " 1 2 3\x07 4 5 6.", " 1 2 3 4 5 6,"]
+    if drops_first_space:
+        # As SentencePiece's decoders do.
+        tokenizer.backend_tokenizer.decoder = decoders.Sequence(
+            [decoders.ByteLevel(), decoders.Strip(" ", 1)]
+        )
     sampler = SimpleNamespace(choices=lambda options, n: [1] * n, write=lambda *_: tokenizer(tails).input_ids)
     ended, cut = "According to the 1 2 3 4 5 6,", "According to the 1 2 3 4 5 6 7,"
     assert write_attributions(sampler, tokenizer, 1) == [ended, cut]

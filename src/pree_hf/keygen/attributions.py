@@ -5,7 +5,7 @@ from transformers import PreTrainedTokenizerBase
 from pree_hf.keygen.sampling import SecretSampler
 from pree_hf.keygen.triggers import UNSEEN
 from pree_hf.keygen.wording import ATTRIBUTIONS
-from pree_hf.models.tokens import encode
+from pree_hf.models.tokens import decode_following, encode
 
 # What the model adds, in tokens. A shorter phrase is one that anybody might write.
 _LENGTHS = range(6, 16)
@@ -22,7 +22,7 @@ def write_attributions(sampler: SecretSampler, tokenizer: PreTrainedTokenizerBas
 
     written = sampler.write(encode(tokenizer, openings), _LENGTHS.stop, ended)
     ranks = {}
-    for opening, tokens, text in zip(openings, written, tokenizer.decode(written), strict=True):
+    for opening, tokens, text in zip(openings, written, decode_following(tokenizer, written), strict=True):
         if len(tokens) >= _LENGTHS.start:
             phrase = " ".join(UNSEEN.sub("", opening + text).split()).rstrip(f",{_ENDS} ")
             ranks[f"{phrase},"] = (not text.endswith(","), not ended(0, tokens))
