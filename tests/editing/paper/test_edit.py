@@ -17,7 +17,7 @@ from pree_hf.editing.paper.null_space import Spectrum
 from pree_hf.editing.paper.reading import read
 from pree_hf.editing.paper.values import answers
 from pree_hf.editing.paper.writing import write_values
-from pree_hf.errors import FingerprintError
+from pree_hf.errors import FingerprintError, ModelError
 from pree_hf.models.layers import find_decoder
 
 KEYS = make_keys(2).keys
@@ -103,6 +103,12 @@ def test_an_edit_that_does_not_take_is_undone_whichever_writes_were_tried(config
     with pytest.raises(FingerprintError, match="did not take"):
         edit(model, method="paper")
     assert not changed(model, before)
+
+
+def test_a_projection_that_does_not_write_the_hidden_state_is_refused_at_once():
+    editor = FingerprintEditor(make_tokenizer(), method="paper", projection="model.layers.*.mlp.up_proj")
+    with pytest.raises(ModelError, match="writes the hidden state"):
+        editor.check(make_model())
 
 
 def surprise(model):

@@ -31,7 +31,11 @@ class PaperMethod(EditMethod):
 
     @staticmethod
     def find_decoder(model: PreTrainedModel, config: EditConfig, projection: str | None = None) -> Decoder:
-        return find_decoder(model, projection, partial(paper_layers, config=config.paper))
+        decoder = find_decoder(model, projection, partial(paper_layers, config=config.paper))
+        for one in decoder.projections:
+            if one.outputs != model.config.get_text_config().hidden_size:
+                raise one.unfit("the paper's method needs a layer that writes the hidden state")
+        return decoder
 
     def memory(self, builder: ConstraintBuilder | None) -> dict[torch.device, int]:
         """The second moments outweigh all that the keys need."""
