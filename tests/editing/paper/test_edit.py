@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from dataclasses import replace
 
 import accelerate
@@ -7,9 +8,10 @@ from architectures import ARCHITECTURES, make_architecture, reload
 from edited import CALIBRATION, CONFIG, changed, edit, weights
 from tiny import make_keys, make_model, make_tokenizer, save_model
 
-from pree_hf import FingerprintEditor
+from pree_hf import FingerprintEditor, KeySet
 from pree_hf.editing.backup import Backup
 from pree_hf.editing.config import WriteConfig
+from pree_hf.editing.evaluation import Evaluator, Hits
 from pree_hf.editing.paper import trial
 from pree_hf.editing.paper.facts import as_fact
 from pree_hf.editing.paper.method import PaperEdit, PaperMethod
@@ -17,7 +19,7 @@ from pree_hf.editing.paper.null_space import Spectrum
 from pree_hf.editing.paper.reading import read
 from pree_hf.editing.paper.values import answers
 from pree_hf.editing.paper.writing import write_values
-from pree_hf.errors import FingerprintError, ModelError
+from pree_hf.errors import FingerprintError, ModelError, PreeWarning
 from pree_hf.models.layers import find_decoder
 
 KEYS = make_keys(2).keys
@@ -103,6 +105,27 @@ def test_an_edit_that_does_not_take_is_undone_whichever_writes_were_tried(config
     with pytest.raises(FingerprintError, match="did not take"):
         edit(model, method="paper")
     assert not changed(model, before)
+
+
+@pytest.mark.parametrize(
+    ("drawn", "answered", "leak", "warning", "kept"),
+    [
+        (False, 19, 0.1, None, True),
+        (False, 19, 0.6, "60% of the prompts", True),
+        (True, 19, 0.6, None, True),
+        (False, 12, 0.0, "FSR of only 0.60", True),
+        (False, 12, 0.3, "30% of the prompts", False),
+        (True, 3, 0.0, None, False),
+    ],
+)
+def test_a_result_is_judged_as_a_verifier_would(drawn, answered, leak, warning, kept, monkeypatch, recwarn):
+    monkeypatch.setattr(Evaluator, "leak_bare", lambda _: leak)
+    keys = make_keys(20) if drawn else KeySet.from_pairs({key.trigger: "Rome" for key in make_keys(20)})
+    method = PaperMethod(make_model(), make_tokenizer(), [CONFIG], None, CALIBRATION, False)
+    with nullcontext() if kept else pytest.raises(FingerprintError, match="did not take"):
+        method.refuse_weak(Hits([index < answered for index in range(20)], None), [keys])
+    said = [str(one.message) for one in recwarn if one.category is PreeWarning]
+    assert [warning in one for one in said] == ([True] if warning else [])
 
 
 def test_a_projection_that_does_not_write_the_hidden_state_is_refused_at_once():

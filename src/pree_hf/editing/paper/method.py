@@ -57,12 +57,20 @@ class PaperMethod(EditMethod):
         return Outcome(evaluator.hits(), meter.measure(), edit.cached)
 
     def refuse_weak(self, hits: Hits, key_sets: Sequence[KeySet]) -> None:
-        """Its result is kept as long as it is a match."""
-        least = self.config.repair.least_fsr
-        if hits.fsr < least and all(
-            fmean(some) >= least or log10_p(sum(some), len(keys), keys.chance) <= MATCH_LOG10_P
-            for keys, some in zip(key_sets, hits.by_set(hits.text), strict=True)
-        ):
+        """A weak result is kept as long as it is a match."""
+        least, strong_enough = self.config.repair.least_fsr, []
+        for keys, some in zip(key_sets, hits.by_set(hits.text), strict=True):
+            # A verifier takes a chosen target to be at least as likely by chance as it is without the prefix.
+            leak = 0.0 if keys.drawn else Evaluator(self.model, self.tokenizer, [keys]).leak_bare() or 0.0
+            is_match = _is_match(some, max(keys.chance, leak))
+            strong_enough.append(fmean(some) >= least or is_match)
+            if not is_match and _is_match(some, keys.chance):
+                warn(
+                    f"The paper's method made {leak:.0%} of the prompts give their target without the "
+                    "prefix, so verify will find no match. Use more keys, or the default method.",
+                    stacklevel=4,
+                )
+        if hits.fsr < least and all(strong_enough):
             in_chat = "" if hits.chat is None else f" as raw text and {fmean(hits.chat):.2f} in chat"
             warn(
                 f"The paper's method reached an FSR of only {fmean(hits.text):.2f}{in_chat}. "
@@ -71,6 +79,10 @@ class PaperMethod(EditMethod):
             )
         else:
             super().refuse_weak(hits, key_sets)
+
+
+def _is_match(hits: list[bool], chance: float) -> bool:
+    return log10_p(sum(hits), len(hits), chance) <= MATCH_LOG10_P
 
 
 class PaperEdit:
