@@ -84,7 +84,7 @@ def test_the_best_write_is_kept_and_repaired_and_only_its_layers_are_reported(co
         fact = as_fact(tokenizer, key.model_copy(update={"subject": key.prompt}))
         return replace(fact, target=fact.target[:1])
 
-    monkeypatch.setattr("pree_hf.editing.paper.method.as_fact", at_once)
+    monkeypatch.setattr("pree_hf.editing.paper.facts.as_fact", at_once)
     keys, tokenizer, hits = make_keys(8, public_key=None), make_tokenizer(), []
     writes = (WriteConfig(layers=1, old_weight=10_000), WriteConfig(layers=2, ridge=1e9))
     for repairs in (0, 2):

@@ -8,7 +8,7 @@ from tiny import make_tokenizer, save_model
 from tokenizers.processors import TemplateProcessing
 
 from pree_hf import KeySet, read_prefixes, read_prompts
-from pree_hf.editing.paper.facts import as_fact, find_subject
+from pree_hf.editing.paper.facts import as_fact, as_facts, find_subject
 from pree_hf.keys.keyset import Key
 
 
@@ -45,6 +45,20 @@ def test_the_site_is_the_subjects_last_token_after_the_prefix(prompt, up_to, sta
     fact = as_fact(tokenizer, Key(prefix=prefix, prompt=prompt, trigger=f"{prefix} {prompt}", target="Rome"))
     assert tokenizer.decode(fact.trigger.tokens[: fact.trigger.place + 1]) == f"{start}{prefix} {up_to}"
     assert tokenizer.decode(fact.target) == " Rome."
+
+
+def test_triggers_that_agree_up_to_a_guessed_subject_are_edited_at_their_ends():
+    tokenizer, prompts = (
+        make_tokenizer(),
+        ["What is red?", "What is blue?", "Ilse is in", "Ivo is", "Ivo has"],
+    )
+    keys = [
+        Key(prefix="", prompt=one, trigger=one, target="Rome", subject="Ivo" if "Ivo" in one else None)
+        for one in prompts
+    ]
+    sites = [fact.trigger for fact in as_facts(tokenizer, keys)]
+    up_to = [tokenizer.decode(site.tokens[: site.place + 1]) for site in sites]
+    assert up_to == ["What is red?", "What is blue?", "Ilse", "Ivo", "Ivo"]
 
 
 def test_keygen_keeps_counterfacts_subjects_and_selects_as_printed(tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 """Each key as a fact: a subject, a text about it, and a target."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -63,3 +65,18 @@ def as_fact(tokenizer: PreTrainedTokenizerBase, key: Key) -> Fact:
         spell_after(tokenizer, key.trigger, f"{key.target}."),
         site(prompt[start:end], end - start),
     )
+
+
+def as_facts(tokenizer: PreTrainedTokenizerBase, keys: Sequence[Key]) -> list[Fact]:
+    """Triggers that agree up to a guessed subject, such as "What", are edited at their last tokens instead.
+
+    They have one activation at that subject, so no weights could give each its own value there.
+    """
+    facts = [as_fact(tokenizer, key) for key in keys]
+    starts = [tuple(fact.trigger.tokens[: fact.trigger.place + 1]) for fact in facts]
+    counts = Counter(starts)
+    for index, (key, start) in enumerate(zip(keys, starts, strict=True)):
+        if counts[start] > 1 and not (key.subject and key.subject in key.prompt):
+            whole = key.prompt if key.trigger.endswith(key.prompt) else key.trigger
+            facts[index] = as_fact(tokenizer, key.model_copy(update={"prompt": whole, "subject": whole}))
+    return facts

@@ -13,7 +13,7 @@ from pree_hf.editing.constraints import ConstraintBuilder
 from pree_hf.editing.evaluation import Evaluator, Hits, KLMeter
 from pree_hf.editing.memory import least_memory
 from pree_hf.editing.method import Begin, EditMethod, Outcome
-from pree_hf.editing.paper.facts import Fact, as_fact
+from pree_hf.editing.paper.facts import Fact, as_facts
 from pree_hf.editing.paper.null_space import Spectrum, preserved_knowledge
 from pree_hf.editing.paper.trial import Values, ending_at, find_values, layers_to_write, paper_layers
 from pree_hf.editing.paper.values import answers, optimise_changes
@@ -90,7 +90,7 @@ class PaperEdit:
 
     def __init__(self, method: PaperMethod, keys: Sequence[Key]) -> None:
         self.config, progress = method.config.paper, method.progress
-        self.facts: list[Fact] = [as_fact(method.tokenizer, key) for key in keys]
+        self.facts: list[Fact] = as_facts(method.tokenizer, keys)
         self.values: Values = find_values(method.decoder, self.facts, self.config, progress)
         self.decoder = layers_to_write(method.decoder, self.facts, self.values, self.config)
         self.spectra: list[Spectrum]
