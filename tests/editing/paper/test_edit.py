@@ -128,6 +128,13 @@ def test_a_result_is_judged_as_a_verifier_would(drawn, answered, leak, warning, 
     assert [warning in one for one in said] == ([True] if warning else [])
 
 
+def test_the_estimate_of_memory_covers_the_activations_of_the_keys():
+    model, keys, host = make_model(), make_keys(40).keys, torch.device("cpu")
+    method = PaperMethod(model, make_tokenizer(), [CONFIG], None, CALIBRATION, False)
+    held = read(method.decoder, 0, [as_fact(method.tokenizer, key).answered for key in keys]).context.nbytes
+    assert 2 * held < method.memory(method.constraints(keys))[host] - method.memory(None)[host] < 4 * held
+
+
 def test_a_projection_that_does_not_write_the_hidden_state_is_refused_at_once():
     editor = FingerprintEditor(make_tokenizer(), method="paper", projection="model.layers.*.mlp.up_proj")
     with pytest.raises(ModelError, match="writes the hidden state"):

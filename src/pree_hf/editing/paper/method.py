@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise, starmap
 from statistics import fmean
 
 import torch
@@ -23,6 +24,7 @@ from pree_hf.keys.evidence import MATCH_LOG10_P, log10_p
 from pree_hf.keys.keyset import Key, KeySet
 from pree_hf.models.layers import Decoder, find_decoder
 from pree_hf.models.precision import fast_arithmetic
+from pree_hf.models.tokens import encode, shared_length
 from pree_hf.progress import working
 
 
@@ -38,15 +40,24 @@ class PaperMethod(EditMethod):
         return decoder
 
     def memory(self, builder: ConstraintBuilder | None) -> dict[torch.device, int]:
-        """The second moments outweigh all that the keys need."""
         most = ending_at(self.decoder, len(self.decoder.layers), self.config.paper.most_layers)
         needed = least_memory(most, 2, self.model.dtype)
         for one in most.projections:
             for device in {one.device, torch.device("cpu")}:
                 needed[device] += 4 * one.inputs**2
-        # One moment at a time is decomposed: its eigenvectors, and twice that to work in.
+        width = max(one.inputs for one in most.projections)
+        keys = builder.keys if builder else ()
+        texts = sorted(encode(self.tokenizer, [f"{key.trigger} {key.target}" for key in keys]))
+        tokens = sum(map(len, texts))
+        distinct = tokens - sum(starmap(shared_length, pairwise(texts)))
+        # Each token's activation is read, and the distinct ones are held for this layer and the one before.
+        needed[torch.device("cpu")] += 4 * width * (tokens + 2 * distinct)
         for device in {one.device for one in self.decoder.projections}:
-            needed[device] += 12 * max(one.inputs for one in most.projections) ** 2
+            # One moment at a time is decomposed: its eigenvectors, and twice that to work in.
+            needed[device] += 12 * width**2
+            if device.type != "cpu":
+                # The distinct activations, and their part in the null space.
+                needed[device] += 8 * width * distinct
         return needed
 
     def edit(self, builder: ConstraintBuilder, evaluator: Evaluator, begin: Begin) -> Outcome:
