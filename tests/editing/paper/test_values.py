@@ -4,9 +4,9 @@ import pytest
 import torch
 from architectures import make_architecture
 from edited import CONFIG
-from tiny import make_keys, make_tokenizer
+from tiny import make_keys, make_model, make_tokenizer
 
-from pree_hf.editing.paper.facts import as_fact
+from pree_hf.editing.paper.facts import Fact, Site, as_fact
 from pree_hf.editing.paper.trial import ending_at
 from pree_hf.editing.paper.values import optimise_changes
 from pree_hf.models.layers import find_decoder
@@ -50,3 +50,10 @@ def test_a_batch_finds_the_values_that_its_keys_would_find_alone(name):
     assert min(steps) < max(steps)
     found = optimise_changes(ending_at(find_decoder(model), 1), facts, CLAMP, config, lambda done: None)
     torch.testing.assert_close(found, torch.stack(expected), atol=0.02, rtol=0)
+
+
+def test_texts_that_fill_the_context_may_have_their_subjects_at_opposite_ends():
+    model = make_model("gpt_neo", max_position_embeddings=12, attention_types=[[["global", "local"], 2]])
+    top, config = ending_at(find_decoder(model.requires_grad_(False)), 1), replace(CONFIG.paper, steps=2)
+    facts = [Fact(Site(list(range(10, 21)), place), [5, 6], Site([7], 0)) for place in (1, 10)]
+    assert optimise_changes(top, facts, CLAMP, config, lambda done: None).norm(dim=1).min() > 0

@@ -16,6 +16,7 @@ from pree_hf.models.forward import pad_left, pad_right, padded_logits
 from pree_hf.models.layers import Decoder, skipped
 from pree_hf.models.offload import reloading_for_backward
 from pree_hf.models.precision import attention_for_backward
+from pree_hf.models.tokens import context_length
 
 
 class Injection:
@@ -23,7 +24,10 @@ class Injection:
 
     def __init__(self, decoder: Decoder, sites: Sequence[Site], predictions: int, once: bool = False) -> None:
         """With `once`, the texts will not be run again, so nothing is worth keeping."""
-        self._decoder, self._cached, device = decoder, not once and has_plain_cache(decoder), decoder.device
+        self._decoder, device = decoder, decoder.device
+        # Each text is padded on both sides of its subject, and some models take no more than their context.
+        padded = max(site.place for site in sites) + max(len(site.tokens) - site.place for site in sites)
+        self._cached = not once and has_plain_cache(decoder) and padded <= context_length(decoder.model)
         starts = [site.place * self._cached for site in sites]
         self._rests = [site.tokens[start:] for site, start in zip(sites, starts, strict=True)]
         self._places = torch.tensor([site.place - start for site, start in zip(sites, starts, strict=True)])
