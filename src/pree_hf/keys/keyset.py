@@ -351,7 +351,8 @@ class KeySet(JsonFile, SecretRecord):
         """Let the model write secret triggers, and draw a target for each from the words that fit there.
 
         `count` is 100, or the number of `prompts` if they are given. `prompts` and `prefixes` replace the
-        written ones, and `target` replaces the draw. `as_printed` selects prefixes by the paper's letter.
+        written ones. `target` replaces the draw, and one prefix is then written for all keys. `as_printed`
+        selects prefixes by the paper's letter.
         """
         from pree_hf.keygen.config import KeygenConfig
         from pree_hf.keygen.generate import generate_keys
