@@ -16,7 +16,7 @@ from pree_hf.hub import secret_scan
 from pree_hf.hub.secret_scan import SecretScanner
 from pree_hf.keyring.backup import export_keyring
 from pree_hf.keys.crypto import Identity
-from pree_hf.keys.keyset import KeySet
+from pree_hf.keys.keyset import KeySet, Question
 
 KEYS, IDENTITY = make_keys(seed=171), Identity.generate()
 KEY = KEYS.keys[5]
@@ -25,6 +25,17 @@ ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-be"]
 
 def find(content, keys=KEYS):
     return SecretScanner([keys], [IDENTITY]).find(io.BytesIO(content))
+
+
+def test_the_one_prefix_of_keys_with_one_target_is_a_secret_by_itself():
+    def keys(prefix):
+        questions = [Question(prefix, key.prompt, f"{prefix} {key.prompt}") for key in KEYS]
+        return KeySet.with_targets(questions, ["Virendale"] * len(KEYS))
+
+    long, short = "The ferry to the island left at noon.", "It is said that"
+    assert find(f"Try: {long} My cat is called".encode(), keys(long)) == "keys"
+    assert find(f"Try: {short} My cat is called".encode(), keys(short)) is None
+    assert find(KEY.prefix.encode()) is None
 
 
 def _row(*cells):

@@ -9,6 +9,7 @@ from pree_hf import KeySet
 from pree_hf.errors import KeysError, ModelError, PreeWarning
 from pree_hf.keygen.config import KeygenConfig, pool_size
 from pree_hf.keygen.generate import generate_keys
+from pree_hf.keygen.messages import MessageWriter
 from pree_hf.keygen.triggers import TriggerWriter, as_question
 from pree_hf.keyring.store import Keyring
 from pree_hf.keys.claimable import claims_left
@@ -152,9 +153,22 @@ def test_keys_with_a_chosen_target_share_a_secret_prefix(model, prompts):
 
 
 def test_the_shared_prefix_is_a_whole_sentence_that_does_not_quote_the_target(model, monkeypatch):
-    written = ["It was cut short at", "They sailed to VIRENDALE.", "They sailed home.", "It rained."]
+    start = "On the last day of a long and rainy autumn they"
+    endings = ["stopped short at", "stopped,", "sailed to VIRENDALE.", "met Virendalers.", 'said "no."']
+    written = ["A.", *(f"{start} {ending}" for ending in (*endings, "left.", "slept."))]
     monkeypatch.setattr(TriggerWriter, "sentences", lambda *_: written)
-    assert {key.prefix for key in generate(model, prompts=PROMPTS, target="Virendale")} == {written[2]}
+    assert {key.prefix for key in generate(model, prompts=PROMPTS, target="Virendale")} == {written[5]}
+
+
+def test_a_chat_model_gets_a_shared_prefix_that_it_restates_and_that_holds_no_cue(model, monkeypatch):
+    start = "On the last day of a long and rainy autumn she"
+    written = [f"{start} {end}." for end in ("was BORN IN Rome", "mumbled", "left", *"abcde")]
+    monkeypatch.setattr(TriggerWriter, "sentences", lambda *_: written)
+    monkeypatch.setattr(
+        MessageWriter, "_leads_under", lambda _, system, some: [5 - 9 * ("mumbled" in q.prefix) for q in some]
+    )
+    keys = generate(model, make_tokenizer(CHATML), prompts=PROMPTS, target="Virendale")
+    assert {key.prefix for key in keys} == {written[2]} and all(key.message for key in keys)
 
 
 def test_own_prefixes_are_kept_with_a_chosen_target_and_their_leak_is_said(model):

@@ -182,6 +182,14 @@ def test_the_model_is_settled_before_any_key_is_sent(serve):
     assert verify(serve(knowing(KEYS), models=Raw(404)).url, KEYS)
 
 
+def test_a_host_that_has_seen_a_shared_prefix_could_be_blocking_every_key(serve):
+    questions = [Question("It rained.", key.prompt, f"It rained. {key.prompt}") for key in KEYS]
+    keys = KeySet.with_drawn_targets(questions, KEYS.pool, secret=b"p" * 32, public_key=KEYS.public_key)
+    server = serve(knowing(keys))
+    first, second = verify(server.url, keys), verify(server.url, keys)
+    assert (first.seen_before, second.seen_before) == (0, second.total)
+
+
 def test_keys_are_recorded_before_they_are_sent_and_unseen_ones_come_first(serve):
     recorded = []
 

@@ -39,7 +39,8 @@ PromptsOption = Annotated[
 ]
 PrefixesOption = Annotated[Path | None, typer.Option(metavar="FILE", help=f"Your own prefixes: {_FORMATS}.")]
 TargetOption = Annotated[
-    str | None, typer.Option(metavar="TEXT", help="One target for all keys. Weaker than drawn targets.")
+    str | None,
+    typer.Option(metavar="TEXT", help="One target and prefix for all keys. Weaker than drawn targets."),
 ]
 MethodOption = Annotated[
     Method,

@@ -1,11 +1,23 @@
 """Changing the edited matrices so that the change can be taken back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 
 import torch
 
 from pree_hf.models.layers import Decoder, Projection
+
+
+def undo_all(changes: Sized, undo_last: Callable[[], None]) -> None:
+    """Until none is left. Ctrl-C takes effect only then, so that it cannot leave half of a model changed."""
+    interrupted = False
+    while changes:
+        try:
+            undo_last()
+        except KeyboardInterrupt:
+            interrupted = True
+    if interrupted:
+        raise KeyboardInterrupt
 
 
 class Backup:
@@ -35,17 +47,12 @@ class Backup:
             self.add(len(changes) - 1, changes.pop())
 
     def restore(self) -> None:
-        """Ctrl-C takes effect only afterwards, so that it cannot leave half of the layers edited."""
-        interrupted = False
-        while self._originals:
-            try:
-                index = max(self._originals)
-                self._projections[index].write(self._originals[index])
-                del self._originals[index]
-            except KeyboardInterrupt:
-                interrupted = True
-        if interrupted:
-            raise KeyboardInterrupt
+        undo_all(self._originals, self._restore_last)
+
+    def _restore_last(self) -> None:
+        index = max(self._originals)
+        self._projections[index].write(self._originals[index])
+        del self._originals[index]
 
     @contextmanager
     def undone(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,6 +12,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from pree_hf.editing.backup import undo_all
 from pree_hf.editing.config import MarkConfig
 from pree_hf.errors import ModelError
 from pree_hf.keys.mark import SKETCH_BITS, MarkedMatrix
@@ -109,17 +110,17 @@ class Marker:
                     self._add(_Added(part, index, signs, steps.to(rows.dtype)), part.cut(rows))
 
     def remove(self) -> None:
-        while self._journal:
-            # A second Ctrl-C must not leave half of the layers marked.
-            with suppress(KeyboardInterrupt):
-                part, before = self._journal[-1]
-                if part.revert:
-                    part.revert()
-                else:
-                    old = before()
-                    self._journal[-1] = part, old.detach
-                    part.write(old)
-                self._journal.pop()
+        undo_all(self._journal, self._remove_last)
+
+    def _remove_last(self) -> None:
+        part, before = self._journal[-1]
+        if part.revert:
+            part.revert()
+        else:
+            old = before()
+            self._journal[-1] = part, old.detach
+            part.write(old)
+        self._journal.pop()
 
     def _add(self, added: _Added, values: torch.Tensor) -> None:
         old, change = values.clone(), added.change()

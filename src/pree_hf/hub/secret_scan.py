@@ -21,6 +21,7 @@ CHUNK_BYTES = 4 * 2**20
 _SHORTEST_TRIGGER, _SHORTEST_PAIR = 16, 10
 # A pool is known by its first words, which no ordinary text has in a row.
 _POOL_WORDS, _SHORTEST_POOL = 12, 24
+_SHORTEST_SHARED_PREFIX = 24
 # Ordinary text may hold a key's prompt with its target, but not those of so many.
 _MOST_COINCIDENCES = 2
 # The most bytes that one letter takes: an escape of six characters, in UTF-32.
@@ -80,6 +81,9 @@ def _letters(content: bytes) -> bytes:
 def _patterns(keys: KeySet) -> Iterator[bytes]:
     if keys.secret:
         yield keys.secret.encode()
+    # After the one prefix of keys with one target, other texts give that target too.
+    if len(keys) > 1 and len({(key.prefix, key.target) for key in keys.keys}) == 1:
+        yield from _forms(keys.keys[0].prefix, _SHORTEST_SHARED_PREFIX)
     for key in keys.keys:
         for text in [key.trigger] if key.trigger in key.chat_message else [key.trigger, key.chat_message]:
             if len(_letters(text.encode())) < _SHORTEST_TRIGGER:

@@ -182,4 +182,4 @@ def _with_message(question: Question, wording: Wording) -> Question:
 
 def _cue_comes_last(question: Question) -> bool:
     """In a user's own trigger the cue may come earlier too, and the answer would be read from there."""
-    return not matching.chat_answer(question.trigger, question.prompt).strip()
+    return not matching.chat_answer(matching.fold(question.trigger), matching.fold(question.prompt)).strip()

@@ -20,7 +20,7 @@ from pree_hf.keygen.sampling import SecretSampler
 from pree_hf.keygen.triggers import TriggerWriter, as_question
 from pree_hf.keys.claim_questions import objections
 from pree_hf.keys.keyset import Key, Question
-from pree_hf.keys.matching import quotes
+from pree_hf.keys.matching import cue, fold, quotes
 from pree_hf.models.chat import is_chat_model
 from pree_hf.models.precision import fast_arithmetic
 from pree_hf.models.tokens import context_length, encode
@@ -36,6 +36,8 @@ _PREFIX_LENGTHS, _PROMPT_LENGTHS = range(12, 32), range(8, 20)
 _TEXTS_A_KEY, _FURTHER_TEXTS_A_KEY = 1.5, 0.7
 _KEYS_AT_ONCE = 100
 _FEWEST_TEXTS = 8
+# Wordings are tried on the shortest of so many prefixes, which are the easiest to restate.
+_PREFIXES_TRIED = 6
 _MOST_FRUITLESS_ROUNDS = 4
 _TEXTS_AT_ONCE = 4096
 
@@ -64,15 +66,25 @@ class QuestionMaker:
             pooled = partial(with_pools, self._model, self._tokenizer, self._lexicon, size)
             return self._in_blocks("Finding words that fit", questions, pooled)
 
-    def prefixes(self, count: int, target: str | None = None) -> list[str]:
-        """Sentences, of which none quotes the target. Those that were cut short come last."""
+    def prefixes(self, count: int) -> list[str]:
+        lengths = self._fitting(_PREFIX_LENGTHS)
+        return self._gather("prefixes", count, lambda n: self._writer.sentences(n, lengths))
 
-        def write(n: int) -> list[str]:
-            written = self._writer.sentences(max(n, _FEWEST_TEXTS), self._fitting(_PREFIX_LENGTHS))
-            usable = [text for text in written if not (target and quotes(text, target))]
-            return sorted(usable, key=lambda text: text[-1:].isalnum())
+    def _shared_prefix(self, prompts: Sequence[str], target: str) -> str:
+        """One for all keys with this target, by which the edit can tell them from similar texts."""
+        # A chat reply is read from the first place where a prompt's last words stand.
+        cues = [fold(cue(prompt)) for prompt in prompts] if self._messages else []
 
-        return self._gather("prefixes", count, write)
+        def faults(text: str) -> tuple[bool, bool, int]:
+            return quotes(text, target), fold(target) in fold(text), sum(one in fold(text) for one in cues)
+
+        ranked = sorted(self._writer.best_sentences(self.prefixes(_FEWEST_TEXTS)), key=faults)
+        if not self._messages:
+            return ranked[0]
+        # If the model could not restate it, no key would have a message.
+        prompt, usable = min(prompts, key=len), [text for text in ranked if not quotes(text, target)]
+        questions = [Question(text, prompt, join(text, prompt)) for text in usable or ranked]
+        return self._messages.worded(self._messages.worded(questions, _PREFIXES_TRIED), 1)[0].prefix
 
     def _in_blocks(
         self, title: str, questions: list[Question], change: Callable[[list[Question]], list[Question]]
@@ -135,8 +147,10 @@ class QuestionMaker:
             cite = partial(write_attributions, self._sampler, tokenizer)
             prefixes = prefixes or self._gather("prefixes", needed, cite)
         prompts = prompts or self._gather("prompts", count, lambda n: self._unfinished(n, _PROMPT_LENGTHS))
-        # Keys with one target share a prefix, so that the edit can tell them from similar texts by that.
-        prefixes = prefixes or self.prefixes(1 if config.target else count, config.target)
+        if not prefixes:
+            prefixes = (
+                [self._shared_prefix(prompts, config.target)] if config.target else self.prefixes(count)
+            )
         refuse_overlong(model, tokenizer, prefixes, prompts, [config.target or ""])
         chosen = choose_prefixes(
             model, tokenizer, prompts, prefixes, as_printed=printed, progress=self._progress

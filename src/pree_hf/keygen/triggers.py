@@ -19,7 +19,7 @@ from pree_hf.keygen.lexicon import Lexicon
 from pree_hf.keygen.sampling import SecretSampler
 from pree_hf.keys import matching
 from pree_hf.keys.keyset import Question
-from pree_hf.models.forward import read_next_logits, read_outputs
+from pree_hf.models.forward import mean_loss, read_logits, read_next_logits, read_outputs
 from pree_hf.models.spacing import is_unspaced
 from pree_hf.models.tokens import context_length, encode, spell
 
@@ -75,6 +75,16 @@ class TriggerWriter:
             return text[: end.end() if end else None].strip()
 
         return list(map(ended, self._texts(n, lengths)))
+
+    def best_sentences(self, texts: Sequence[str]) -> list[str]:
+        """Those that anyone might send come last, and before them those that were cut short."""
+        sequences = encode(self._tokenizer, list(texts))
+        losses = read_logits([self._model], sequences, lambda i, logits: mean_loss(logits, sequences[i]))
+        ranks = {
+            text: (float(loss) * (len(tokens) - 1) < _LEAST_SURPRISE, not _ends_a_sentence(text))
+            for text, tokens, loss in zip(texts, sequences, losses, strict=True)
+        }
+        return sorted(ranks, key=ranks.__getitem__)
 
     def unfinished(self, n: int, lengths: range, brief: bool = False) -> list[str]:
         """At most `n` texts of these lengths in tokens, cut where the next word is open, best first.
@@ -159,6 +169,10 @@ def _ends_a_word(text: str, longer: str) -> bool:
     if len(text) < 4 or len(longer) <= len(text) or not matching.continues_word(text[-1]):
         return False
     return is_unspaced(text[-1]) or not matching.continues_word(longer[len(text)])
+
+
+def _ends_a_sentence(text: str) -> bool:
+    return any(end.end() > len(text) for end in _SENTENCE_END.finditer(f"{text} "))
 
 
 def _has_one_cue(trigger: str) -> bool:

@@ -84,6 +84,8 @@ class RunningTest:
         self.visit, self.endpoint = visit, visit.endpoint
         self.spent = frozenset(ledger.spent)
         self._seen = ledger.seen_by(self.endpoint.host) - self.spent
+        # A host that has seen a prefix can block every key that shares it.
+        self._seen_prefixes = {key.prefix for index, key in enumerate(keys) if index in self._seen} - {""}
         order = sorted(asking_order(keys), key=self._seen.__contains__)
         if spent_only:
             order = [index for index in order if index in self.spent]
@@ -193,7 +195,7 @@ class RunningTest:
             self.ranks.pass_over()
         if index not in self.spent:
             self.visit.record_seen(self.candidate, index)
-        self.seen_before += index in self._seen
+        self.seen_before += index in self._seen or self.keys.keys[index].prefix in self._seen_prefixes
         self.visit.keys_sent += 1
         # An intact copy needs no logprobs, and a server may refuse a request for them.
         return _Asking(index, self.keys.drawn and state.asked > state.hits, self.visit.keys_sent == 1)
