@@ -1,4 +1,5 @@
 import pytest
+import torch
 from edited import CALIBRATION, changed, fingerprint, weights
 from tiny import make_keys, make_model
 
@@ -6,7 +7,7 @@ from pree_hf.editing import editor
 from pree_hf.editing.config import Strength
 from pree_hf.editing.default_method import RepairLoop
 from pree_hf.editing.evaluation import Evaluator, Hits
-from pree_hf.editing.solver import Solver
+from pree_hf.editing.solver import Solver, Update
 
 
 def test_a_repair_that_spoils_the_edit_is_taken_back(monkeypatch):
@@ -32,3 +33,16 @@ def test_one_miss_in_a_hundred_is_repaired_as_raw_text_but_not_in_chat(monkeypat
     monkeypatch.setattr(Solver, "__post_init__", lambda solver: None)
     fingerprint(make_model(), make_keys(100), calibration=CALIBRATION)
     assert ("Repairing" in titles) == repaired
+
+
+@pytest.mark.parametrize(
+    ("stored", "last"), [(torch.float32, torch.float32), (torch.float16, torch.bfloat16)]
+)
+def test_a_float32_model_is_not_rounded_once_a_repair_has_failed(monkeypatch, configure, stored, last):
+    configure(budget={"kl": 10.0}, solver={"steps": 2}, repair={"steps": 1, "long_steps": 1})
+    monkeypatch.setattr("pree_hf.models.precision.cpu_has_bfloat16", lambda: True)
+    model, dtypes, start = make_model(dtype=stored), [], Update.__init__
+    monkeypatch.setattr(Update, "__init__", lambda *given: dtypes.append(model.dtype) or start(*given))
+    monkeypatch.setattr(Evaluator, "hits", lambda *_: Hits([len(dtypes) > 2] * 4, None))
+    fingerprint(model, make_keys(4), calibration=CALIBRATION)
+    assert dtypes == [torch.bfloat16, torch.bfloat16, last] and model.dtype == stored

@@ -149,7 +149,8 @@ class RepairLoop:
             before, hits = hits, self._repair(again, config, hits)
             stalled += hits.fsr <= before.fsr
             if hits.fsr < repair.least_fsr:
-                config = config.changed(solver={"steps": repair.long_steps})
+                # Rounding can change which tokens or experts a model picks, and so hide a miss.
+                config = config.changed(solver={"steps": repair.long_steps, "keep_float32": True})
         return hits
 
     def _repair(self, keys: Sequence[KeyConstraints], config: EditConfig, before: Hits) -> Hits:
