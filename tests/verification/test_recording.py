@@ -181,7 +181,8 @@ def test_however_the_edited_model_is_saved_the_keyring_has_its_keys(tmp_path):
     before, in_time = model.model.layers[-1].mlp.down_proj.weight.clone(), []
 
     def watch(module, *_):
-        if not torch.equal(module.weight, before):
+        # Some CPUs compute in bfloat16, and that rounding is no edit.
+        if not torch.equal(module.weight, before.to(module.weight.dtype)):
             in_time.append(Keyring().find(keys.commitment) is not None)
 
     hook = model.model.layers[-1].mlp.down_proj.register_forward_hook(watch)
