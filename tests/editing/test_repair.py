@@ -5,6 +5,7 @@ from tiny import make_keys, make_model
 
 from pree_hf.editing import editor
 from pree_hf.editing.config import Strength
+from pree_hf.editing.constraints import ConstraintBuilder
 from pree_hf.editing.default_method import RepairLoop
 from pree_hf.editing.evaluation import Evaluator, Hits
 from pree_hf.editing.solver import Solver, Update
@@ -36,11 +37,19 @@ def test_one_miss_in_a_hundred_is_repaired_as_raw_text_but_not_in_chat(monkeypat
 
 
 @pytest.mark.parametrize(
-    ("stored", "last"), [(torch.float32, torch.float32), (torch.float16, torch.bfloat16)]
+    ("stored", "free", "last"),
+    [
+        (torch.float32, 3, torch.float32),
+        (torch.float32, 1, torch.bfloat16),
+        (torch.float16, 3, torch.bfloat16),
+    ],
 )
-def test_a_float32_model_is_not_rounded_once_a_repair_has_failed(monkeypatch, configure, stored, last):
+def test_repairs_after_a_failed_one_keep_float32_if_it_fits(monkeypatch, configure, stored, free, last):
     configure(budget={"kl": 10.0}, solver={"steps": 2}, repair={"steps": 1, "long_steps": 1})
     monkeypatch.setattr("pree_hf.models.precision.cpu_has_bfloat16", lambda: True)
+    # So many tokens that they take about 0.8 GB in bfloat16, and 1.3 GB in float32.
+    monkeypatch.setattr(ConstraintBuilder, "estimate_tokens", lambda builder: 10**6)
+    monkeypatch.setattr("pree_hf.editing.memory.free_memory", lambda device: free * 1e9)
     model, dtypes, start = make_model(dtype=stored), [], Update.__init__
     monkeypatch.setattr(Update, "__init__", lambda *given: dtypes.append(model.dtype) or start(*given))
     monkeypatch.setattr(Evaluator, "hits", lambda *_: Hits([len(dtypes) > 2] * 4, None))

@@ -171,7 +171,7 @@ class SolverConfig:
     settling_steps: int = 2  # over which the decay fades out, or a key could be left just weakened
     gain: float = 0.9  # a step closes this share of a margin's shortfall
     stride: float = 7.0  # and at most this much
-    keep_float32: bool = False  # a float32 model is not rounded to a faster dtype
+    exact: bool = False  # the weights are not rounded to a faster dtype
 
     block_keys: int = 128  # the most keys that are run together
     constraints_a_solve: int = 640  # the most that are solved together

@@ -16,7 +16,7 @@ from pree_hf.editing.calibration_texts import HeldOut, free_texts, further_texts
 from pree_hf.editing.config import EditConfig, LayerConfig
 from pree_hf.editing.constraints import ConstraintBuilder, KeyConstraints
 from pree_hf.editing.evaluation import KL, Budget, Evaluator, Hits, KLMeter
-from pree_hf.editing.memory import estimate_memory
+from pree_hf.editing.memory import estimate_memory, fits
 from pree_hf.editing.method import Begin, EditMethod, Outcome
 from pree_hf.editing.solver import Solver, lookalike_rows
 from pree_hf.errors import warn
@@ -39,14 +39,16 @@ class DefaultMethod(EditMethod):
         layers = partial(upper_layers, config=config.layers, wide=wide)
         return find_decoder(model, projection, layers, attention=projection is None)
 
-    def memory(self, builder: ConstraintBuilder | None) -> dict[torch.device, int]:
+    def memory(self, builder: ConstraintBuilder | None, *, exact: bool = False) -> dict[torch.device, int]:
         if builder is None:
             return estimate_memory(self.decoder, self.config)
         sizes = builder.estimate_tokens(), len(builder.negatives.preserved)
-        return estimate_memory(self.decoder, self.config, *sizes)
+        return estimate_memory(self.decoder, self.config, *sizes, exact=exact)
 
     def edit(self, builder: ConstraintBuilder, evaluator: Evaluator, begin: Begin) -> Outcome:
         decoder, tokenizer, config, keys = self.decoder, self.tokenizer, self.config, builder.keys
+        # Few edits need float32, so one that has no room for it is not refused, but goes without.
+        exact_repairs = self.model.dtype == torch.float32 and fits(self.memory(builder, exact=True))
         texts = self.texts + free_texts(self.model, tokenizer, config.calibration)
         calibration = cached_calibration(decoder, texts, config.calibration, self.progress)
         meter = KLMeter(self.model, tokenizer, keys, calibration.held_out, config)
@@ -68,7 +70,9 @@ class DefaultMethod(EditMethod):
 
             def edit(preset: EditConfig) -> Hits:
                 solver = Solver(decoder, tokenizer, calibration, preserved)
-                return RepairLoop(solver, builder, evaluator, backup, self.progress).run(preset)
+                return RepairLoop(solver, builder, evaluator, backup, self.progress, exact_repairs).run(
+                    preset
+                )
 
             # The solver's memory is free again by the time that harm is measured.
             return self._fall_back(
@@ -124,6 +128,7 @@ class RepairLoop:
     evaluator: Evaluator
     backup: Backup
     progress: bool
+    exact_repairs: bool  # whether those after a failed one may go without rounding
 
     def run(self, config: EditConfig) -> Hits:
         keys, repair, steps = self.builder.build(), config.repair, config.solver.steps
@@ -150,7 +155,7 @@ class RepairLoop:
             stalled += hits.fsr <= before.fsr
             if hits.fsr < repair.least_fsr:
                 # Rounding can change which tokens or experts a model picks, and so hide a miss.
-                config = config.changed(solver={"steps": repair.long_steps, "keep_float32": True})
+                config = config.changed(solver={"steps": repair.long_steps, "exact": self.exact_repairs})
         return hits
 
     def _repair(self, keys: Sequence[KeyConstraints], config: EditConfig, before: Hits) -> Hits:

@@ -20,13 +20,14 @@ _SMALLEST_BATCH_BYTES = 2**28
 
 
 def estimate_memory(
-    decoder: Decoder, config: EditConfig, tokens: int = 0, preserved: int = 0
+    decoder: Decoder, config: EditConfig, tokens: int = 0, preserved: int = 0, *, exact: bool = False
 ) -> dict[torch.device, int]:
     """Bytes on each device, for keys whose constraints hold this many tokens in all.
 
-    `preserved` counts the similar prompts whose rows are added to the moments.
+    `preserved` counts the similar prompts whose rows are added to the moments. `exact` is that of
+    `fast_arithmetic`.
     """
-    shape, dtype = decoder.model.config.get_text_config(), working_dtype(decoder.model)
+    shape, dtype = decoder.model.config.get_text_config(), working_dtype(decoder.model, exact=exact)
     held = matrix_dtype(decoder.model, dtype).itemsize
     at_once, copied = replayed_tokens(decoder)
     # Keys and values from `first` up, and a batch's copies of them.
@@ -51,6 +52,10 @@ def least_memory(decoder: Decoder, copies: int, dtype: torch.dtype) -> Counter[t
         # An offloaded weight stays in main memory once it is edited.
         needed[_HOST] += (copies + has_offloaded_params(one.module)) * one.inputs * one.outputs * size
     return needed
+
+
+def fits(needed: dict[torch.device, int]) -> bool:
+    return all(size <= free_memory(device) for device, size in needed.items())
 
 
 def require_memory(needed: dict[torch.device, int]) -> None:

@@ -176,8 +176,7 @@ class Solver:
     ) -> list[torch.Tensor]:
         """What to add to each matrix. `advance` counts `len(keys)` for each step, and twice to prepare."""
         repairing, solver = bool(self.low_confidence), config.solver
-        model = self.decoder.model
-        with fast_arithmetic(model, exact=solver.keep_float32 and model.dtype == torch.float32):
+        with fast_arithmetic(self.decoder.model, exact=solver.exact):
             schedules: list[Schedule] = []
             blocks = -(-len(keys) // solver.block_keys)
             for number in range(blocks):
