@@ -16,7 +16,7 @@ from pree_hf.editing.calibration_texts import HeldOut, free_texts, further_texts
 from pree_hf.editing.config import EditConfig, LayerConfig
 from pree_hf.editing.constraints import ConstraintBuilder, KeyConstraints
 from pree_hf.editing.evaluation import KL, Budget, Evaluator, Hits, KLMeter
-from pree_hf.editing.memory import estimate_memory, fits
+from pree_hf.editing.memory import estimate_memory, shortage
 from pree_hf.editing.method import Begin, EditMethod, Outcome
 from pree_hf.editing.solver import Solver, lookalike_rows
 from pree_hf.errors import warn
@@ -48,7 +48,7 @@ class DefaultMethod(EditMethod):
     def edit(self, builder: ConstraintBuilder, evaluator: Evaluator, begin: Begin) -> Outcome:
         decoder, tokenizer, config, keys = self.decoder, self.tokenizer, self.config, builder.keys
         # Few edits need float32, so one that has no room for it is not refused, but goes without.
-        exact_repairs = self.model.dtype == torch.float32 and fits(self.memory(builder, exact=True))
+        exact_repairs = self.model.dtype == torch.float32 and not shortage(self.memory(builder, exact=True))
         texts = self.texts + free_texts(self.model, tokenizer, config.calibration)
         calibration = cached_calibration(decoder, texts, config.calibration, self.progress)
         meter = KLMeter(self.model, tokenizer, keys, calibration.held_out, config)
@@ -70,9 +70,8 @@ class DefaultMethod(EditMethod):
 
             def edit(preset: EditConfig) -> Hits:
                 solver = Solver(decoder, tokenizer, calibration, preserved)
-                return RepairLoop(solver, builder, evaluator, backup, self.progress, exact_repairs).run(
-                    preset
-                )
+                loop = RepairLoop(solver, builder, evaluator, backup, self.progress, exact_repairs)
+                return loop.run(preset)
 
             # The solver's memory is free again by the time that harm is measured.
             return self._fall_back(

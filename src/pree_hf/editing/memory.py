@@ -54,15 +54,17 @@ def least_memory(decoder: Decoder, copies: int, dtype: torch.dtype) -> Counter[t
     return needed
 
 
-def fits(needed: dict[torch.device, int]) -> bool:
-    return all(size <= free_memory(device) for device, size in needed.items())
+def shortage(needed: dict[torch.device, int]) -> str | None:
+    """What is lacking on the first device that has too little, if any has. `needed` is in bytes."""
+    for device, size in needed.items():
+        if size > (free := free_memory(device)):
+            return (
+                f"The edit needs about {size / 1e9:.1f} GB on {device} beside the weights, and "
+                f"{free / 1e9:.1f} GB is free."
+            )
+    return None
 
 
 def require_memory(needed: dict[torch.device, int]) -> None:
-    """`needed` is in bytes."""
-    for device, size in needed.items():
-        if size > (free := free_memory(device)):
-            raise ModelError(
-                f"The edit needs about {size / 1e9:.1f} GB on {device} beside the weights, and "
-                f"{free / 1e9:.1f} GB is free. Use fewer keys, or leave room with max_memory (--max-memory)."
-            )
+    if lacking := shortage(needed):
+        raise ModelError(f"{lacking} Use fewer keys, or leave room with max_memory (--max-memory).")
